@@ -1,0 +1,299 @@
+"""`Record`: a Gymnasium wrapper that stores every step passing through it."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+from .errors import SchemaError
+
+if TYPE_CHECKING:
+    from .buffer import ReplayBuffer
+
+Step = tuple[Any, Any, Any, Any, dict[str, Any]]
+
+
+class Record:
+    """Wrap a Gymnasium env or vector env, and add each of its steps to `buffer`.
+
+    The result is an env of the same kind that returns exactly what `env` returns. A single env writes to
+    `stream`, and sub-environment i of a vector env to `stream + i`. Autoreset steps are not stored, and a
+    `reset` in mid-episode cuts that episode. After a `step` that raised, call `reset`. A buffer without an
+    action or a reward leaves them out. Closing the env leaves the buffer open.
+    """
+
+    def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Record:
+        # One public name for three classes, because Gymnasium tells envs from vector envs by their type.
+        if cls is not Record:
+            return object.__new__(cls)
+        if isinstance(env, gym.Env):
+            return object.__new__(_SingleRecord)
+        if isinstance(env, VectorEnv):
+            return object.__new__(_AtariRecord if hasattr(env.unwrapped, "ale") else _VectorRecord)
+        raise SchemaError(f"Record needs a gymnasium.Env or VectorEnv, not {type(env).__name__}")
+
+    def __init__(self, env: gym.Env | VectorEnv, buffer: ReplayBuffer, *, stream: int = 0) -> None:
+        if isinstance(env, VectorEnv):
+            observation_space, action_space = env.single_observation_space, env.single_action_space
+        else:
+            observation_space, action_space = env.observation_space, env.action_space
+        _check_fit("obs", observation_space, buffer.observation_space)
+        if buffer.action_space is not None:
+            _check_fit("action", action_space, buffer.action_space)
+        if buffer.extras:
+            raise SchemaError(f"Record has no values for the extras {list(buffer.extras)}; call add yourself")
+        super().__init__(env)  # type: ignore[call-arg]  # the subclass's Gymnasium wrapper
+        self.buffer = buffer
+        self._stream = stream
+        self._obs: Any = None  # what the next step starts from
+        self._ready = False
+        self._prepare()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...  # everything that the wrapped kind of env has
+
+    def _prepare(self) -> None:
+        """Set up what one kind of env needs."""
+
+    def _require_reset(self) -> None:
+        if not self._ready:
+            raise gym.error.ResetNeeded("Record needs a full reset() first, and after a step that raised")
+
+
+class _SingleRecord(Record, gym.Wrapper):
+    def _prepare(self) -> None:
+        inner = self.env
+        while isinstance(inner, gym.Wrapper) and not isinstance(inner, gym.wrappers.Autoreset):
+            inner = inner.env
+        self._autoresets = isinstance(inner, gym.wrappers.Autoreset)
+        self._resetting = False
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        self._ready = False
+        self.buffer.end_episode(self._stream)
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._obs, self._resetting, self._ready = copy.deepcopy(obs), False, True
+        return obs, info
+
+    def step(self, action: Any) -> Step:
+        self._require_reset()
+        # Copies, since the env and the caller may both change their arrays in place.
+        taken = None if self.buffer.action_space is None else copy.deepcopy(action)
+        self._ready = False  # if anything below raises, the env may have moved on without us
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if not self._resetting:
+            earned = None if self.buffer.reward_space is None else reward
+            self.buffer.add(self._obs, taken, earned, obs, terminated, truncated, stream=self._stream)
+        self._resetting = self._autoresets and bool(terminated or truncated)
+        self._obs, self._ready = copy.deepcopy(obs), True
+        return obs, reward, terminated, truncated, info
+
+
+class _VectorRecord(Record, VectorWrapper):
+    def _prepare(self) -> None:
+        self._mode = _autoreset_mode(self.env)
+        self._streams = self._stream + np.arange(self.num_envs)
+        self._ended = np.zeros(self.num_envs, bool)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        mask = (options or {}).get("reset_mask")  # read now: the env removes it
+        if mask is None:
+            mask = np.ones(self.num_envs, bool)
+        elif not np.all(mask):
+            self._require_reset()
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._ready = False
+        for stream in self._streams[mask].tolist():
+            self.buffer.end_episode(stream)
+        self._ended[mask] = False
+        self._start(obs, info)
+        self._ready = True
+        return obs, info
+
+    def step(self, actions: Any) -> Step:
+        self._require_reset()
+        taken = None if self.buffer.action_space is None else _copy_batch(self.single_action_space, actions)
+        self._ready = False  # if anything below raises, the env may have moved on without us
+        result = self.env.step(actions)
+        obs, reward, terminated, truncated, info = result
+        earned = None if self.buffer.reward_space is None else reward
+        self._store(taken, earned, obs, np.asarray(terminated), np.asarray(truncated), info)
+        self._ready = True
+        return result
+
+    def _start(self, obs: Any, info: Any) -> None:
+        self._obs = _copy_batch(self.single_observation_space, obs)
+
+    def _store(self, action: Any, reward: Any, obs: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        space = self.single_observation_space
+        ended = np.logical_or(terminated, truncated)
+        next_obs = current = _copy_batch(space, obs)
+        if self._mode is AutoresetMode.SAME_STEP and ended.any():
+            next_obs = _copy_batch(space, obs)
+            for row in np.flatnonzero(ended).tolist():
+                _set_row(space, next_obs, row, _final_obs(info, row))
+        mask = ~self._ended if self._mode is AutoresetMode.NEXT_STEP else None
+        self.buffer.add_vector(
+            self._obs, action, reward, next_obs, terminated, truncated, streams=self._streams, mask=mask
+        )
+        self._obs, self._ended = current, ended
+
+
+class _AtariRecord(_VectorRecord):
+    """ale-py's own vector env, which departs from Gymnasium's rules in two ways.
+
+    With `batch_size < num_envs`, each call returns whichever games are ready. And with `life_loss_info`,
+    `terminated` does not imply a reset: the next step is real, and `final_obs` is uninitialised memory.
+    The env does not expose that option, so the emulator's frame counters tell us what happened.
+    """
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._asynchronous = getattr(self.env.unwrapped, "batch_size", self.num_envs) < self.num_envs
+        self._seen = np.zeros(self.num_envs, bool)
+        self._counters = np.zeros((self.num_envs, 2), np.int64)
+        self._games = np.arange(self.num_envs)  # the game of each row that was last returned
+        self._actions: Any = None  # the one that each game was last sent
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        if self._asynchronous and self._seen.any():
+            raise SchemaError(
+                "an Atari vector env with batch_size < num_envs can be reset only once: after that it mixes "
+                "old steps with new ones, which cannot be recorded exactly. Make a new env"
+            )
+        return super().reset(seed=seed, options=options)
+
+    def _start(self, obs: Any, info: Any) -> None:
+        if not isinstance(self.single_observation_space, spaces.Box):
+            raise SchemaError("Record needs an Atari vector env's observations to be one array")
+        self._remember(obs, info)
+
+    def _store(self, action: Any, reward: Any, obs: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        games, counters = _atari_info(info)
+        if action is not None:
+            if self._actions is None:
+                self._actions = np.zeros((self.num_envs, *action.shape[1:]), action.dtype)
+            self._actions[self._games] = action
+            action = self._actions[games]
+        # Within one game, the two counters rise together.
+        total, in_episode = (counters - self._counters[games]).T
+        restarted = (in_episode != total) | (in_episode <= 0)
+        ended = np.logical_or(terminated, truncated)
+        mask = self._seen[games]  # a game's first row is its reset, however late it comes
+        next_obs = obs
+        if self._mode is AutoresetMode.NEXT_STEP:
+            mask &= ~(self._ended[games] & restarted)
+        elif (ended & restarted).any():
+            next_obs = np.array(obs)
+            for row in np.flatnonzero(ended & restarted).tolist():
+                _set_row(self.single_observation_space, next_obs, row, _final_obs(info, row))
+        streams = self._streams[games]
+        self.buffer.add_vector(
+            self._obs[games], action, reward, next_obs, terminated, truncated, streams=streams, mask=mask
+        )
+        self._ended[games] = ended
+        self._remember(obs, info)
+
+    def _remember(self, obs: Any, info: Any) -> None:
+        obs = np.asarray(obs)
+        if self._obs is None:
+            self._obs = np.zeros((self.num_envs, *obs.shape[1:]), obs.dtype)
+        self._games, counters = _atari_info(info)
+        self._obs[self._games] = obs
+        self._counters[self._games] = counters
+        self._seen[self._games] = True
+
+
+def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    # The attribute comes first: ale-py writes its mode into the metadata of the VectorEnv class itself,
+    # where it speaks for every env that has no metadata of its own.
+    mode = getattr(env.unwrapped, "autoreset_mode", None)
+    if mode is None and env.metadata is not VectorEnv.metadata:
+        mode = env.metadata.get("autoreset_mode")
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        raise SchemaError(
+            f"cannot tell steps from resets: the vector env's autoreset mode is {mode!r}. "
+            "Set env.unwrapped.autoreset_mode to a gymnasium.vector.AutoresetMode"
+        ) from None
+
+
+def _final_obs(info: Any, row: int) -> Any:
+    final = info.get("final_obs") if isinstance(info, dict) else None
+    if final is None or final[row] is None:
+        raise SchemaError(
+            f"sub-environment {row} was reset in the same step, but info['final_obs'] lacks its final "
+            "observation. Put Record inside any wrapper that changes info"
+        )
+    return final[row]
+
+
+def _atari_info(info: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's game, and its two frame counters."""
+    keys = ("env_id", "frame_number", "episode_frame_number")
+    if not isinstance(info, dict) or any(key not in info for key in keys):
+        raise SchemaError(
+            f"an Atari env's info needs {keys}. Put Record inside any wrapper that changes info"
+        )
+    games, *counters = (np.array(info[key], np.int64) for key in keys)
+    return games, np.stack(counters, axis=1)
+
+
+def _members(space: Any) -> dict[Any, spaces.Space] | None:
+    """The sub-spaces of a Dict or Tuple by key or position, or None for a leaf."""
+    if isinstance(space, spaces.Dict):
+        return dict(space.spaces)
+    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
+
+
+def _copy_batch(space: spaces.Space, batch: Any) -> Any:
+    """A private copy, since an env made with `copy=False` writes every step into the same arrays."""
+    members = _members(space)
+    if members is None:
+        # Gymnasium batches text as a tuple of str, and numpy's own strings would lose trailing NULs.
+        return np.asarray(batch, object if isinstance(space, spaces.Text) else None).copy()
+    copies = {key: _copy_batch(member, batch[key]) for key, member in members.items()}
+    return copies if isinstance(space, spaces.Dict) else tuple(copies.values())
+
+
+def _set_row(space: spaces.Space, batch: Any, row: int, value: Any) -> None:
+    members = _members(space)
+    if members is not None:
+        for key, member in members.items():
+            _set_row(member, batch[key], row, value[key])
+    elif np.shape(value) != batch.shape[1:]:  # assignment would broadcast it
+        raise SchemaError(
+            f"info['final_obs'] has shape {np.shape(value)}, but the observations have {batch.shape[1:]}. "
+            "Put Record inside the wrapper that changes them"
+        )
+    else:
+        batch[row] = value
+
+
+def _check_fit(name: str, given: Any, stored: Any) -> None:
+    """Refuse an env whose values do not belong in the store. A Box's bounds do not matter."""
+    ours, theirs = _members(stored), _members(given)
+    if ours is not None and theirs is not None and ours.keys() == theirs.keys():
+        for key in ours:
+            _check_fit(f"{name}/{key}", theirs[key], ours[key])
+        return
+    if isinstance(given, spaces.Box) and isinstance(stored, spaces.Box):
+        fits = given.shape == stored.shape and np.can_cast(given.low.dtype, stored.low.dtype, "same_kind")
+    elif isinstance(given, spaces.Text) and isinstance(stored, spaces.Text):
+        fits = given.max_length <= stored.max_length
+    else:
+        fits = given == stored
+    if not fits:
+        raise SchemaError(f"{name}: the env has {_describe(given)}, but the store has {_describe(stored)}")
+
+
+def _describe(space: Any) -> str:
+    # A Box prints its bounds, which can fill a page.
+    return f"Box({space.shape}, {space.dtype})" if isinstance(space, spaces.Box) else str(space)
