@@ -1,0 +1,76 @@
+"""`mmreplay inspect`."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+
+import mmreplay
+
+from .options import json_option, path_argument
+from .output import print_json, print_table, size
+
+
+@click.command()
+@path_argument
+@json_option
+def inspect(path: str, as_json: bool) -> None:
+    """Show what a store holds and the space it takes.
+
+    It only reads, so it works beside a live writer.
+    """
+    report = mmreplay.inspect(path)
+    if as_json:
+        print_json(report)
+        return
+    print_table(["store", path], _summary(report))
+    print_table(
+        ["field", "dtype", "shape", "frame stack", "compression"],
+        [
+            (
+                field["name"],
+                field["dtype"],
+                "x".join(map(str, field["shape"])) or "scalar",
+                field["frame_stack"] or "-",
+                field["compression"],
+            )
+            for field in report["fields"]
+        ],
+    )
+    columns = sorted(report["bytes"]["columns"].items(), key=lambda column: -column[1])
+    steps = report["steps"]
+    print_table(
+        ["column", "on disk", "bytes a step"],
+        [(name, size(count), f"{count / steps:,.1f}" if steps else "-") for name, count in columns],
+    )
+
+
+def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
+    episodes, disk = report["episodes"], report["bytes"]
+    endings = "".join(f", {count:,} {name}" for name, count in episodes["endings"].items() if count)
+    rows = [
+        ("state", "closed" if report["closed"] else "not closed: a writer is live, or was killed"),
+        ("steps", f"{report['steps']:,} ({report['total_added']:,} ever added)"),
+        ("capacity", "no limit" if report["capacity"] is None else f"{report['capacity']:,}"),
+        ("episodes", f"{episodes['count']:,} ({episodes['complete']:,} complete{endings})"),
+        ("episode length", _spread(episodes["length"])),
+        ("episode return", _spread(episodes["return"])),
+        ("priorities", f"{_spread(report['priorities'])} (alpha {report['alpha']:g})"),
+        ("on disk", size(disk["total"])),
+    ]
+    if report["steps"]:
+        rows.append(("bytes a step", f"{disk['per_step']:,.1f}"))
+        rows.append(("compression ratio", f"{disk['ratio']:,.2f} ({size(disk['raw'])} as plain arrays)"))
+    if report["info"]:
+        rows.append(("info", json.dumps(report["info"], ensure_ascii=False)))
+    return rows
+
+
+def _spread(stats: dict[str, float | None] | None) -> str:
+    if stats is None:
+        return "none"
+    return ", ".join(
+        f"{key} {'-' if value is None else format(value, ',.6g')}" for key, value in stats.items()
+    )
