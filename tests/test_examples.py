@@ -1,0 +1,30 @@
+"""The notebook and the demo run as they stand."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def test_the_quickstart_notebook_runs():
+    notebook = json.loads((ROOT / "notebooks" / "quickstart.ipynb").read_text())
+    names = {}
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            exec(compile("".join(cell["source"]), cell["id"], "exec"), names)
+    assert names["sequences"]["obs"].shape == (16, 8, 4)
+    assert not names["path"].exists()
+
+
+def test_the_demo_samples_three_ways_and_leaves_nothing_behind(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "demo.py", "--steps", "200", "--seconds", "0"]
+    env = {**os.environ, "TMPDIR": str(tmp_path)}
+    output = subprocess.run(
+        command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+    assert "bytes a step" in output and "new process: 200 steps" in output
+    assert output.count("ms a batch") == 3
+    assert list(tmp_path.iterdir()) == []
