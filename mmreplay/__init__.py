@@ -1,0 +1,56 @@
+"""Replay buffers on disk: memory-mapped Zarr arrays with a small journal.
+
+The names in `__all__` are the public API. They load on first use, because importing numba takes
+longer than a command's `--help` may.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mmreplay.errors import CorruptError, Error, LockedError, NotEnoughData, SchemaError
+
+if TYPE_CHECKING:
+    from mmreplay.buffer import ReplayBuffer
+    from mmreplay.maintenance.compact import compact
+    from mmreplay.maintenance.inspect import inspect
+    from mmreplay.maintenance.verify import verify
+    from mmreplay.opening import create, open
+    from mmreplay.record import Record
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CorruptError",
+    "Error",
+    "LockedError",
+    "NotEnoughData",
+    "Record",
+    "ReplayBuffer",
+    "SchemaError",
+    "compact",
+    "create",
+    "inspect",
+    "open",
+    "verify",
+]
+
+_HOMES = {
+    "Record": "record",
+    "ReplayBuffer": "buffer",
+    "compact": "maintenance.compact",
+    "create": "opening",
+    "inspect": "maintenance.inspect",
+    "open": "opening",
+    "verify": "maintenance.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mmreplay' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"mmreplay.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

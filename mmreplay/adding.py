@@ -1,0 +1,132 @@
+"""The three ways to add: each checks the whole call, and then hands its rows to the writer."""
+
+from typing import Any
+
+import numpy as np
+
+from mmreplay import arguments
+from mmreplay.errors import SchemaError
+from mmreplay.handle import Handle
+from mmreplay.intake import Intake, convert
+from mmreplay.sampling import priorities
+from mmreplay.sampling.plan import look_up
+from mmreplay.schema import MAX_STREAMS
+from mmreplay.storage.append import SKIPPED
+from mmreplay.storage.layout import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
+from mmreplay.storage.native import address
+
+_BOOL, _FLOAT = np.dtype(bool), np.dtype(np.float64)
+_ENDINGS = {
+    (terminated, truncated): TERMINATED * terminated
+    | TRUNCATED * truncated
+    | IS_LAST * (terminated or truncated)
+    for terminated in (False, True)
+    for truncated in (False, True)
+}
+
+
+class Adder:
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._intake = Intake(handle.manifest.layout.schema)
+        self._alpha = handle.manifest.settings.alpha
+        self._cells = np.zeros(2, np.int64)  # the flags and the stream of a single step
+        self._cell_words, self._cell_address = self._cells.data, address(self._cells)
+
+    def add(
+        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+        extras: Any, stream: Any, priority: Any, is_last: Any, has_next_obs: Any,
+    ) -> int:  # fmt: skip
+        handle = self._handle
+        with handle.adding:
+            arrays = self._intake.arrays((), obs, action, reward, next_obs, extras)
+            try:
+                flags = _ENDINGS[terminated, truncated] | (next_obs is not None) * HAS_NEXT_OBS
+                is_plain = is_last is None and has_next_obs is None
+            except (KeyError, TypeError):
+                is_plain = False
+            if not is_plain:
+                flags = int(_flags((), terminated, truncated, is_last, has_next_obs, next_obs))
+            if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
+                stream = arguments.whole("stream", stream, 0, MAX_STREAMS - 1)
+            given = None if priority is None else self._priorities(priority, (), None)
+            writer, cells = handle.writer or handle.claim_writer(), self._cell_address
+            self._cell_words[0], self._cell_words[1] = flags, stream
+            return writer.add(arrays, cells, cells + 8, 0 if given is None else address(given), 1) - 1
+
+    def add_rows(
+        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+        extras: Any, priority: Any, is_last: Any, has_next_obs: Any, *, streams: Any = None, stream: Any = None, mask: Any = None,
+    ) -> np.ndarray:  # fmt: skip
+        """All rows go to `stream` if it is given, and otherwise each to its own."""
+        rows = self._count_rows(obs)
+        flags = _flags(rows, terminated, truncated, is_last, has_next_obs, next_obs)
+        kept = None if mask is None else convert("mask", mask, _BOOL, rows)
+        if kept is not None:
+            flags |= ~kept * np.uint8(SKIPPED)
+        if stream is None:
+            streams = _distinct_streams(streams, rows, kept)
+        else:
+            streams = np.full(rows, arguments.whole("stream", stream, 0, MAX_STREAMS - 1))
+        given = None if priority is None else self._priorities(priority, rows, kept)
+        handle = self._handle
+        with handle.adding:
+            arrays = self._intake.arrays(rows, obs, action, reward, next_obs, extras)
+            end = (handle.writer or handle.claim_writer()).add_rows(arrays, flags, streams, given)
+        if kept is None:
+            return np.arange(end - rows[0], end)
+        ids = np.full(rows, -1)
+        ids[kept] = np.arange(end - np.count_nonzero(kept), end)
+        return ids
+
+    def _count_rows(self, obs: Any) -> tuple[int]:
+        field = self._handle.manifest.layout.schema.fields[0]
+        try:
+            value = look_up(obs, field.path[1:])
+        except (LookupError, TypeError):
+            raise SchemaError(f"{field.name} is missing") from None
+        if isinstance(value, str) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
+            raise SchemaError(f"{field.name} must have a row for each step")
+        return (len(value),)
+
+    def _priorities(self, priority: Any, rows: tuple[int, ...], kept: np.ndarray | None) -> np.ndarray:
+        array = arguments.as_array("priority", priority)
+        given = convert("priority", np.broadcast_to(array, rows) if array.ndim == 0 else array, _FLOAT, rows)
+        priorities.check("priority", given if kept is None else given[kept], self._alpha)
+        return given
+
+
+def _flags(
+    rows: tuple[int, ...], terminated: Any, truncated: Any, is_last: Any, has_next_obs: Any, next_obs: Any
+) -> np.ndarray:
+    def bit(name: str, value: Any, flag: int) -> np.ndarray:
+        return convert(name, value, _BOOL, rows) * np.uint8(flag)
+
+    ends = IS_LAST if is_last is None else 0
+    flags = bit("terminated", terminated, TERMINATED | ends) | bit("truncated", truncated, TRUNCATED | ends)
+    if is_last is not None:
+        flags |= bit("is_last", is_last, IS_LAST)
+    if has_next_obs is None:
+        return flags if next_obs is None else flags | np.uint8(HAS_NEXT_OBS)
+    known = bit("has_next_obs", has_next_obs, HAS_NEXT_OBS)
+    if next_obs is None and known.any():
+        raise SchemaError("next_obs is missing, though has_next_obs is true")
+    return flags | known
+
+
+def _distinct_streams(streams: Any, rows: tuple[int], kept: np.ndarray | None) -> np.ndarray:
+    if streams is None:
+        if rows[0] > MAX_STREAMS:
+            raise SchemaError(f"{rows[0]:,} streams are more than the limit of {MAX_STREAMS:,}")
+        return np.arange(rows[0])
+    numbers = arguments.integers("streams", streams)
+    if numbers.shape != rows:
+        raise SchemaError(f"streams has shape {numbers.shape}, but must have shape {rows}")
+    used = np.sort(numbers if kept is None else numbers[kept])
+    if len(used) and not (used[0] >= 0 and used[-1] < MAX_STREAMS):
+        raise SchemaError(f"streams must be from 0 to the limit of {MAX_STREAMS - 1:,}")
+    if (repeated := used[1:][used[1:] == used[:-1]]).size:
+        raise SchemaError(
+            f"streams names stream {repeated[0]} twice; `extend` adds several steps of one stream"
+        )
+    return numbers

@@ -1,0 +1,139 @@
+"""A snapshot of a buffer's episodes, worked out from its live steps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from mmreplay.errors import GoneError
+from mmreplay.handle import Handle
+from mmreplay.sampling.draw import id_pieces
+from mmreplay.sampling.plan import Batch, look_up
+from mmreplay.sampling.windows import LOOKUP, Rule
+from mmreplay.schema import Description, FieldPath
+
+_Columns = dict[Any, np.ndarray]
+
+
+class Episode:
+    """The steps of one episode that were live when the snapshot was taken."""
+
+    def __init__(self, episodes: "Episodes", row: int) -> None:
+        self._episodes = episodes
+        self.id, self._first, self._last, self._length = (
+            int(episodes._columns[key][row]) for key in ("id", "first", "last", "length")
+        )
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def ids(self) -> np.ndarray:
+        if self._last - self._first + 1 == self._length:
+            return np.arange(self._first, self._last + 1)
+        handle = self._episodes._handle
+        ids = handle.read(handle.reader.follow, self._first, self._length)
+        if len(ids) < self._length:  # a repair took steps out of its middle
+            batches = _scan(handle, ("id", "episode"), self._first, self._last)
+            ids = np.concatenate([batch["id"][batch["episode"] == self.id] for batch in batches])
+        if len(ids) < self._length:
+            raise GoneError(f"steps of episode {self.id} were evicted since the snapshot")
+        return ids
+
+    @property
+    def info(self) -> Any:
+        return self._episodes._handle.episode_info(self.id)
+
+    def __repr__(self) -> str:
+        return f"Episode(id={self.id}, length={self._length})"
+
+
+class Episodes(Sequence[Episode]):
+    """The episodes that have live steps, in order of id."""
+
+    def __init__(self, buffer: object, handle: Handle) -> None:
+        self._buffer, self._handle = buffer, handle  # the buffer would close if nothing referred to it
+        schema = handle.manifest.layout.schema
+        self._reward_space = schema.spaces["reward"]
+        self._rewards = [field for field in schema.fields if field.group == "reward"]
+        fields = ("id", "episode", "t", "terminated", "is_last", *(field.path for field in self._rewards))
+        pieces = [_merge(self._as_episodes(batch)) for batch in _scan(handle, fields)]
+        pieces = pieces or [self._as_episodes(handle.read(self._nothing, fields))]
+        self._columns = _merge({key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]})
+
+    def _nothing(self, fields: tuple[Any, ...]) -> Batch:
+        reader = self._handle.reader
+        return reader.get(reader.plan(fields, ("is_cut",)), Rule(LOOKUP), np.zeros(0, np.int64), 1.0, None)
+
+    def _as_episodes(self, batch: Batch) -> _Columns:
+        """Each step as an episode of its own, for `_merge` to join."""
+        return {
+            "id": batch["episode"],
+            "first": batch["id"],
+            "last": batch["id"],
+            "length": np.ones_like(batch["id"]),
+            **{key: batch[key] for key in ("t", "terminated", "is_last", "is_cut")},
+            **{field.path: look_up(batch, field.path).astype(np.float64) for field in self._rewards},
+        }
+
+    def __len__(self) -> int:
+        return len(self._columns["id"])
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Episode]: ...
+    def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
+        rows = range(len(self))[index]
+        return Episode(self, rows) if isinstance(rows, int) else [Episode(self, row) for row in rows]
+
+    def table(self) -> dict[str, Any]:
+        """`id`, `length`, `return`, `ending` and `complete`, with a row for each episode."""
+        columns = self._columns
+        ended = np.where(columns["terminated"], "terminated", "truncated")
+        returns: Any = np.full(len(self), np.nan)
+        if self._reward_space is not None:
+            returns = _nest(self._reward_space, ("reward",), lambda path: columns[path].copy())
+        return {
+            "id": columns["id"].copy(),
+            "length": columns["length"].copy(),
+            "return": returns,
+            "ending": np.where(columns["is_last"], ended, np.where(columns["is_cut"], "cut", "open")),
+            "complete": columns["is_last"] & (columns["length"] == columns["t"] + 1),
+        }
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} episodes>"
+
+
+def _scan(handle: Handle, fields: tuple[Any, ...], first: int = 0, last: int = 1 << 62) -> Iterator[Batch]:
+    reader = handle.reader
+    plan = handle.read(reader.plan, fields, ("is_cut",))
+    for ids in handle.read(id_pieces, reader.view):
+        if ids[-1] >= first and ids[0] <= last:
+            ids = ids[(ids >= first) & (ids <= last)]
+            if batch := handle.read(reader.get_live, plan, Rule(LOOKUP), ids):
+                yield batch
+
+
+def _merge(parts: _Columns) -> _Columns:
+    """Joins the rows of each episode, which must come in the order of their steps."""
+    if not len(parts["id"]):
+        return parts
+    order = np.argsort(parts["id"], kind="stable")
+    starts = np.flatnonzero(np.diff(parts["id"][order], prepend=-1))
+    lasts = order[np.append(starts[1:], len(order)) - 1]
+    merged = {}
+    for key, values in parts.items():
+        if key == "length" or isinstance(key, tuple):
+            merged[key] = np.add.reduceat(values[order], starts)
+        else:
+            merged[key] = values[order[starts] if key == "first" else lasts]
+    return merged
+
+
+def _nest(space: Description, path: FieldPath, leaf: Callable[[FieldPath], np.ndarray]) -> Any:
+    if "members" not in space:
+        return leaf(path)
+    members = {key: _nest(member, (*path, key), leaf) for key, member in space["members"]}
+    return members if space["type"] == "Dict" else tuple(members.values())

@@ -1,0 +1,274 @@
+"""All that one open buffer holds: its reader, and the locks and threads that it took to write.
+
+Locks between threads are taken in this order: `_saving`, `adding`, `reading`.
+"""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mmreplay.errors import ClosedError, GoneError, LockedError, ReadOnlyError, SchemaError
+from mmreplay.info import Info
+from mmreplay.sampling.randomness import Randomness
+from mmreplay.sampling.reader import Reader
+from mmreplay.storage import control, store
+from mmreplay.storage.background import Background, is_background_thread
+from mmreplay.storage.control import Control
+from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
+from mmreplay.storage.locks import Lock
+from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.notes import Notes, to_json
+from mmreplay.storage.view import View
+from mmreplay.storage.writer import Writer, ended
+
+_Result = TypeVar("_Result")
+_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+
+
+class Handle:
+    def __init__(self, root: Path, mode: str, seed: int | None) -> None:
+        self.root, self.mode = root, mode
+        self.reader = Reader(View(root))
+        self.manifest = self.reader.view.manifest  # as opened: its codecs and folders may change
+        self.flush_seconds = self.manifest.settings.flush_seconds
+        self.is_closed = False
+        self._reset_writing()
+        is_stored = mode == "a" and seed is None
+        self.random = (
+            Randomness.load(self.manifest.journal("random")) if is_stored else Randomness.seeded(seed)
+        )
+        self._saved_draws = self.random.draws
+        if mode == "a":
+            standings = self.reader.view.standings
+            store.tidy(
+                root, [number for number, standing in enumerate(standings) if not standing.commit.closed]
+            )
+        _handles.add(self)
+
+    def _reset_writing(self) -> None:
+        self._saving, self.adding, self.reading = threading.RLock(), threading.RLock(), threading.RLock()
+        self.writer: Writer | None = None
+        self._priorities_lock: Lock | None = None
+        self.committer: Background | None = None
+        self._failure: BaseException | None = None
+        self._is_failure_known = False
+        self._notes, self._info = Notes(), Info(self.prepare_to_save)
+
+    def read(self, operation: Callable[..., _Result], *arguments: Any) -> _Result:
+        with self.reading:
+            self.check_open()
+            return self.reader.view.read(operation, *arguments)
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ClosedError(f"the buffer at {self.root} is closed")
+
+    def prepare_to_save(self) -> None:
+        """Called before anything changes that a commit must save."""
+        self.check_open()
+        if self.mode != "a":
+            raise ReadOnlyError(
+                f'{self.root} is read-only here; open it with mode "a" in this process to write'
+            )
+        if self._failure:
+            self._is_failure_known = True
+            raise ended(self._failure, self.root)
+        self._keep_committing()
+
+    def count_draw(self) -> None:
+        self.random.draws += 1
+        if self.committer is None and self.mode == "a":
+            self._keep_committing()
+
+    def _keep_committing(self) -> None:
+        if self.committer is None:
+            with self.reading:
+                self.committer = self.committer or Background(
+                    "commits", self._commit_unasked, self.flush_seconds
+                )
+
+    def claim_writer(self) -> Writer:
+        """The caller holds `adding`."""
+        self.prepare_to_save()
+        if self.writer is None:
+            writer = Writer(self.root, self.manifest.partitions, self.adding, to_add=True)
+            writer.ask_for_commit = self.committer.wake if self.committer else writer.ask_for_commit
+            self.writer = writer
+        return self.writer
+
+    def claim_priorities(self) -> None:
+        """The caller holds `reading`."""
+        self.prepare_to_save()
+        if self._priorities_lock is None:
+            self._shared = Control(self.manifest, writable=True)
+            self._priorities_lock = store.priorities_lock(self.root)
+
+    def trim(self, partitions: Iterable[int], before: int, *, cut: bool) -> None:
+        self.prepare_to_save()
+        with self._saving, contextlib.ExitStack() as borrowed:
+            with self.adding:
+                writers = []
+                for number in partitions:  # all locks first, so that a refusal changes nothing
+                    if self.writer is not None and self.writer.number == number:
+                        writers.append(self.writer)
+                    else:
+                        writers.append(Writer(self.root, [number], self.adding, to_add=False))
+                        borrowed.callback(writers[-1].close)
+                for writer in writers:
+                    writer.trim(before)
+                    for stream in writer.appender.open_streams() if cut else ():
+                        writer.appender.cut(stream)
+            borrowed.close()
+            self.flush()
+
+    def info(self) -> Info:
+        self.check_open()
+        self._note_info()
+        self._info._follow(self.read(lambda: self._notes.info(self.reader.view.manifest)))
+        return self._info
+
+    def _note_info(self) -> None:
+        if self.mode == "a" and (changes := self._info._take_changes()):
+            self._notes.set_info(changes)
+
+    def episode_info(self, episode_id: int) -> Any:
+        view = self.reader.view
+        partition = episode_id >> PARTITION_SHIFT
+        return self.read(
+            lambda: self._notes.episode(view.manifest, view.standings[partition].commit, episode_id)
+        )
+
+    def set_episode_info(self, episode_id: int, info: Any) -> None:
+        self.prepare_to_save()
+        text, view, partition = to_json("info", info), self.reader.view, episode_id >> PARTITION_SHIFT
+
+        def note() -> None:
+            if (
+                partition not in view.manifest.partitions
+                or episode_id & STEP_MASK >= view.head(partition).episodes
+            ):
+                raise GoneError(f"there is no episode {episode_id}")
+            self._notes.set_episode(view.standings[partition].commit, episode_id, text)
+
+        self.read(note)
+
+    def flush(self) -> None:
+        self.check_open()
+        if self.mode == "a":
+            self.prepare_to_save()
+            self._save(closing=False, is_asked=True)
+
+    def _commit_unasked(self) -> None:
+        # A failure is kept for the caller. A busy lock, or an info that is not JSON just now, can wait.
+        with contextlib.suppress(Exception):
+            self._save(closing=False, is_asked=False)
+
+    def _save(self, *, closing: bool, is_asked: bool) -> None:
+        """Steps go first, so that nothing durable refers to a step that is not."""
+        with self._saving:
+            if self._failure:
+                return
+            try:
+                if self.writer is not None:
+                    self.writer.commit()
+                self._save_priorities(closing)
+                self._save_notes(closing, is_asked)
+            except (LockedError, SchemaError):
+                raise
+            except BaseException as error:
+                self._failure, self._is_failure_known = error, is_asked
+                if self.writer is not None:
+                    self.writer.failure = self.writer.failure or error
+                raise
+        if self.reading.acquire(blocking=False):
+            try:
+                self.reader.view.drop_dead_files()
+            finally:
+                self.reading.release()
+
+    def _save_priorities(self, closing: bool) -> None:
+        if self._priorities_lock is not None:
+            with self.reading:
+                journal = self.reader.priorities.stage(closing=closing)
+            if journal is not None:
+                journal.sync()
+                self._shared.announce(control.PRIORITIES)
+
+    def _save_notes(self, closing: bool, is_asked: bool) -> None:
+        try:
+            self._note_info()
+        finally:
+            random = Randomness(self.random.key, self.random.draws)
+            if random.draws != self._saved_draws or self._notes.needs_saving(closing=closing):
+                with store.notes_lock(self.root, wait=is_asked):
+                    manifest = Manifest.read(self.root)
+                    if self._notes.needs_saving(closing=closing):
+                        self._notes.save(manifest, closing=closing)
+                    if random.draws != self._saved_draws:
+                        manifest.journal("random").write(random.entry(), whole=True)
+                        self._saved_draws = random.draws
+
+    def close(self) -> None:
+        if is_background_thread():  # the garbage collector runs anywhere, and a thread cannot wait for itself
+            return threading.Thread(target=self.close, daemon=False).start()
+        if self.committer is not None:
+            self.committer.stop()
+        with self._saving, self.adding, self.reading:
+            if self.is_closed:
+                return
+            self.is_closed = True
+            try:
+                self._let_go()
+            finally:
+                self.reader.view.close()
+                self.reader.priorities.tree = None
+
+    def _let_go(self) -> None:
+        """Saves everything and gives up the locks. Raises a failure that the caller has not seen yet."""
+        writer, self.writer = self.writer, None
+        try:
+            if writer is not None:
+                writer.close()
+            if self._failure and not self._is_failure_known and writer is None:
+                raise ended(self._failure, self.root)
+            if self.mode == "a":
+                self._save(closing=True, is_asked=True)
+        finally:
+            if self._priorities_lock is not None:
+                self._priorities_lock.release()
+                self._priorities_lock = None
+
+    def _become_child(self) -> None:
+        self.mode, self.random = "r", Randomness.seeded(None)
+        self._inherited = self.writer  # it must never be closed from here
+        self._reset_writing()
+
+
+_forking: "list[threading.RLock]" = []
+
+
+def _before_fork() -> None:
+    # The child keeps the reader, so no other thread may be halfway through it.
+    for handle in sorted(_handles, key=id):
+        handle.reading.acquire()
+        _forking.append(handle.reading)
+
+
+def _after_fork_in_parent() -> None:
+    while _forking:
+        _forking.pop().release()
+
+
+def _after_fork_in_child() -> None:
+    _forking.clear()
+    for handle in _handles:
+        handle._become_child()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,76 @@
+"""`buffer.info`: a dict whose changes go to the store's notes."""
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mmreplay.errors import SchemaError
+from mmreplay.storage.notes import to_json
+
+
+class Info(dict[str, Any]):
+    """A value that is not JSON is refused when it is set. Changes deeper inside are found at the next commit."""
+
+    def __init__(self, before_change: Callable[[], None]) -> None:
+        self._before_change = before_change
+        self._guard = threading.RLock()
+        self._known: dict[str, str] = {}  # as JSON, what the notes had when this dict last agreed with them
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __ior__(self, other: Any) -> "Info":  # type: ignore[misc, override]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def update(self, *other: Any, **named: Any) -> None:
+        self._change(super().update, json.loads(to_json("info", dict(*other, **named))))
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def pop(self, *arguments: Any) -> Any:
+        return self._change(super().pop, *arguments)
+
+    def popitem(self) -> Any:
+        return self._change(super().popitem)
+
+    def clear(self) -> None:
+        self._change(super().clear)
+
+    def _change(self, change: Callable[..., Any], *arguments: Any) -> Any:
+        self._before_change()
+        with self._guard:
+            return change(*arguments)
+
+    def _replace(self, values: Any) -> None:
+        if not isinstance(values, Mapping):
+            raise SchemaError(f"info must be a dict, not {type(values).__name__}")
+        copy = json.loads(to_json("info", dict(values)))
+        self.clear()
+        self.update(copy)
+
+    def _take_changes(self) -> dict[str, str | None]:
+        with self._guard:
+            texts = {key: to_json("info", value) for key, value in self.items()}
+            known, self._known = self._known, texts
+        return {key: texts.get(key) for key in known | texts if known.get(key) != texts.get(key)}
+
+    def _follow(self, texts: dict[str, str]) -> None:
+        """Takes over what differs in the notes. Other values stay the same objects, which callers may hold."""
+        with self._guard:
+            for key in self._known.keys() - texts.keys():
+                super().pop(key, None)
+            super().update(
+                {key: json.loads(text) for key, text in texts.items() if self._known.get(key) != text}
+            )
+            self._known = texts

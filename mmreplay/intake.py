@@ -1,0 +1,179 @@
+"""Checks what a caller adds, and turns it into one C-ordered array for each field, before anything is written."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mmreplay.arguments import as_array
+from mmreplay.errors import SchemaError
+from mmreplay.schema import TEXT_FILL, Description, Field, FieldPath, Schema
+
+Rows = tuple[int, ...]  # the leading shape: () for one step, (n,) for several
+_Taker = Callable[[Any, Rows, list[np.ndarray]], None]  # appends a value's arrays to the list
+
+
+class Intake:
+    """Not for two threads at once: scalars pass through cells that are used again."""
+
+    def __init__(self, schema: Schema) -> None:
+        fields = {field.path: field for field in schema.fields}
+
+        def taker(group: str, name: str) -> _Taker:
+            return _taker(schema.spaces[group], (group,), name, fields)
+
+        self._obs, self._next_obs = taker("obs", "obs"), taker("obs", "next_obs")
+        self._action, self._reward = taker("action", "action"), taker("reward", "reward")
+        self._extras = taker("extras", "extras")
+        self._has_extras = schema.spaces["extras"] is not None
+
+    def arrays(
+        self, rows: Rows, obs: Any, action: Any, reward: Any, next_obs: Any, extras: Any
+    ) -> tuple[np.ndarray, ...]:
+        """The schema's fields in order, then those of `next_obs` if it is given."""
+        arrays: list[np.ndarray] = []
+        self._obs(obs, rows, arrays)
+        self._action(action, rows, arrays)
+        self._reward(reward, rows, arrays)
+        if extras is not None or self._has_extras:
+            self._extras(extras, rows, arrays)
+        if next_obs is not None:
+            self._next_obs(next_obs, rows, arrays)
+        return tuple(arrays)
+
+
+def _taker(space: Description | None, path: FieldPath, name: str, fields: dict[FieldPath, Field]) -> _Taker:
+    if space is None:
+        return _nothing_taker(name)
+    if "members" not in space:
+        field = fields[path]
+        if field.is_text:
+            return lambda value, rows, arrays: arrays.append(_encode(name, value, rows, field))
+        return _array_taker(name, field) if field.shape else _scalar_taker(name, field)
+    members = {key: _taker(part, (*path, key), f"{name}/{key}", fields) for key, part in space["members"]}
+    return _dict_taker(name, members) if space["type"] == "Dict" else _tuple_taker(name, members)
+
+
+def _nothing_taker(name: str) -> _Taker:
+    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+        if value is not None and not (isinstance(value, Mapping) and not value):
+            raise SchemaError(f"{name} was given, but the store was created without it; pass None")
+
+    return take
+
+
+def _dict_taker(name: str, members: dict[Any, _Taker]) -> _Taker:
+    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+        if not isinstance(value, Mapping):
+            raise SchemaError(
+                f"{name} must be a dict with the keys {list(members)}, not {type(value).__name__}"
+            )
+        for key, member in members.items():
+            if key not in value:
+                raise SchemaError(f"{name}/{key} is missing")
+            member(value[key], rows, arrays)
+        if len(value) != len(members):
+            unknown = next(key for key in value if key not in members)
+            raise SchemaError(f"{name}/{unknown} is not a field of this store")
+
+    return take
+
+
+def _tuple_taker(name: str, members: dict[Any, _Taker]) -> _Taker:
+    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+        # A batch given as a list would more likely hold rows than members.
+        if not isinstance(value, tuple if rows else tuple | list) or len(value) != len(members):
+            raise SchemaError(f"{name} must be a tuple of {len(members)} members")
+        for position, member in members.items():
+            member(value[position], rows, arrays)
+
+    return take
+
+
+def _array_taker(name: str, field: Field) -> _Taker:
+    dtype, shape, ndarray = field.dtype, field.shape, np.ndarray
+
+    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+        if type(value) is ndarray and value.dtype is dtype and value.shape == rows + shape:
+            arrays.append(value if value.flags.c_contiguous else value.copy())
+        else:
+            arrays.append(convert(name, value, dtype, rows + shape))
+
+    return take
+
+
+def _scalar_taker(name: str, field: Field) -> _Taker:
+    dtype, cell = field.dtype, np.zeros(1, field.dtype)
+    # For each common type of scalar, the range that surely survives the cast. `convert` judges the rest.
+    safe: dict[type, tuple[float, float]] = {}
+    if dtype.kind == "f":
+        largest, exact = float(np.finfo(dtype).max), 2 ** (np.finfo(dtype).nmant + 1)
+        safe = dict.fromkeys((float, np.float64), (-largest, largest))
+        safe |= dict.fromkeys((int, np.int32, np.int64), (-exact, exact))
+    elif dtype.kind != "b":
+        safe = {int: (np.iinfo(dtype).min, np.iinfo(dtype).max)}
+    own = bool if dtype.kind == "b" else dtype.type
+
+    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+        kind = type(value)
+        if not rows and (kind is own or (kind in safe and safe[kind][0] <= value <= safe[kind][1])):
+            cell[0] = value
+            arrays.append(cell)
+        else:
+            arrays.append(convert(name, value, dtype, rows))
+
+    return take
+
+
+def convert(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """`value` as a C-ordered array of just that shape. Floats may be rounded; nothing else may change."""
+    if value is None:
+        raise SchemaError(f"{name} is missing")
+    array = as_array(name, value)
+    if array.shape != shape:
+        raise SchemaError(f"{name} has shape {array.shape}, but must have shape {shape}")
+    if array.dtype == dtype:
+        return array if array.flags.c_contiguous else array.copy()
+    if array.dtype.kind == "f" and dtype.kind in "iu" and isinstance(value, list | tuple):
+        array = np.array(value, object)  # numpy takes a list such as [1, 2**63 + 1] for floats
+    if array.dtype.kind == "O":
+        return _cast_objects(name, array, dtype)
+    if not np.can_cast(array.dtype, np.longdouble):
+        raise SchemaError(f"{name} has dtype {array.dtype}, which cannot be stored as {dtype}")
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype, order="C")
+        if dtype.kind == "f" and array.dtype.kind not in "biu":
+            changed = np.isinf(cast)
+            if changed.any():
+                changed &= np.isfinite(array)
+        else:
+            changed = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
+    if changed.any():
+        raise SchemaError(f"{name} holds {array[changed][0]}, which {dtype} cannot hold")
+    return cast
+
+
+def _cast_objects(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    cast = np.empty(array.shape, dtype)
+    for index, item in np.ndenumerate(array):
+        number = as_array(name, item)
+        if number.dtype.kind == "O":
+            raise SchemaError(f"{name} holds {item!r:.80}, which {dtype} cannot hold")
+        cast[index] = convert(name, number, dtype, ())
+    return cast
+
+
+def _encode(name: str, value: Any, rows: Rows, field: Field) -> np.ndarray:
+    texts = np.array(value, object)
+    if texts.shape != rows:
+        raise SchemaError(
+            f"{name} has shape {texts.shape}, but must be {f'{rows[0]} strings' if rows else 'a string'}"
+        )
+    encoded = bytearray()
+    for text in texts.flat:
+        if not isinstance(text, str):
+            raise SchemaError(f"{name} must be a string, not {type(text).__name__}")
+        if len(text) > field.max_length:
+            raise SchemaError(f"{name} has {len(text)} characters; its space allows {field.max_length}")
+        encoded += text.encode("utf-8", "surrogatepass").ljust(field.size, TEXT_FILL)
+    return np.frombuffer(encoded, np.uint8)

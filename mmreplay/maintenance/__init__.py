@@ -1,0 +1,1 @@
+"""Internal: the work on whole stores behind `inspect`, `verify` and `compact`."""

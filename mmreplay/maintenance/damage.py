@@ -1,0 +1,240 @@
+"""Finds what is damaged in one partition, and which steps that costs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.storage import commits, metadata, shards
+from mmreplay.storage.checksums import continue_sums
+from mmreplay.storage.commits import Commit
+from mmreplay.storage.files import Files, references
+from mmreplay.storage.layout import CUT, FLAGS, NEXT, PREVIOUS, PRIORITY, STEPS, WRITTEN, Placement
+from mmreplay.storage.manifest import JOURNAL, METADATA, Manifest
+
+Ranges = list[tuple[int, int]]
+
+
+@dataclass
+class Fault:
+    path: Path
+    problem: str
+    column: int = -1
+    chunk: int = -1
+    rows: Ranges = field(default_factory=list)  # of its column, which cannot be trusted
+    steps: Ranges = field(default_factory=list)  # the live ones that need those rows
+
+
+def runs(mask: np.ndarray, start: int = 0, width: int = 1) -> Ranges:
+    """The ranges in which a mask is true, where each item stands for `width` numbers."""
+    edges = start + width * np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return list(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True))
+
+
+def merged(ranges: Ranges) -> Ranges:
+    joined: Ranges = []
+    for low, high in sorted(ranges):
+        if joined and low <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(high, joined[-1][1]))
+        elif low < high:
+            joined.append((low, high))
+    return joined
+
+
+def within(numbers: np.ndarray, ranges: Ranges) -> np.ndarray:
+    return np.searchsorted(np.array(merged(ranges), np.int64).ravel(), numbers, "right") % 2 == 1
+
+
+def without(ranges: Ranges, removed: Ranges) -> Ranges:
+    edges = np.unique(np.array([*ranges, *removed], np.int64))
+    kept = within(edges[:-1], ranges) & ~within(edges[:-1], removed)
+    return merged(list(zip(edges[:-1][kept].tolist(), edges[1:][kept].tolist(), strict=True)))
+
+
+def step_rows(files: Files, ranges: Ranges) -> Iterator[tuple[int, np.ndarray]]:
+    return (piece for first, end in ranges for piece in files.pieces(STEPS, first, end))
+
+
+def frame_rows(
+    files: Files, placement: Placement, steps: np.ndarray, links: Ranges
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each step, the rows of all its frames and of the links between them, or -1. Only `links` are followed."""
+    newest = references(steps, placement)
+    if placement.is_paired:
+        newest = np.stack([newest, newest + steps[:, placement.reference // 4 + 2]], axis=1)
+    frames, lease = [newest.reshape(len(steps), -1)], placement.geometry.lease
+    followed = [np.full_like(frames[0], -1)]
+    for _ in range(placement.geometry.stack - 1):
+        link = np.where((frames[-1] % lease == 0) & (frames[-1] >= 0), frames[-1] // lease, -1)
+        before, is_readable = np.where(link < 0, np.maximum(frames[-1] - 1, -1), -1), within(link, links)
+        before[is_readable] = files.take(placement.link, link[is_readable])
+        frames.append(before)
+        followed.append(link)
+    return np.concatenate(frames, axis=1), np.concatenate(followed, axis=1)
+
+
+class Examination:
+    """Checks what a commit lists. A writer may go on meanwhile."""
+
+    def __init__(self, manifest: Manifest, partition: int, commit: Commit) -> None:
+        self._manifest, self._partition, self._commit = manifest, partition, commit
+        self._layout, self._files = manifest.layout, Files(manifest, partition)
+        self._live = without([(commit.head.first, commit.head.end)], list(commit.holes))
+        self.chunks = [
+            (number, chunk)
+            for number, (column, extent) in enumerate(zip(self._layout.columns, commit.extents, strict=True))
+            for chunk in column.chunks(extent.first, extent.end)
+        ]
+
+    def faults(self, advance: Callable[[], None] = lambda: None) -> list[Fault]:
+        faults = []
+        for number, chunk in self.chunks:
+            faults += self._check_chunk(number, chunk)
+            advance()
+        faults = self._still_listed(faults)
+        while True:
+            try:
+                found = faults + self._trace(faults) + self._check_metadata()
+                return self._still_listed(found)
+            except CorruptError:
+                first = self._newest().head.first  # a writer has deleted files that were there a moment ago
+                if not self._live or first <= self._live[0][0]:
+                    raise
+                self._live = without(self._live, [(0, first)])
+
+    def _newest(self) -> Commit:
+        return commits.read(self._manifest.journal("commits", self._partition), self._layout)
+
+    def _still_listed(self, faults: list[Fault]) -> list[Fault]:
+        if not faults:
+            return faults
+        now = self._newest()
+        has_moved = now.head != self._commit.head or now.closed != self._commit.closed
+        return [
+            fault
+            for fault in faults
+            if not has_moved
+            or (
+                fault.rows
+                and fault.chunk >= now.extents[fault.column].first // self._layout.columns[fault.column].rows
+            )
+        ]
+
+    def _check_chunk(self, number: int, chunk: int) -> list[Fault]:
+        column = self._layout.columns[number]
+        whole, path = [(chunk * column.rows, (chunk + 1) * column.rows)], self._files.path(number, chunk)
+        # A raw shard may be sealed at any moment, so the sealed one is looked for before and after it.
+        for is_sealed in (True, False, True) if column.is_compressed else (False,):
+            tried = path if is_sealed else self._files.plain_path(number, chunk)
+            try:
+                problem, rows = (
+                    self._check_sealed(number, chunk) if is_sealed else self._check_plain(number, chunk)
+                )
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                problem, rows = (
+                    "is cut short" if isinstance(error, CorruptError) else f"is unreadable: {error}",
+                    whole,
+                )
+            return [Fault(tried, problem, number, chunk, rows)] if problem else []
+        return [Fault(path, "is missing", number, chunk, whole)]
+
+    def _check_sealed(self, number: int, chunk: int) -> tuple[str, Ranges]:
+        column = self._layout.columns[number]
+        _, intact, is_sound = shards.decode(column, self._files.path(number, chunk))
+        return (
+            ("", [])
+            if is_sound
+            else ("fails its checksums", runs(~intact, chunk * column.rows, column.block))
+        )
+
+    def _check_plain(self, number: int, chunk: int) -> tuple[str, Ranges]:
+        column, extent = self._layout.columns[number], self._commit.extents[number]
+        data, start = np.fromfile(self._files.plain_path(number, chunk), np.uint8), chunk * column.rows
+        present = min(column.rows, len(data) // column.row_bytes)
+        settled = 0 if number == NEXT else min(column.rows, max(0, extent.settled - start))
+        sums = np.zeros(-(-settled // column.span), np.uint32)
+        continue_sums(
+            data[: min(present, settled) * column.row_bytes], column.span * column.row_bytes, 0, sums
+        )
+        expected = extent.sums[max(0, start // column.span - extent.first_sum) :][: len(sums)]
+        bad = runs(
+            sums != expected if len(expected) == len(sums) else np.ones(len(sums), bool), start, column.span
+        )
+        if len(data) != column.file_bytes:
+            problem = f"has {len(data):,} bytes, not {column.file_bytes:,}"
+            return problem, merged([*bad, (start + present, start + column.rows)])
+        if bad:
+            return "fails its checksums", bad
+        has_litter = self._commit.closed and data[(extent.end - start) * column.row_bytes :].any()
+        return "has stray bytes after its last row" if has_litter else "", []
+
+    def _trace(self, faults: list[Fault]) -> list[Fault]:
+        """Fills in the steps that each fault costs. Returns faults in what the checksums do not cover."""
+
+        def of(number: int) -> list[Fault]:
+            return [fault for fault in faults if fault.column == number]
+
+        def bad_rows(number: int) -> Ranges:
+            return [rows for fault in of(number) for rows in fault.rows]
+
+        by_step = {STEPS, PRIORITY, *(p.column for p in self._layout.placements if not p.geometry.framed)}
+        for fault in faults:
+            # Links and priorities can be made anew, and so cost no step.
+            is_fatal = fault.column in by_step and fault.column != PRIORITY
+            fault.steps = without(fault.rows, without(fault.rows, self._live)) if is_fatal else []
+        readable, found = without(self._live, bad_rows(STEPS)), []
+        for start, steps in step_rows(self._files, readable):
+            is_wrong = steps[:, FLAGS // 4] & WRITTEN == 0
+            for placement in self._layout.framed:
+                extents = [self._commit.extents[number] for number in (placement.column, placement.link)]
+                links = without([(extents[1].first, extents[1].end)], bad_rows(placement.link))
+                frames, followed = frame_rows(self._files, placement, steps, links)
+                for rows, number in ((frames, placement.column), (followed, placement.link)):
+                    for fault in of(number):
+                        fault.steps += runs(within(rows, fault.rows).any(axis=1), start)
+                is_outside = ((frames < extents[0].first) | (frames >= extents[0].end)).any(axis=1)
+                is_wrong |= is_outside & ~within(followed, bad_rows(placement.link)).any(axis=1)
+            if is_wrong.any():
+                chunk, lost = start // self._layout.step_rows, runs(is_wrong, start)
+                found.append(
+                    Fault(self._files.path(STEPS, chunk), "refers to no frames", STEPS, chunk, lost, lost)
+                )
+        return found + self._check_links(without(readable, bad_rows(NEXT)))
+
+    def _check_links(self, readable: Ranges) -> list[Fault]:
+        """`next` must be the exact inverse of each step's link to the one before."""
+        wrong, head = [], self._commit.head
+        for start, steps in step_rows(self._files, readable):
+            ids, before = np.arange(start, start + len(steps)), steps[:, PREVIOUS // 4].astype(np.int64)
+            has_source = (before > 0) & within(ids - before, readable)
+            sources = (ids - before)[has_source]
+            wrong.append(sources[self._files.take(NEXT, sources) != before[has_source]])
+            after = self._files.take(NEXT, ids).astype(np.int64)
+            has_target = (after > 0) & within(ids + after, readable)
+            back = self._files.take(STEPS, (ids + after)[has_target])[:, PREVIOUS // 4]
+            wrong.append(ids[has_target][back != after[has_target]])
+            wrong.append(ids[(after < CUT) | (self._commit.closed & (ids + after >= head.end))])
+        steps = np.unique(np.concatenate([np.zeros(0, np.int64), *wrong]))
+        return [
+            Fault(self._files.path(NEXT, chunk), f"has a wrong link at step {steps[mask][0]}", NEXT, chunk)
+            for chunk, mask, _ in self._files.by_chunk(NEXT, steps)
+        ]
+
+    def _check_metadata(self) -> list[Fault]:
+        folder = self._manifest.folder(self._partition)
+        documents = {folder: metadata.GROUP, folder / JOURNAL: metadata.JOURNAL_FOLDER}
+        if self._commit.closed:
+            for path, column, extent in zip(
+                self._files.folders, self._layout.columns, self._commit.extents, strict=True
+            ):
+                documents[path] = metadata.array(column, extent.first, extent.end)
+        wrong = [
+            path / METADATA for path, document in documents.items() if not metadata.matches(path, document)
+        ]
+        return [
+            Fault(path, "does not match the journal" if path.exists() else "is missing") for path in wrong
+        ]

@@ -1,0 +1,61 @@
+"""Building a store's next generation beside the current one."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from mmreplay.storage import disk, store
+from mmreplay.storage.commits import Commit, Head
+from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.mapping import Mapping
+from mmreplay.storage.partition import Partition
+
+_NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+@contextlib.contextmanager
+def building(manifest: Manifest) -> Iterator[Manifest]:
+    """Gives the next generation with empty folders, and publishes it if the block ends well.
+
+    The caller holds every lock.
+    """
+    new = replace(manifest, generation=manifest.generation + 1)
+    try:
+        for partition in new.partitions:
+            store.make_partition_folders(new, partition)
+        yield new
+    except BaseException:
+        with contextlib.suppress(OSError):
+            store.remove_other_generations(manifest)
+        raise
+    store.publish_generation(new)
+
+
+def copy(source: Path, target: Path) -> None:
+    disk.write_new(target, [Mapping(source).bytes()])
+    disk.sync(target)  # or the generation could be published without it
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """For a durable file that will not change."""
+    try:
+        disk.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        copy(source, target)
+
+
+def copy_journal(source: Manifest, target: Manifest, name: str) -> None:
+    journal = source.journal(name)
+    disk.publish(target.journal(name).path, [journal.intact_bytes()])
+
+
+def finish_partition(manifest: Manifest, number: int, commit: Commit, head: Head) -> None:
+    """Closes a partition whose files were put in place, as a writer would that recovered it."""
+    partition = Partition(manifest, number, manifest.journal("commits", number), commit)
+    for folder in partition.files.folders:
+        disk.sync(folder)  # or the files could lose their names
+    partition.close(partition.recover(head, cut=False))

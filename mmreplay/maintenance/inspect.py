@@ -1,0 +1,112 @@
+"""`mmreplay.inspect`."""
+
+import contextlib
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay.episodes import Episodes
+from mmreplay.handle import Handle
+from mmreplay.storage.manifest import FORMAT, JOURNAL, Manifest
+
+
+def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Describes a store as JSON. It writes nothing, reads no observation, and works beside a live writer."""
+    with contextlib.closing(Handle(Path(path).absolute(), "r", None)) as handle:
+        view = handle.reader.view
+        steps, total_added = handle.read(lambda: (view.count(), int(view.parts["end"].sum())))
+        manifest = view.manifest
+        return {
+            "path": str(manifest.root),
+            "format": FORMAT,
+            "closed": all(standing.commit.closed for standing in view.standings),
+            "steps": steps,
+            "total_added": total_added,
+            "capacity": manifest.settings.capacity,
+            "writers": manifest.settings.writers,
+            "alpha": manifest.settings.alpha,
+            "compression": manifest.compression,
+            "info": dict(handle.info()),
+            "fields": _fields(manifest),
+            "episodes": _episodes(Episodes(None, handle).table()),
+            "priorities": handle.read(_priorities, handle),
+            "bytes": _bytes(manifest, steps),
+        }
+
+
+def _statistics(pieces: Iterable[np.ndarray]) -> dict[str, float] | None:
+    """Of the finite values, since JSON has no others."""
+    finite = (piece[np.isfinite(piece)] for piece in pieces)
+    parts = [
+        (piece.min().item(), piece.mean().item(), piece.max().item(), piece.size)
+        for piece in finite
+        if piece.size
+    ]
+    if not parts:
+        return None
+    lows, means, highs, sizes = zip(*parts, strict=True)
+    return {"min": min(lows), "mean": float(np.average(means, weights=sizes)), "max": max(highs)}
+
+
+def _fields(manifest: Manifest) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": placement.field.name,
+            "dtype": "text" if placement.field.is_text else placement.field.dtype.name,
+            "shape": [] if placement.field.is_text else list(placement.field.shape),
+            "frame_stack": placement.geometry.stack,
+            "compression": placement.geometry.codec,
+        }
+        for placement in manifest.layout.placements
+    ]
+
+
+def _episodes(table: dict[str, Any]) -> dict[str, Any]:
+    returns = table["return"]
+    return {
+        "count": len(table["id"]),
+        "complete": int(table["complete"].sum()),
+        "endings": dict(Counter(table["ending"].tolist())),
+        "length": _statistics([table["length"]]),
+        "return": _statistics([returns] if isinstance(returns, np.ndarray) and returns.ndim == 1 else []),
+    }
+
+
+def _priorities(handle: Handle) -> dict[str, float] | None:
+    view = handle.reader.view
+    if not view.manifest.journal("priorities").read()[-1].body and (view.parts["priorities_from"] < 0).all():
+        return None
+    tree = handle.reader.priorities.current()
+    runs = (
+        run for p in view.manifest.partitions for live in view.live_ranges(p) for run in tree.runs(p, *live)
+    )
+    return _statistics(-leaves for _, leaves in runs)
+
+
+def _files(folder: Path) -> Iterator[os.stat_result]:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # a writer deleted it
+                yield os.lstat(os.path.join(parent, name))
+
+
+def bytes_on_disk(folder: Path) -> int:
+    """The size of all the files below a folder. One that has several names counts once."""
+    return sum({status.st_ino: status.st_size for status in _files(folder)}.values())
+
+
+def _bytes(manifest: Manifest, steps: int) -> dict[str, Any]:
+    layout = manifest.layout
+    names = [column.name for column in layout.columns] + [JOURNAL]
+    columns = {
+        name: sum(bytes_on_disk(manifest.folder(p) / name) for p in manifest.partitions) for name in names
+    }
+    total = bytes_on_disk(manifest.root)
+    raw = steps * (2 + math.fsum(p.field.size * (1 + p.is_paired) for p in layout.placements))
+    per_step = total / steps if steps else None
+    return {"total": total, "per_step": per_step, "raw": int(raw), "ratio": raw / total, "columns": columns}

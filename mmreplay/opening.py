@@ -1,0 +1,100 @@
+"""`create` and `open`."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmreplay import arguments, spaces
+from mmreplay.buffer import ReplayBuffer
+from mmreplay.errors import SchemaError, StoreExistsError
+from mmreplay.handle import Handle
+from mmreplay.sampling.randomness import Randomness
+from mmreplay.schema import GROUPS, Schema
+from mmreplay.storage import layout, store
+from mmreplay.storage.manifest import Manifest, Settings
+
+
+class _Float32Scalar:
+    """The default reward space. It stands in for a Box, so that opening a store need not import Gymnasium."""
+
+    def __repr__(self) -> str:
+        return "<float32 scalar>"
+
+
+_FLOAT32_SCALAR = _Float32Scalar()
+_SPACE_NAMES = ("observation_space", "action_space", "reward_space", "extras")
+
+
+def create(
+    path: str | os.PathLike[str],
+    observation_space: Any,
+    action_space: Any,
+    *,
+    capacity: int | None = None,
+    reward_space: Any = _FLOAT32_SCALAR,
+    extras: Mapping[str, Any] | None = None,
+    frame_stack: int | None = None,
+    compression: str = "auto",
+    alpha: float = 0.6,
+    writers: int = 1,
+    flush_seconds: float | None = 5.0,
+    seed: int | None = None,
+    exist_ok: bool = False,
+) -> ReplayBuffer:
+    """Makes a store and opens it to add. With `exist_ok`, the same call resumes a store that matches."""
+    root = Path(path).absolute()
+    settings = Settings.checked(capacity, alpha, writers, frame_stack, compression, flush_seconds)
+    schema = _schema(observation_space, action_space, reward_space, extras)
+    planned = layout.plan(schema, settings.partition_capacity, settings.frame_stack, compression)
+    wanted = Manifest(root, uuid.uuid4().hex, 0, settings, compression, planned)
+    if not store.create(wanted, Randomness.seeded(seed).entry()):
+        stored = Manifest.read(root)
+        if not exist_ok:
+            raise StoreExistsError(f"{root} already holds a store; pass exist_ok=True to resume it")
+        if difference := _difference(stored, wanted):
+            raise SchemaError(f"{root} does not match: {difference}")
+    handle = Handle(root, "a", None)
+    handle.flush_seconds = settings.flush_seconds
+    return ReplayBuffer(handle)
+
+
+def open(path: str | os.PathLike[str], mode: str = "r", *, seed: int | None = None) -> ReplayBuffer:
+    """Opens a store. Mode "r" writes no byte; mode "a" may add steps and save priorities."""
+    return ReplayBuffer(Handle(Path(path).absolute(), arguments.one_of("mode", mode, ("r", "a")), seed))
+
+
+def _schema(observation_space: Any, action_space: Any, reward_space: Any, extras: Any) -> Schema:
+    from gymnasium.spaces import Box
+
+    if reward_space is _FLOAT32_SCALAR:
+        reward_space = Box(-float("inf"), float("inf"), ())
+    if extras is not None and not isinstance(extras, Mapping):
+        raise SchemaError(f"extras must map names to spaces, not be {type(extras).__name__}")
+    given = zip(
+        GROUPS, _SPACE_NAMES, (observation_space, action_space, reward_space, extras or None), strict=True
+    )
+    return Schema(
+        {group: None if space is None else spaces.describe(space, name) for group, name, space in given}
+    )
+
+
+def _difference(stored: Manifest, wanted: Manifest) -> str | None:
+    for group, name in zip(GROUPS, _SPACE_NAMES, strict=True):
+        old, new = stored.layout.schema.spaces[group], wanted.layout.schema.spaces[group]
+        if difference := spaces.difference(old, new, name):
+            return difference
+    names = ["capacity", "alpha", "writers"]
+    stacks = [
+        {p.field.path: p.geometry.stack for p in manifest.layout.placements} for manifest in (stored, wanted)
+    ]
+    if wanted.settings.frame_stack is not None and stacks[0] != stacks[1]:
+        names.append("frame_stack")
+    if wanted.compression not in ("auto", stored.compression):
+        names.append("compression")
+    for name in names:
+        before, now = getattr(stored.settings, name), getattr(wanted.settings, name)
+        if before != now:
+            return f"{name} is {before!r} in the store, not {now!r}"
+    return None

@@ -1,0 +1,155 @@
+"""Reading stacks of frames inside kernels, from plain files and from compressed blocks."""
+
+from typing import Any
+
+from mmreplay.sampling.steps import touch
+from mmreplay.storage.chunks import DAMAGED, find_slot, locate, report, slot_at
+from mmreplay.storage.layout import FLAGS, HAS_NEXT_OBS, STEP_MASK, STEPS
+from mmreplay.storage.native import (
+    accessor,
+    copy,
+    fill,
+    get,
+    inline,
+    inner,
+    load,
+    load_u8,
+    load_u32,
+    record,
+)
+from mmreplay.storage.shards import decode_block, find_block
+from mmreplay.storage.stacks import interleave
+
+# One thread's working memory. It keeps two decoded blocks, since a stack mostly lies in one or two.
+DECODED = record("memory column block size")
+WORKSPACE = record("coders rows stacks recent decoded")
+_DECODED_BYTES = DECODED.itemsize
+_decoded_at, workspace_at = accessor(DECODED), accessor(WORKSPACE)
+
+
+@inline
+def newest_frame(view: Any, field: Any, step: int, row: int, is_next: bool) -> int:
+    """The frame row that ends a step's value, or its `next_obs`. It is -1 if there is none."""
+    if not row or (is_next and not load_u8(row + FLAGS) & HAS_NEXT_OBS):
+        return -1
+    frame = load(row + field.reference)
+    if frame < 0 or frame > STEP_MASK >> 1:
+        report(view, DAMAGED, STEPS, step)
+        return -1
+    return int(step & ~STEP_MASK | frame + (load_u32(row + field.reference + 8) if is_next else 0))
+
+
+@inline
+def _link_row(field: Any, frame: int) -> int:
+    return int(frame & ~STEP_MASK | (frame & STEP_MASK) >> field.lease_shift)
+
+
+@inner
+def _frame_before(view: Any, field: Any, frame: int) -> int:
+    if frame & ((1 << field.lease_shift) - 1):
+        return frame - 1
+    link = locate(view, field.link, _link_row(field, frame))
+    if not link:
+        return -1
+    if not 0 <= load(link) < frame & STEP_MASK:
+        report(view, DAMAGED, field.link, _link_row(field, frame))
+        return -1
+    return int(frame & ~STEP_MASK | load(link))
+
+
+@inline
+def _in_file(field: Any, frame: int) -> int:
+    return int(frame & ((1 << field.file_shift) - 1))
+
+
+@inner
+def touch_stack(view: Any, field: Any, frame: int, depth: int) -> None:
+    """Asks for one more level of what a stack needs: the link, then frames or index entries, then blocks."""
+    if depth == 0:
+        if frame & ((1 << field.lease_shift) - 1) < field.stack - 1:
+            touch(view, locate(view, field.link, _link_row(field, frame)), 8)
+        return
+    left = field.stack
+    while frame >= 0:
+        run = min(left, (frame & ((1 << field.lease_shift) - 1)) + 1)
+        slot_address = find_slot(view, field.column, frame)
+        if not slot_address:
+            return
+        slot, block = slot_at(slot_address), _in_file(field, frame) >> field.block_shift
+        if slot.sealed_bytes and depth == 1:
+            touch(view, slot.address + 16 * block, 16)
+        elif slot.sealed_bytes:
+            source, size = find_block(slot.address, slot.sealed_bytes, block)
+            touch(view, source, size)
+        elif depth == 1:
+            touch(
+                view,
+                slot.address + (_in_file(field, frame) - run + 1) * field.frame_bytes,
+                run * field.frame_bytes,
+            )
+        left -= run
+        frame = _frame_before(view, field, frame - run + 1) if left else -1
+
+
+@inline
+def forget_blocks(workspace: Any) -> None:
+    _decoded_at(workspace.decoded).column = _decoded_at(workspace.decoded + _DECODED_BYTES).column = -1
+
+
+@inner
+def _frame_address(view: Any, workspace: Any, field: Any, frame: int) -> int:
+    slot_address = find_slot(view, field.column, frame)
+    if not slot_address:
+        return 0
+    slot = slot_at(slot_address)
+    if not slot.sealed_bytes:
+        return int(slot.address + _in_file(field, frame) * field.frame_bytes)
+    block, whole = frame >> field.block_shift, field.frame_bytes << field.block_shift
+    offset = (frame & ((1 << field.block_shift) - 1)) * field.frame_bytes
+    wanted = offset + field.frame_bytes  # LZ4 can stop early, and a stack is read from its newest frame down
+    decoded = _decoded_at(workspace.decoded + workspace.recent * _DECODED_BYTES)
+    if decoded.column != field.column or decoded.block != block:
+        workspace.recent ^= 1
+        decoded = _decoded_at(workspace.decoded + workspace.recent * _DECODED_BYTES)
+    if decoded.column == field.column and decoded.block == block:
+        if decoded.size >= wanted:
+            return int(decoded.memory + offset)
+        wanted = whole  # a sequence, which will want the rest too
+    source, size = find_block(slot.address, slot.sealed_bytes, _in_file(field, frame) >> field.block_shift)
+    decoded.column, decoded.block = field.column, block
+    decoded.size = decode_block(
+        get(workspace.coders, field.codec), source, size, decoded.memory, wanted, whole
+    )
+    if not decoded.size:
+        report(view, DAMAGED, field.column, frame)
+        return 0
+    return int(decoded.memory + offset)
+
+
+@inner
+def _copy_frame(view: Any, workspace: Any, field: Any, frame: int, target: int, position: int) -> int:
+    """Copies one frame of a stack, and returns the row of the frame before it."""
+    source = _frame_address(view, workspace, field, frame) if frame >= 0 else 0
+    if not source:
+        fill(target + position * field.frame_bytes, 0, field.frame_bytes)
+        return -1
+    copy(target + position * field.frame_bytes, source, field.frame_bytes)
+    return _frame_before(view, field, frame) if position else -1
+
+
+@inner
+def copy_stacks(
+    view: Any, workspace: Any, field: Any, frame: int, target: int, next_frame: int, next_target: int
+) -> None:
+    """Fills a value and its `next_obs` in step, so that the blocks they share are decoded once."""
+    frames = workspace.stacks if field.unit else target
+    next_frames = workspace.stacks + field.size if field.unit else next_target
+    for position in range(field.stack - 1, -1, -1):
+        if next_target:
+            next_frame = _copy_frame(view, workspace, field, next_frame, next_frames, position)
+        if target:
+            frame = _copy_frame(view, workspace, field, frame, frames, position)
+    if field.unit and target:
+        interleave(field, target, frames)
+    if field.unit and next_target:
+        interleave(field, next_target, next_frames)

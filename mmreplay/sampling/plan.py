@@ -1,0 +1,216 @@
+"""What a batch holds: its keys, how they nest, and which item of the gather kernel fills each array."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import SchemaError
+from mmreplay.sampling import gather
+from mmreplay.schema import TEXT_FILL, Description, FieldPath
+from mmreplay.storage import layout
+from mmreplay.storage.layout import Layout, Placement
+from mmreplay.storage.native import address
+
+Batch = dict[str, Any]
+
+_DERIVED = {
+    "terminated": (gather.FLAG, layout.TERMINATED),
+    "truncated": (gather.FLAG, layout.TRUNCATED),
+    "id": (gather.ID, 0),
+    "episode": (gather.EPISODE, 0),
+    "stream": (gather.STREAM, 0),
+    "t": (gather.TIME, 0),
+    "has_next_obs": (gather.FLAG, layout.HAS_NEXT_OBS),
+    "is_last": (gather.FLAG, layout.IS_LAST),
+    "is_first": (gather.IS_FIRST, 0),
+    "valid": (gather.VALID, 0),
+    "is_cut": (gather.IS_CUT, 0),
+}
+_USUAL = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "id", "extras")
+_ON_REQUEST = ("episode", "stream", "t", "has_next_obs", "is_first", "is_last")
+
+
+@dataclass(frozen=True)
+class Output:
+    path: FieldPath
+    shape: tuple[int, ...]  # of one row
+    dtype: np.dtype
+    is_text: bool = False
+
+    @property
+    def name(self) -> str:
+        return "/".join(map(str, self.path))
+
+
+class Plan:
+    """`added` names the keys that the call's arguments ask for, whatever the fields."""
+
+    def __init__(
+        self,
+        stored: Layout,
+        fields: tuple[Any, ...] | None,
+        added: tuple[str, ...],
+        summed: bool,
+        observations: bool,
+    ) -> None:
+        self._spaces = {**stored.schema.spaces, "next_obs": stored.schema.spaces["obs"]}
+        absent = ("next_obs", "has_next_obs") if observations else ()
+        keys = [
+            key
+            for key in dict.fromkeys((*_USUAL, *_ON_REQUEST, *added))
+            if key not in absent and self._spaces.get(key, True)
+        ]
+        known = [path for key in keys for path in _paths(self._spaces.get(key), (key,))]
+        wanted = (
+            [(key,) for key in keys if key in _USUAL] if fields is None else [_find(f, known) for f in fields]
+        )
+        wanted += [(key,) for key in added]
+        self._chosen = {
+            path for path in known if any(path[: len(w)] == w or w[: len(path)] == path for w in wanted)
+        }
+
+        self.outputs: list[Output] = []
+        self.summed: list[tuple[Placement, int]] = []
+        self._items: dict[tuple[int, int], list[int]] = {}
+        self._keys = [key for key in keys if (key,) in self._chosen]
+        for key in self._keys:
+            if key in self._spaces:
+                self._add_stored(stored, key, summed)
+            else:
+                self._add_derived(key)
+        self._positions = {output.path: position for position, output in enumerate(self.outputs)}
+        self.discount, self.weight = (
+            self._positions.get(("discount",), -1),
+            self._positions.get(("weight",), -1),
+        )
+        self._records = np.array([(*key, *outs) for key, outs in self._items.items()], gather.ITEM)
+        self.items, self.item_count = address(self._records), len(self._records)
+        self.row_bytes = sum(output.dtype.itemsize * int(np.prod(output.shape)) for output in self.outputs)
+        self._has_text = any(output.is_text for output in self.outputs)
+        self._is_flat = list(self._positions) == [(key,) for key in self._keys] and not self._has_text
+        self._shapes_for: tuple[int, ...] | None = None
+
+    def _add_stored(self, stored: Layout, key: str, summed: bool) -> None:
+        for number, placement in enumerate(stored.placements):
+            field = placement.field
+            path, dtype = (key, *field.path[1:]), field.dtype
+            if field.group != key.removeprefix("next_") or path not in self._chosen:
+                continue
+            if key == "reward" and summed:
+                dtype = dtype if dtype.kind == "f" else np.dtype("float64")
+                self.summed.append((placement, len(self.outputs)))
+            else:
+                plain = gather.OF_TAIL if key == "reward" else gather.OF_HEAD
+                kind = gather.FRAMED if placement.geometry.framed else plain
+                self._items.setdefault((kind, number), [-1, -1])[key == "next_obs"] = len(self.outputs)
+            self.outputs.append(Output(path, field.shape, dtype, field.is_text))
+
+    def _add_derived(self, key: str) -> None:
+        dtype = "float32"
+        if key in _DERIVED:
+            self._items[_DERIVED[key]] = [len(self.outputs), -1]
+            dtype = "int64" if _DERIVED[key][0] <= gather.TIME else "bool"
+        self.outputs.append(Output((key,), (), np.dtype(dtype)))
+
+    def _shapes(self, rows: tuple[int, ...]) -> list[tuple[tuple[int, ...], np.dtype]]:
+        if rows != self._shapes_for:
+            self._shapes_for = None
+            self._known_shapes = [
+                (rows[:1] if position == self.weight else rows + output.shape, output.dtype)
+                for position, output in enumerate(self.outputs)
+            ]
+            self._shapes_for = rows
+        return self._known_shapes
+
+    def arrays(self, rows: tuple[int, ...], out: Batch | None) -> tuple[np.ndarray, ...]:
+        """The memory for kernels to fill: fresh, or the caller's once it is checked."""
+        empty = np.empty
+        if out is None:
+            return tuple([empty(shape, dtype) for shape, dtype in self._shapes(rows)])
+        arrays = []
+        for output, (shape, dtype) in zip(self.outputs, self._shapes(rows), strict=True):
+            given = _checked(out, output, *((rows, np.dtype(object)) if output.is_text else (shape, dtype)))
+            arrays.append(empty(shape, dtype) if output.is_text else given)
+        if len({id(array) for array in arrays}) < len(arrays):
+            raise SchemaError("out holds the same array under two keys")
+        return tuple(arrays)
+
+    def batch(self, arrays: tuple[np.ndarray, ...], out: Batch | None) -> Batch:
+        if self._is_flat:
+            return dict(zip(self._keys, arrays)) if out is None else out  # noqa: B905 - strict= is slow
+        values = [_decode(a) if output.is_text else a for output, a in zip(self.outputs, arrays, strict=True)]
+        if out is None:
+            return {key: self._nest(self._spaces.get(key), (key,), values) for key in self._keys}
+        for output, value in zip(self.outputs, values, strict=True):
+            if output.is_text:
+                look_up(out, output.path)[...] = value
+        return out
+
+    def leading(self, out: Batch, size: int, count: int) -> Batch:
+        """The first `count` rows of a caller's batch of `size`."""
+        self.arrays((size,), out)
+        values = [look_up(out, output.path)[:count] for output in self.outputs]
+        return {key: self._nest(self._spaces.get(key), (key,), values) for key in self._keys}
+
+    def _nest(self, space: Description | None, path: FieldPath, values: list[np.ndarray]) -> Any:
+        if space is None or "members" not in space:
+            return values[self._positions[path]]
+        members = {
+            key: self._nest(member, (*path, key), values)
+            for key, member in space["members"]
+            if (*path, key) in self._chosen
+        }
+        return members if space["type"] == "Dict" else tuple(members.get(key) for key, _ in space["members"])
+
+
+def _paths(space: Description | None, path: FieldPath) -> Iterator[FieldPath]:
+    yield path
+    for key, member in space.get("members", ()) if space else ():
+        yield from _paths(member, (*path, key))
+
+
+def _find(field: Any, known: list[FieldPath]) -> FieldPath:
+    if isinstance(field, tuple):
+        found = [path for path in known if path == field]
+    else:
+        found = [path for path in known if "/".join(map(str, path)) == field]
+    if len(found) > 1:
+        raise SchemaError(f"the field {field!r} is ambiguous; give it as one of the tuples {found}")
+    if not found:
+        names = ", ".join("/".join(map(str, path)) for path in known)
+        raise SchemaError(f"there is no field {field!r} here; there are {names:.400}")
+    return found[0]
+
+
+def look_up(batch: Any, path: FieldPath) -> Any:
+    for key in path:
+        if not isinstance(batch, Mapping | tuple | list):
+            raise KeyError(key)
+        batch = batch[key]  # type: ignore[index]
+    return batch
+
+
+def _checked(out: Batch, output: Output, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    try:
+        array = look_up(out, output.path)
+    except (LookupError, TypeError):
+        raise SchemaError(f"out has no {output.name}") from None
+    if not isinstance(array, np.ndarray) or array.shape != shape or array.dtype != dtype:
+        given = (
+            f"{array.dtype} of shape {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
+        )
+        raise SchemaError(f"out's {output.name} must be an array of {dtype} with shape {shape}, not {given}")
+    if not (array.flags.c_contiguous and array.flags.writeable):
+        raise SchemaError(f"out's {output.name} must be C-contiguous and writable")
+    return array
+
+
+def _decode(encoded: np.ndarray) -> np.ndarray:
+    texts = np.empty(encoded.shape[:-1], object)
+    for index in np.ndindex(texts.shape):
+        data = encoded[index].tobytes()
+        # Padding reads as zeros. Real text never does: even four bytes a character cannot all be zero.
+        texts[index] = data.rstrip(TEXT_FILL).decode("utf-8", "surrogatepass") if any(data) else ""
+    return texts

@@ -1,0 +1,116 @@
+"""Turns a request into a batch: chooses the windows, then gathers their rows."""
+
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import GoneError
+from mmreplay.sampling import priorities, returns, windows
+from mmreplay.sampling.draw import Drawer
+from mmreplay.sampling.gatherer import Gatherer
+from mmreplay.sampling.plan import Batch, Plan
+from mmreplay.sampling.priorities import Priorities
+from mmreplay.sampling.windows import WITHIN, Rule, Selection
+from mmreplay.storage.native import address
+from mmreplay.storage.view import View
+
+_MOST_PLANS = 256
+
+
+class Reader:
+    """For one thread at a time. Methods that read steps run inside `view.read`."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.priorities = Priorities(view)
+        self.gatherer = Gatherer(view)
+        self._drawer, self._selection = Drawer(view), Selection(view)
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+
+    def plan(
+        self,
+        fields: tuple[Any, ...] | None,
+        added: tuple[str, ...],
+        summed: bool = False,
+        observations: bool = False,
+    ) -> Plan:
+        key = (fields, added, summed, observations)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = Plan(self.view.manifest.layout, *key)
+        return plan
+
+    def sample(
+        self, plan: Plan, rule: Rule, count: int, seed: int, gamma: float, beta: float, out: Batch | None
+    ) -> Batch:
+        """Prioritized if the plan has a weight."""
+        tree = self.priorities.current() if plan.weight >= 0 else None
+        self._drawer.draw(self._selection, rule, count, tree, seed)
+        arrays = self._fill(plan, (count, rule.length) if rule.kind >= WITHIN else (count,), gamma, out)
+        if tree is not None:
+            priorities.weigh(
+                tree, self._selection.starts, count, beta, self._drawer.scratch, arrays[plan.weight]
+            )
+        return plan.batch(arrays, out)
+
+    def get(self, plan: Plan, rule: Rule, ids: np.ndarray, gamma: float, out: Batch | None) -> Batch:
+        if self._select(rule, ids) < ids.size:
+            self.require_live(ids)
+        return plan.batch(self._fill(plan, ids.shape, gamma, out), out)
+
+    def get_live(
+        self,
+        plan: Plan,
+        rule: Rule,
+        ids: np.ndarray,
+        gamma: float = 1.0,
+        out: Batch | None = None,
+        size: int = 0,
+    ) -> Batch | None:
+        """The steps among `ids` that are still live, if any. `out` has `size` rows."""
+        count = self._select(rule, ids)
+        if not count:
+            return None
+        if out is not None and count < size:
+            out = plan.leading(out, size, count)
+        return plan.batch(self._fill(plan, (count,), gamma, out), out)
+
+    def _select(self, rule: Rule, ids: np.ndarray) -> int:
+        self._selection.begin(rule, ids.size, rule.rows)
+        self._selection.offer(address(ids), ids.size)
+        return self._selection.kept
+
+    def _fill(
+        self, plan: Plan, rows: tuple[int, ...], gamma: float, out: Batch | None
+    ) -> tuple[np.ndarray, ...]:
+        selection, arrays = self._selection, plan.arrays(rows, out)
+        self.gatherer.gather(
+            plan, arrays, selection.heads, selection.tails, selection.kept * selection.rule.rows
+        )
+        for placement, position in plan.summed:
+            returns.sum_rewards(self.view, placement, selection, gamma, arrays[position])
+        if plan.discount >= 0:
+            returns.discounts(self.view, selection, gamma, arrays[plan.discount])
+        return arrays
+
+    def require_live(self, ids: np.ndarray) -> None:
+        if (gone := windows.first_gone(self.view, ids)) is not None:
+            raise GoneError(f"step {gone} is not in the buffer: it was evicted, or never added")
+
+    def shift(self, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.require_live(ids)
+        return windows.shift(self.view, ids, offsets)
+
+    def look_up_priorities(self, ids: np.ndarray) -> np.ndarray:
+        self.require_live(ids)
+        return self.priorities.look_up(ids)
+
+    def follow(self, first: int, length: int) -> np.ndarray:
+        """Up to `length` steps of an episode from `first` on."""
+        start = np.array([first])
+        self.require_live(start)
+        self._select(Rule(windows.PAD, length), start)
+        ids = self._selection.head_ids()
+        return ids[ids >= 0]

@@ -1,0 +1,98 @@
+"""Priorities in their journal.
+
+A record gives a range of steps for each partition, and its blob holds their priorities. Then come the ids
+and the priorities of steps below those ranges that were updated.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmreplay.sampling.tree import SumTree, largest_priority
+from mmreplay.storage.journal import Entry, Journal, Record, decoding
+from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
+from mmreplay.storage.view import View
+
+
+def snapshot(tree: SumTree, epochs: list[int]) -> Entry:
+    return _entry(tree, epochs, tree.bounds.tolist(), np.zeros(0, np.int64))
+
+
+def changes(tree: SumTree, epochs: list[int], saved_ends: list[int]) -> Entry | None:
+    """What happened since the last save, or None if a snapshot would be smaller."""
+    groups = np.flatnonzero(tree.changed)
+    if 16 * len(groups) > 8 * np.diff(tree.bounds).sum():
+        return None
+    rows, bits = np.unpackbits(tree.changed[groups, None], axis=1, bitorder="little").nonzero()
+    slots = 8 * groups[rows] + bits
+    partitions = slots // tree.ring
+    firsts, ends = tree.bounds[partitions, 0], np.array(saved_ends)[partitions]
+    steps = firsts + (slots - firsts) % tree.ring
+    ranges = [
+        [max(first, saved), end] for (first, end), saved in zip(tree.bounds.tolist(), saved_ends, strict=True)
+    ]
+    return _entry(tree, epochs, ranges, (partitions << PARTITION_SHIFT | steps)[steps < ends])
+
+
+def _entry(tree: SumTree, epochs: list[int], ranges: list[list[int]], ids: np.ndarray) -> Entry:
+    def blob() -> Iterator[np.ndarray]:
+        for partition, (first, end) in enumerate(ranges):
+            yield from (-leaves for _, leaves in tree.runs(partition, first, end))
+        yield from (ids, -tree.leaves[tree.slots(ids)])
+
+    size = 8 * sum(end - first for first, end in ranges) + 16 * len(ids)
+    return Entry({"top": tree.top, "epochs": epochs, "ranges": ranges}, blob(), size)
+
+
+def load(journal: Journal, view: View, ring: int) -> SumTree:
+    """A tree with the saved priorities of the view's live steps. It has yet to catch up with newer ones."""
+    records = [record for record in journal.read() if record.body]
+    alpha, firsts = view.manifest.settings.alpha, view.parts["first"].tolist()
+    with decoding(journal.path):
+        top = float(records[-1].body["top"]) if records else 1.0
+        if not 1 <= top <= largest_priority(alpha):
+            raise ValueError(f"the largest priority is {top}")
+        tree = SumTree(len(firsts), ring, alpha, top)
+        ends = (
+            np.minimum([end for _, end in records[-1].body["ranges"]], _limits(records[-1], view))
+            if records
+            else firsts
+        )
+        tree.bounds[:, 0], tree.bounds[:, 1] = firsts, np.maximum(firsts, ends)
+        # A rollback can bring back steps that were evicted before the save.
+        for partition, (first, end) in enumerate(tree.bounds.tolist()):
+            for _, leaves in tree.runs(partition, first, end):
+                leaves[:] = -top
+        for record in records:
+            _apply(tree, record, np.minimum(_limits(record, view), tree.bounds[:, 1]))
+    tree.sum_all()
+    return tree
+
+
+def _limits(record: Record, view: View) -> list[int]:
+    """For each partition, the step below which ids still mean what they meant to this record."""
+    return [
+        min([end, *(step for step, _ in standing.commit.rollbacks[epoch:])])
+        for standing, epoch, end in zip(
+            view.standings, record.body["epochs"], view.parts["end"].tolist(), strict=True
+        )
+    ]
+
+
+def _apply(tree: SumTree, record: Record, limits: np.ndarray) -> None:
+    values, offset = record.blob.view(np.float64), 0
+    for partition, (first, end) in enumerate(record.body["ranges"]):
+        live = max(first, int(tree.bounds[partition, 0])), min(end, int(limits[partition]))
+        for step, leaves in tree.runs(partition, *live):
+            leaves[:] = _leaves(values[offset + step - first :][: len(leaves)], tree)
+        offset += end - first
+    ids, priorities = values[offset:].reshape(2, -1)
+    partitions, steps = ids.view(np.int64) >> PARTITION_SHIFT, ids.view(np.int64) & STEP_MASK
+    is_live = (steps >= tree.bounds[partitions, 0]) & (steps < limits[partitions])
+    tree.leaves[tree.slots(ids.view(np.int64)[is_live])] = _leaves(priorities[is_live], tree)
+
+
+def _leaves(priorities: np.ndarray, tree: SumTree) -> np.ndarray:
+    if not ((priorities >= 0) & (priorities <= tree.top)).all():
+        raise ValueError("it holds a value that is no priority")
+    return -np.abs(priorities)

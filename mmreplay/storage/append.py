@@ -1,0 +1,273 @@
+"""The kernel that adds steps. It writes each step whole, beyond the head, and then moves the head."""
+
+from typing import Any
+
+from mmreplay.storage import control
+from mmreplay.storage.chunks import FIELD_BYTES, TABLE_MEMBERS, field_at, locate
+from mmreplay.storage.layout import (
+    EPISODE,
+    FLAGS,
+    HAS_NEXT_OBS,
+    IS_LAST,
+    MAX_LINK,
+    NEXT,
+    PREVIOUS,
+    PRIORITY,
+    STEPS,
+    STREAM_SHIFT,
+    TIME,
+    WRITTEN,
+)
+from mmreplay.storage.native import (
+    accessor,
+    array_data,
+    copy,
+    copy_value,
+    equal,
+    get,
+    get_f64,
+    get_u8,
+    get_u32,
+    inline,
+    inner,
+    kernel,
+    load,
+    put,
+    put_32,
+    put_f64,
+    record,
+    release,
+    store,
+    store_32,
+    store_f64,
+)
+from mmreplay.storage.stacks import extract_frame, is_shifted
+
+SKIPPED = 64  # among the flags given to the kernel: the row is masked out
+
+WRITER = record(
+    f"{TABLE_MEMBERS} slot capacity end room episodes touched done"
+    " places streams stream_bytes stream_count stream_room"
+    " added cuts starts stale_starts has_warned"
+)
+# In memory, a stream's record is followed by a cursor for each framed field and by its last observation.
+STREAM = record("number step episode time is_open has_obs has_next_obs has_moved")
+_writer_at, _stream_at = accessor(WRITER), accessor(STREAM)
+
+# What `append` returns in place of a step.
+STOPPED, MOSTLY_CUT, STALE_STARTS = -1, -2, -3
+
+_NEW, _SHIFTED, _SAME = range(3)  # how an observation relates to the one before
+
+
+@inline
+def _relate(field: Any, before: int, after: int) -> int:
+    if equal(before, after, field.size):
+        return _SAME
+    return _SHIFTED if field.stack > 1 and is_shifted(field, before, after) else _NEW
+
+
+@inner
+def _is_in_reach(writer: Any, field: Any, row: int, frames: int) -> bool:
+    """Whether the frames that end at `row` are recent enough to share. Older ones would pin their files."""
+    for _ in range(frames - 1):
+        if row < field.floor:
+            return False
+        is_lease_start = row & ((1 << field.lease_shift) - 1) == 0
+        row = load(locate(writer, field.link, row >> field.lease_shift)) if is_lease_start else row - 1
+    return bool(row >= field.floor)
+
+
+@inner
+def _store_frames(writer: Any, field: Any, stream: int, value: int, relation: int) -> int:
+    """Stores the frames of `value` that the stream does not have, and returns the row of the newest."""
+    row = load(stream + field.cursor)
+    shared = field.stack if relation == _SAME else field.stack - 1 if relation == _SHIFTED else 0
+    if shared and not _is_in_reach(writer, field, row, shared):
+        shared = 0
+    for frame in range(shared, field.stack):
+        if row >= field.floor and (row + 1) & ((1 << field.lease_shift) - 1):
+            row += 1
+        else:
+            if field.link >= 0:
+                store(locate(writer, field.link, field.end >> field.lease_shift), row)
+            row = field.end
+            field.end += 1 << field.lease_shift
+        extract_frame(field, locate(writer, field.column, row), value, frame)
+    store(stream + field.cursor, row)
+    return row
+
+
+@inline
+def _has_room(writer: Any) -> bool:
+    for number in range(writer.field_count):
+        field = field_at(writer.fields + number * FIELD_BYTES)
+        if field.reference >= 0 and field.end + field.margin >= field.room:
+            return False
+    return bool(writer.end < writer.room)
+
+
+@inline
+def _find_stream(writer: Any, number: int) -> int:
+    """The address of a stream's record, or 0 if the stream is new and there is no room for it."""
+    place = get_u32(writer.places, number)
+    if not place:
+        if writer.stream_count == writer.stream_room:
+            return 0
+        writer.stream_count += 1
+        place = writer.stream_count
+        put_32(writer.places, number, place)
+        _stream_at(writer.streams + (place - 1) * writer.stream_bytes).number = number
+    return int(writer.streams + (place - 1) * writer.stream_bytes)
+
+
+@inline
+def _link(writer: Any, stream: Any) -> int:
+    """Points the stream's last step at the coming one, and returns their distance, or 0."""
+    distance = writer.end - stream.step
+    if stream.step < 0 or distance > MAX_LINK:
+        return 0
+    if distance <= writer.capacity and stream.step >= get(
+        writer.slot, control.FLOOR
+    ):  # else its file may be gone
+        link = locate(writer, NEXT, stream.step)
+        if link:
+            store_32(link, distance)
+            writer.touched = min(writer.touched, stream.step)
+    return int(distance)
+
+
+@inline
+def _compare(writer: Any, stream_address: int, arrays: int, row: int) -> bool:
+    """Notes how each field of `obs` relates to what the stream saw last, and returns whether all are the same."""
+    is_same = True
+    for number in range(writer.field_count):
+        field = field_at(writer.fields + number * FIELD_BYTES)
+        if not field.paired:
+            break  # the observation's fields come first
+        field.relation = _NEW
+        if _stream_at(stream_address).has_obs:
+            field.relation = _relate(
+                field, stream_address + field.kept, array_data(arrays, number) + row * field.size
+            )
+        is_same &= field.relation == _SAME
+    return is_same
+
+
+@inline
+def _advance(writer: Any, stream: Any, is_same: bool, distance: int) -> None:
+    """Continues the stream's episode, or begins another."""
+    is_cut = stream.is_open and stream.has_next_obs and not is_same
+    if stream.is_open and distance and not is_cut:
+        stream.time += 1
+        return
+    if is_cut:
+        writer.cuts += 1
+    elif stream.has_next_obs:
+        writer.starts += 1
+        if is_same and stream.has_moved:
+            writer.stale_starts += 1
+    stream.episode, stream.time = writer.episodes, 0
+    writer.episodes += 1
+
+
+@inline
+def _store_fields(writer: Any, stream: int, step: int, arrays: int, row: int, has_next_obs: bool) -> bool:
+    """Returns whether `next_obs` differs from `obs`."""
+    has_moved = False
+    for number in range(writer.field_count):
+        field = field_at(writer.fields + number * FIELD_BYTES)
+        value = array_data(arrays, number) + row * field.size
+        if field.reference < 0:
+            copy_value(locate(writer, field.column, writer.end), value, field.size)
+            continue
+        newest = after = _store_frames(writer, field, stream, value, field.relation)
+        store(step + field.reference, newest)
+        if field.paired:
+            if has_next_obs:
+                before, value = value, array_data(arrays, writer.field_count + number) + row * field.size
+                relation = _relate(field, before, value)
+                has_moved |= relation != _SAME
+                after = _store_frames(writer, field, stream, value, relation)
+            store_32(step + field.reference + 8, after - newest)
+            copy(stream + field.kept, value, field.size)
+    return has_moved
+
+
+@inline
+def _store_priority(writer: Any, priorities: int, row: int) -> None:
+    # A step without one notes the largest given so far, negated: the step that had it may be evicted unseen.
+    top = get_f64(writer.slot, control.TOP_PRIORITY)
+    priority = abs(get_f64(priorities, row)) if priorities else -top
+    store_f64(locate(writer, PRIORITY, writer.end), priority)
+    put_f64(writer.slot, control.TOP_PRIORITY, max(top, priority))
+
+
+@inline
+def _publish(writer: Any) -> None:
+    word = control.FRAMES
+    for number in range(writer.field_count):
+        field = field_at(writer.fields + number * FIELD_BYTES)
+        if field.reference >= 0:
+            put(writer.slot, word, field.end)
+            word += 2
+    put(writer.slot, control.EPISODES, writer.episodes)
+    release(writer.slot + 8 * control.END, writer.end)
+
+
+@inline
+def _suspicion(writer: Any) -> int:
+    if writer.cuts >= 32 and 2 * writer.cuts > writer.added and not writer.has_warned & 1:
+        writer.has_warned |= 1
+        return MOSTLY_CUT
+    if (
+        writer.stale_starts >= 5
+        and 10 * writer.stale_starts >= 9 * writer.starts
+        and not writer.has_warned & 2
+    ):
+        writer.has_warned |= 2
+        return STALE_STARTS
+    return 0
+
+
+@kernel
+def append(
+    writer_address: int, arrays: int, flags: int, streams: int, priorities: int, done: int, count: int
+) -> int:
+    """Adds the rows from `done` to `count`, and returns the partition's new end.
+
+    A negative result asks Python to make room or to warn, and then to go on from `writer.done`.
+    """
+    writer = _writer_at(writer_address)
+    start = writer.end
+    while done < count:
+        given = get_u8(flags, done)
+        if not given & SKIPPED:
+            stream_address = _find_stream(writer, get(streams, done))
+            if not stream_address or not _has_room(writer):
+                break
+            stream = _stream_at(stream_address)
+            distance = _link(writer, stream)
+            if writer.fault:
+                break
+            _advance(writer, stream, _compare(writer, stream_address, arrays, done), distance)
+            step = locate(writer, STEPS, writer.end)
+            has_next_obs = given & HAS_NEXT_OBS != 0
+            stream.has_moved = _store_fields(writer, stream_address, step, arrays, done, has_next_obs)
+            store_32(step + FLAGS, stream.number << STREAM_SHIFT | given | WRITTEN)
+            store_32(step + PREVIOUS, distance)
+            store_32(step + TIME, stream.time)
+            store(step + EPISODE, stream.episode)
+            if get(writer.slot, control.PRIORITIES_FROM) >= 0:
+                _store_priority(writer, priorities, done)
+            stream.step, stream.has_obs, stream.has_next_obs = writer.end, 1, has_next_obs
+            stream.is_open = not given & IS_LAST
+            writer.end += 1
+        done += 1
+    writer.added += writer.end - start
+    writer.done = done
+    _publish(writer)
+    if done < count:
+        return STOPPED
+    warning = _suspicion(writer)
+    return warning if warning else int(writer.end)

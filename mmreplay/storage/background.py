@@ -1,0 +1,41 @@
+"""A thread that does one chore whenever it is woken, and keeps its failure for the caller."""
+
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+
+class Background:
+    def __init__(self, name: str, chore: Callable[[], None], every: float | None = None) -> None:
+        self.failure: BaseException | None = None
+        self._chore, self._every = chore, every and min(every, 1e6)
+        self._wakes: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe against interrupts
+        self._is_stopping = False
+        self._thread = threading.Thread(target=self._run, name=f"mmreplay-{name}", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            while not self._is_stopping:
+                try:
+                    self._wakes.get(timeout=self._every)
+                    while True:
+                        self._wakes.get_nowait()
+                except Empty:
+                    if not self._is_stopping:
+                        self._chore()
+        except BaseException as error:
+            self.failure = error
+
+    def wake(self) -> None:
+        self._wakes.put(None)
+
+    def stop(self) -> None:
+        """Waits for the chore in hand."""
+        self._is_stopping = True
+        self.wake()
+        self._thread.join()
+
+
+def is_background_thread() -> bool:
+    return threading.current_thread().name.startswith("mmreplay-")

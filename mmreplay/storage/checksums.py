@@ -1,0 +1,90 @@
+"""CRC-32C, the checksum of Zarr's `crc32c` codec, inside kernels."""
+
+import platform
+from typing import Any
+
+import numpy as np
+from numba.core import registry, types
+
+from mmreplay.storage import native
+from mmreplay.storage.native import I8, I32, I64, emit_call, inner, kernel, load, load_u8, load_u32, store_32
+
+_POLYNOMIAL = 0x82F63B78
+
+
+def _instruction() -> str | None:
+    features = registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    if "+sse4.2" in features:
+        return "x86"
+    return (
+        "arm"
+        if "+crc" in features or (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        else None
+    )
+
+
+def _emit_bitwise(builder: Any, state: Any, data: Any, bits: int) -> Any:
+    state = builder.xor(state, data)
+    for _ in range(bits):
+        odd = builder.neg(builder.and_(state, I64(1)))
+        state = builder.xor(builder.lshr(state, I64(1)), builder.and_(odd, I64(_POLYNOMIAL)))
+    return state
+
+
+def _emit_word(builder: Any, state: Any, word: Any) -> Any:
+    if _instruction() == "x86":
+        return emit_call(builder, "llvm.x86.sse42.crc32.64.64", I64, state, word)
+    if _instruction() == "arm":
+        return builder.zext(
+            emit_call(builder, "llvm.aarch64.crc32cx", I32, builder.trunc(state, I32), word), I64
+        )
+    return _emit_bitwise(builder, state, word, 64)
+
+
+def _emit_byte(builder: Any, state: Any, byte: Any) -> Any:
+    if _instruction() is None:
+        return _emit_bitwise(builder, state, byte, 8)
+    if _instruction() == "x86":
+        name, byte = "llvm.x86.sse42.crc32.32.8", builder.trunc(byte, I8)
+    else:
+        name, byte = "llvm.aarch64.crc32cb", builder.trunc(byte, I32)
+    return builder.zext(emit_call(builder, name, I32, builder.trunc(state, I32), byte), I64)
+
+
+_add_word = native.operation(types.int64(types.int64, types.int64), _emit_word)
+_add_byte = native.operation(types.int64(types.int64, types.int64), _emit_byte)
+
+
+@inner
+def crc32c(at: int, size: int, so_far: int) -> int:
+    state = so_far ^ 0xFFFFFFFF
+    for word in range(size >> 3):
+        state = _add_word(state, load(at + 8 * word))
+    for byte in range(size & ~7, size):
+        state = _add_byte(state, load_u8(at + byte))
+    return state ^ 0xFFFFFFFF
+
+
+@kernel
+def _continue_sums(at: int, size: int, span: int, into_span: int, sums: int) -> None:
+    done = 0
+    while done < size:
+        piece = min(span - into_span, size - done)
+        store_32(sums, crc32c(at + done, piece, load_u32(sums)))
+        done += piece
+        into_span = 0
+        sums += 4
+
+
+def continue_sums(data: np.ndarray, span: int, into_span: int, sums: np.ndarray) -> None:
+    """Runs bytes through `sums`, one uint32 for each `span` bytes; the first has seen `into_span` already."""
+    if len(sums) * span < into_span + data.nbytes:
+        raise IndexError("too few checksums for the data")
+    _continue_sums(native.address(data), data.nbytes, span, into_span, native.address(sums))
+
+
+def checksum(data: Any, so_far: int = 0) -> int:
+    """The checksum of a contiguous buffer."""
+    raw, sums = np.frombuffer(data, np.uint8), np.array([so_far], np.uint32)
+    continue_sums(raw, raw.size, 0, sums)
+    return int(sums[0])

@@ -1,0 +1,137 @@
+"""A commit: all that must be known to read a partition, and its form in the journal."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+
+from mmreplay.schema import MAX_STREAMS
+from mmreplay.storage.journal import Entry, Journal, Record, decoding
+from mmreplay.storage.layout import STEP_MASK, Layout
+
+
+@dataclass(frozen=True)
+class Head:
+    """How far a partition has got."""
+
+    first: int  # the live steps are first <= step < end
+    end: int
+    episodes: int  # begun so far
+    top_priority: float  # the largest given to `add`, and at least 1
+    priorities_from: int  # the step at which the priority column begins, or -1
+    frame_ends: tuple[int, ...]  # the rows handed out, for each framed field
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The rows of one column. Those below `settled` never change again, and have checksums."""
+
+    first: int = 0
+    end: int = 0
+    settled: int = 0
+    first_sum: int = 0  # the span that `sums` begins with
+    sums: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))
+
+
+@dataclass(frozen=True)
+class Commit:
+    head: Head
+    extents: tuple[Extent, ...]
+    tails: np.ndarray  # rows of (stream, its newest step)
+    closed: bool = True  # no writer is at work, and the Zarr metadata is up to date
+    resumes: bool = False  # the next writer continues the open episodes
+    rollbacks: tuple[tuple[int, int], ...] = ()  # from which step and episode on ids were issued again
+    holes: tuple[tuple[int, int], ...] = ()  # ranges of steps that a repair gave up
+    home: int = 0  # the inode of the journal's folder, which tells a copy from the original
+
+    @classmethod
+    def empty(cls, layout: Layout) -> "Commit":
+        head = Head(0, 0, 0, 1.0, -1, (0,) * len(layout.framed))
+        return cls(head, (Extent(),) * len(layout.columns), np.zeros((0, 2), np.int64))
+
+
+def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry:
+    """With `since`, only the checksums that changed after that commit."""
+    extents, blob = [], [np.ascontiguousarray(commit.tails)]
+    for number, (column, extent) in enumerate(zip(layout.columns, commit.extents, strict=True)):
+        unchanged = since.extents[number].settled // column.span - extent.first_sum if since else 0
+        sums = extent.sums[max(0, unchanged) :]
+        extents.append(
+            [extent.first, extent.end, extent.settled, extent.first_sum, len(extent.sums), len(sums)]
+        )
+        blob.append(sums)
+    body = {
+        **{part.name: getattr(commit.head, part.name) for part in fields(Head)},
+        **{name: getattr(commit, name) for name in ("closed", "resumes", "rollbacks", "holes", "home")},
+        "extents": extents,
+        "tails": len(commit.tails),
+    }
+    return Entry(body, blob, sum(piece.nbytes for piece in blob))
+
+
+def read(journal: Journal, layout: Layout) -> Commit:
+    return replay(journal, journal.read(), layout)
+
+
+def replay(journal: Journal, records: list[Record], layout: Layout) -> Commit:
+    """The commit that the last of these records made."""
+    with decoding(journal.path):
+        sums = [(0, bytearray()) for _ in layout.columns]
+        for record in records:
+            offset = 16 * record.body["tails"]
+            for number, (*_, first_sum, count, given) in enumerate(record.body["extents"]):
+                before, known = sums[number]
+                del known[: 4 * max(0, first_sum - before)]
+                known[4 * (count - given) :] = record.blob[offset : offset + 4 * given].tobytes()
+                sums[number], offset = (first_sum, known), offset + 4 * given
+        commit = _decode(records[-1], [np.frombuffer(known, np.uint32) for _, known in sums])
+        _check(commit, layout)
+        return replace(commit, tails=commit.tails[commit.tails[:, 1] >= commit.head.first])
+
+
+def _decode(record: Record, sums: list[np.ndarray]) -> Commit:
+    body = record.body
+
+    def pairs(name: str) -> tuple[tuple[int, int], ...]:
+        return tuple((_count(one), _count(other)) for one, other in body[name])
+
+    head = Head(
+        _count(body["first"]),
+        _count(body["end"]),
+        _count(body["episodes"]),
+        float(body["top_priority"]),
+        _count(body["priorities_from"] + 1) - 1,
+        tuple(map(_count, body["frame_ends"])),
+    )
+    extents = tuple(
+        Extent(_count(row[0]), _count(row[1]), _count(row[2]), _count(row[3]), known)
+        for row, known in zip(body["extents"], sums, strict=True)
+    )
+    tails = np.frombuffer(record.blob[: 16 * _count(body["tails"])].tobytes(), np.int64).reshape(-1, 2)
+    closed, resumes = bool(body["closed"]), bool(body["resumes"])
+    return Commit(
+        head, extents, tails, closed, resumes, pairs("rollbacks"), pairs("holes"), int(body["home"])
+    )
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value <= STEP_MASK:
+        raise ValueError(f"{value!r} is no count")
+    return value
+
+
+def _check(commit: Commit, layout: Layout) -> None:
+    head, streams, steps = commit.head, commit.tails[:, 0], commit.tails[:, 1]
+    edges = [edge for hole in commit.holes for edge in hole]
+    sound = (
+        head.first <= head.end == commit.extents[0].end
+        and head.priorities_from <= head.end
+        and 1 <= head.top_priority < np.inf
+        and head.frame_ends == tuple(commit.extents[placement.column].end for placement in layout.framed)
+        and all(end % p.geometry.lease == 0 for end, p in zip(head.frame_ends, layout.framed, strict=True))
+        and all(extent.first <= extent.end >= extent.settled for extent in commit.extents)
+        and ((streams >= 0) & (streams < MAX_STREAMS) & (steps >= 0) & (steps < head.end)).all()
+        and edges == sorted(edges)
+    )
+    if not sound:
+        raise ValueError("its pointers contradict each other")

@@ -1,0 +1,115 @@
+"""The control file: the live head of each partition, in memory that all processes of a host share.
+
+It is never synced. So it may be believed only while the page cache that it was written to still holds the
+steps that it counts: in the same boot, through the same mount, and in this very file rather than a copy.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.storage import disk
+from mmreplay.storage.commits import Commit, Head
+from mmreplay.storage.manifest import JOURNAL, Manifest
+from mmreplay.storage.mapping import Mapping
+
+# The words of the header. The first three take a fresh random value to say that something changed.
+WRITERS, FILES, PRIORITIES, GENERATION, SAMPLED = range(5)
+_HEADER_WORDS = 8
+
+# The words of a partition's slot. Each framed field then has two: its end, and its first row.
+END, FLOOR, EPISODES, TOP_PRIORITY, PRIORITIES_FROM, SEQUENCE, _HOST, _MOUNT, FRAMES = range(9)
+
+
+def slot_words(manifest: Manifest) -> int:
+    return -(-(FRAMES + 2 * len(manifest.layout.framed)) // 8) * 8  # whole cache lines
+
+
+def read_head(slot: np.ndarray, manifest: Manifest) -> Head:
+    # The end comes first: it is published last, so the other words are at least as new.
+    end, capacity = int(slot[END]), manifest.settings.partition_capacity
+    first = min(end, max(int(slot[FLOOR]), end - capacity if capacity else 0))
+    frame_ends = tuple(slot[FRAMES::2][: len(manifest.layout.framed)].tolist())
+    top_priority = float(slot.view(np.float64)[TOP_PRIORITY])
+    return Head(first, end, int(slot[EPISODES]), top_priority, int(slot[PRIORITIES_FROM]), frame_ends)
+
+
+def write_commit(slot: np.ndarray, commit: Commit, manifest: Manifest) -> None:
+    head = commit.head
+    slot[FLOOR], slot[EPISODES], slot[PRIORITIES_FROM] = head.first, head.episodes, head.priorities_from
+    slot.view(np.float64)[TOP_PRIORITY] = head.top_priority
+    for number, placement in enumerate(manifest.layout.framed):
+        extent = commit.extents[placement.column]
+        slot[FRAMES + 2 * number :][:2] = extent.end, extent.first
+    slot[END] = head.end
+
+
+class Control:
+    def __init__(self, manifest: Manifest, *, writable: bool) -> None:
+        self._path = manifest.root / JOURNAL / "control"
+        self._slot_words = slot_words(manifest)
+        size = 8 * (_HEADER_WORDS + manifest.settings.writers * self._slot_words)
+        if writable:
+            disk.allocate(self._path, size)  # also mends one that is missing or short
+        self.is_shared, self._identity = True, (0, 0)
+        try:
+            mapping = Mapping(self._path, size, writable=writable)
+            self.words, self._identity = mapping.bytes()[:size].view(np.int64), mapping.identity
+        except (FileNotFoundError, CorruptError):
+            self.is_shared, self.words = False, np.zeros(size // 8, np.int64)
+
+    def has_appeared(self) -> bool:
+        """For a handle that found no usable file: whether a writer has made one since."""
+        try:
+            return self._path.stat().st_size >= self.words.nbytes
+        except OSError:
+            return False
+
+    def slot(self, partition: int) -> np.ndarray:
+        return self.words[_HEADER_WORDS + partition * self._slot_words :][: self._slot_words]
+
+    def announce(self, word: int) -> None:
+        self.words[word] = int.from_bytes(os.urandom(7))
+
+    def _signature(self, manifest: Manifest) -> tuple[int, int]:
+        return _digest(boot_id(), self._identity, manifest.store_id, manifest.generation), _mount(self._path)
+
+    def sign(self, manifest: Manifest, partition: int) -> None:
+        slot = self.slot(partition)
+        host, slot[_MOUNT] = self._signature(manifest)
+        slot[_HOST] = host
+
+    def revoke(self, partition: int) -> None:
+        self.slot(partition)[_HOST] = 0
+
+    def is_signed(self, manifest: Manifest, partition: int, *, any_mount: bool = False) -> bool:
+        host, mount = self._signature(manifest)
+        slot = self.slot(partition)
+        return bool(slot[_HOST] == host and (any_mount or slot[_MOUNT] == mount))
+
+
+def _digest(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()) | 1
+
+
+@functools.cache
+def boot_id() -> str:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "darwin":
+            return subprocess.check_output(["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"], text=True)
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return os.urandom(16).hex()  # unknown, so no other process will believe this one's head
+
+
+def _mount(path: Path) -> int:
+    with contextlib.suppress(OSError), disk.opened(path, os.O_RDONLY) as descriptor:
+        lines = Path(f"/proc/self/fdinfo/{descriptor}").read_text().splitlines()
+        return _digest([line for line in lines if line.startswith("mnt_id")])
+    return 0

@@ -1,0 +1,121 @@
+"""The one module that creates, writes, syncs, renames and deletes files.
+
+Tests replace these functions to fail the Nth call, or to work out what a power cut would leave.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+UNFINISHED = ".unfinished"  # the suffix of what is not published yet
+_PIECE = 1 << 20
+
+
+@contextlib.contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    path.mkdir(exist_ok=True)
+
+
+def allocate(path: Path, size: int) -> None:
+    """Makes sure of a file with real blocks behind it: a full disk would end a write through a map with SIGBUS."""
+    with opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
+        if hasattr(os, "posix_fallocate"):
+            try:
+                return os.posix_fallocate(descriptor, 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                    raise
+        start = os.fstat(descriptor).st_size
+        _write(descriptor, start, zeros(size - start))
+
+
+def zeros(size: int) -> Iterator[bytes]:
+    return (bytes(min(_PIECE, size - done)) for done in range(0, size, _PIECE))
+
+
+def write_new(path: Path, pieces: Iterable[Any]) -> int:
+    """Writes a file anew, and returns its size. An old one is unlinked, since others may map or link it."""
+    remove(path)
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+        return _write(descriptor, 0, pieces)
+
+
+def write_at(path: Path, offset: int, pieces: Iterable[Any]) -> int:
+    """Writes into a file that exists, and returns where the write ended."""
+    with opened(path, os.O_WRONLY) as descriptor:
+        return _write(descriptor, offset, pieces)
+
+
+def _write(descriptor: int, offset: int, pieces: Iterable[Any]) -> int:
+    for piece in pieces:
+        rest = memoryview(piece)
+        if rest.nbytes:
+            rest = rest.cast("B")
+        while rest.nbytes:
+            written = os.pwrite(descriptor, rest, offset)
+            if not written:
+                raise OSError(errno.EIO, "the disk took no bytes")
+            offset, rest = offset + written, rest[written:]
+    return offset
+
+
+def sync(path: Path) -> None:
+    """Makes a file's content durable, mapped writes included, or a folder's names."""
+    with opened(path, os.O_RDONLY) as descriptor:
+        os.fsync(descriptor)
+        if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves the data in the drive's cache
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def rename(source: Path, target: Path) -> None:
+    os.replace(source, target)
+
+
+def link(source: Path, target: Path) -> None:
+    os.link(source, target)
+
+
+def remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+
+
+def remove_tree(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        return remove(path)
+    for child in list(path.iterdir()):
+        remove_tree(child)
+    path.rmdir()
+
+
+def unfinished(path: Path) -> Path:
+    return path.with_name(path.name + UNFINISHED)
+
+
+def finish(path: Path) -> None:
+    """Puts the unfinished twin of `path` in its place."""
+    sync(unfinished(path))  # or a power cut could leave the new name on an empty file
+    rename(unfinished(path), path)
+    sync(path.parent)  # or the old file could come back after what it needs has been deleted
+
+
+def publish(path: Path, pieces: Iterable[Any]) -> int:
+    """Replaces a file durably, whole or not at all, and returns its size."""
+    size = write_new(unfinished(path), pieces)
+    finish(path)
+    return size

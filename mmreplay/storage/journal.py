@@ -1,0 +1,162 @@
+"""A file of checksummed records, of which the first holds a whole state and the rest hold changes.
+
+A record is a header, a JSON object, a blob and a checksum. Each append is synced before the next, so only
+the last record can be torn. The first is published by rename and never is.
+"""
+
+import contextlib
+import json
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.storage import disk
+from mmreplay.storage.checksums import checksum
+from mmreplay.storage.mapping import Mapping
+
+FOLD_BYTES = 128 << 10  # changes are folded once they exceed both this and the whole state
+
+_MAGIC = b"mmrj"
+_HEADER = struct.Struct("<4sIQQ")  # magic, bytes of JSON, bytes of blob, sequence number
+_CHECKSUM = struct.Struct("<I")
+_SEARCH_BYTES = 1 << 22
+
+
+@dataclass
+class Entry:
+    """A record to write. The blob comes in pieces, so that a large one is never in memory twice."""
+
+    body: dict[str, Any]
+    blob: Iterable[Any] = field(default_factory=list)
+    blob_size: int = 0
+
+
+@dataclass
+class Record:
+    sequence: int
+    body: dict[str, Any]
+    blob: np.ndarray
+    end: int  # in the file
+
+
+@contextlib.contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Reports content that passed its checksum, yet makes no sense, as damage."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise CorruptError(f"{path} is damaged: {error!r:.200}") from None
+
+
+class Journal:
+    """Whoever writes holds the lock for this file."""
+
+    def __init__(self, path: Path, salt: int) -> None:
+        self.path = path
+        self.sequence = 0
+        self.torn = False
+        self._salt = salt  # of the store, so that another's journal fails its checksums
+        self._size = self._whole_size = 0
+        self._is_rewrite = False
+
+    def read(self) -> list[Record]:
+        return self._records(self._map())
+
+    def intact_bytes(self) -> np.ndarray:
+        """The file without its torn tail."""
+        data = self._map()
+        return data[: self._records(data)[-1].end]
+
+    def _map(self) -> np.ndarray:
+        try:
+            return Mapping(self.path).bytes()
+        except FileNotFoundError:
+            raise CorruptError(f"{self.path} is missing") from None
+
+    def _records(self, data: np.ndarray) -> list[Record]:
+        records: list[Record] = []
+        offset = 0
+        while record := self._parse(data, offset):
+            if records and record.sequence != records[-1].sequence + 1:
+                break
+            records.append(record)
+            offset = record.end
+        if not records or self._has_record_after(data, offset, records[-1].sequence):
+            raise CorruptError(f"{self.path} is damaged at byte {offset:,}")
+        self.sequence, self.torn = records[-1].sequence, offset < len(data)
+        self._size, self._whole_size = offset, records[0].end
+        return records
+
+    def _parse(self, data: np.ndarray, offset: int) -> Record | None:
+        start = offset + _HEADER.size + _CHECKSUM.size
+        if start > len(data) or not self._is_intact(data[offset:start]):
+            return None
+        magic, body_size, blob_size, sequence = _HEADER.unpack(data[offset : offset + _HEADER.size].data)
+        end = start + body_size + blob_size + _CHECKSUM.size
+        if magic != _MAGIC or end > len(data) or not self._is_intact(data[start:end], sequence):
+            return None
+        with decoding(self.path):
+            body = dict(json.loads(data[start : start + body_size].tobytes()))
+        return Record(sequence, body, data[start + body_size : end - _CHECKSUM.size], end)
+
+    def _is_intact(self, data: np.ndarray, sequence: int = 0) -> bool:
+        content, stored = data[: -_CHECKSUM.size], data[-_CHECKSUM.size :].tobytes()
+        return _CHECKSUM.pack(checksum(content, self._seed(sequence))) == stored
+
+    def _seed(self, sequence: int) -> int:
+        return (self._salt ^ sequence) & 0xFFFFFFFF
+
+    def _has_record_after(self, data: np.ndarray, offset: int, sequence: int) -> bool:
+        """A later record proves that the bad one was synced once: it is damaged, not torn."""
+        for start in range(offset, len(data), _SEARCH_BYTES):
+            piece = data[start : start + _SEARCH_BYTES + len(_MAGIC)].tobytes()
+            found = -1
+            while (found := piece.find(_MAGIC, found + 1)) >= 0:
+                record = self._parse(data, start + found)
+                if record and record.sequence > sequence + 1:
+                    return True
+        return False
+
+    def _encode(self, entry: Entry) -> Iterator[Any]:
+        body = json.dumps(entry.body, separators=(",", ":")).encode()
+        header = _HEADER.pack(_MAGIC, len(body), entry.blob_size, self.sequence + 1)
+        yield header + _CHECKSUM.pack(checksum(header, self._seed(0))) + body
+        so_far = checksum(body, self._seed(self.sequence + 1))
+        for piece in entry.blob:
+            so_far = checksum(piece, so_far)
+            yield piece
+        yield _CHECKSUM.pack(so_far)
+
+    @property
+    def has_changes(self) -> bool:
+        return self._size > self._whole_size
+
+    def is_due(self, more: int = 0) -> bool:
+        """Whether the next record should be a whole state. A torn tail goes that way too: files never shrink."""
+        return self.torn or self._size + more - self._whole_size > max(FOLD_BYTES, self._whole_size)
+
+    def stage(self, entry: Entry, *, whole: bool) -> None:
+        """Writes a record, which `sync` makes durable. A whole state replaces the file."""
+        self._is_rewrite = whole
+        self.torn = True  # until `sync` returns
+        if whole:
+            self._size = self._whole_size = disk.write_new(disk.unfinished(self.path), self._encode(entry))
+        else:
+            self._size = disk.write_at(self.path, self._size, self._encode(entry))
+        self.sequence += 1
+
+    def sync(self) -> None:
+        if self._is_rewrite:
+            disk.finish(self.path)
+        else:
+            disk.sync(self.path)  # this is the commit
+        self.torn = False
+
+    def write(self, entry: Entry, *, whole: bool) -> None:
+        self.stage(entry, whole=whole)
+        self.sync()

@@ -1,0 +1,84 @@
+"""Locks between handles. The system frees them when their process dies, however it dies."""
+
+import fcntl
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Self
+
+from mmreplay.errors import LockedError
+
+# A fork must not fall between opening a lock's file and listing it here, or the child would keep it.
+_listing = threading.RLock()
+_open: set["Lock"] = set()
+
+
+class Lock:
+    """Held from construction until `release`."""
+
+    def __init__(self, path: Path, refusal: str, patience: float = 0.0) -> None:
+        with _listing:
+            self._descriptor: int | None = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            _open.add(self)
+        try:
+            deadline = time.monotonic() + patience
+            while not _try(self._descriptor, fcntl.LOCK_EX):
+                if time.monotonic() >= deadline:
+                    raise LockedError(refusal)
+                time.sleep(0.002)
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        with _listing:
+            if self._descriptor is not None:
+                # Closing is not enough while a child between fork and exec has a copy.
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+                self._forget()
+
+    def _forget(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        _open.discard(self)
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def _try(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_held(path: Path) -> bool:
+    """Whether some handle holds the lock. Asking writes nothing, but blocks a taker for an instant."""
+    with _listing:
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except OSError:
+            return False
+        try:
+            return not _try(descriptor, fcntl.LOCK_SH)
+        finally:
+            os.close(descriptor)
+
+
+def _after_fork_in_child() -> None:
+    # The child's copies would keep the locks alive after the parent's death. Unlocking would free the parent's.
+    for lock in list(_open):
+        lock._forget()
+    _listing.release()
+
+
+os.register_at_fork(
+    before=_listing.acquire, after_in_parent=_listing.release, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,137 @@
+"""The root `zarr.json`: what a store is, and which folders hold it."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mmreplay import arguments
+from mmreplay.errors import CorruptError, NotAStoreError, SchemaError
+from mmreplay.schema import MAX_WRITERS
+from mmreplay.storage.journal import Journal, decoding
+from mmreplay.storage.layout import COMPRESSIONS, Layout
+
+FORMAT = 1
+METADATA = "zarr.json"
+JOURNAL = "journal"
+_FEATURES: frozenset[str] = frozenset()  # required features that this release knows
+
+
+@dataclass(frozen=True)
+class Settings:
+    capacity: int | None
+    alpha: float
+    writers: int
+    frame_stack: int | None
+    compression: str
+    flush_seconds: float | None
+
+    @classmethod
+    def checked(
+        cls, capacity: Any, alpha: Any, writers: Any, frame_stack: Any, compression: Any, flush_seconds: Any
+    ) -> "Settings":
+        return cls(
+            None if capacity is None else arguments.whole("capacity", capacity, 1),
+            arguments.real("alpha", alpha, 0, 16),
+            arguments.whole("writers", writers, 1, MAX_WRITERS),
+            None if frame_stack is None else arguments.whole("frame_stack", frame_stack, 1, 1 << 16),
+            arguments.one_of("compression", compression, COMPRESSIONS),
+            None if flush_seconds is None else arguments.real("flush_seconds", flush_seconds, 1e-6),
+        )
+
+    @property
+    def partition_capacity(self) -> int | None:
+        return None if self.capacity is None else -(-self.capacity // self.writers)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    root: Path
+    store_id: str
+    generation: int  # no two generations share a path, so a reader never mixes their files
+    settings: Settings
+    compression: str  # now; `settings` has the one given at creation
+    layout: Layout
+
+    @property
+    def partitions(self) -> range:
+        return range(self.settings.writers)
+
+    def folder(self, partition: int) -> Path:
+        return self.root / (f"{partition}.{self.generation}" if self.generation else str(partition))
+
+    def column_folder(self, partition: int, column: int) -> Path:
+        return self.folder(partition) / self.layout.columns[column].name
+
+    def journal(self, name: str, partition: int = 0) -> Journal:
+        """Each partition has `commits`. The first also has the store's `priorities`, `notes` and `random`."""
+        return Journal(self.folder(partition) / JOURNAL / name, zlib.crc32(self.store_id.encode()))
+
+    def encode(self) -> bytes:
+        content = {
+            "format": FORMAT,
+            "features": [],
+            "id": self.store_id,
+            "generation": self.generation,
+            "partitions": [self.folder(partition).name for partition in self.partitions],
+            "settings": asdict(self.settings),
+            "compression": self.compression,
+            **self.layout.to_json(),
+        }
+        attributes = {"mmreplay": {**content, "checksum": _checksum(content)}}
+        return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
+
+    @classmethod
+    def read(cls, root: Path) -> "Manifest":
+        content = _read_content(root)
+        with decoding(root / METADATA):
+            version, unknown = content["format"] + 0, sorted(set(content["features"]) - _FEATURES)
+        if version > FORMAT or unknown:
+            need = f"has format {version}" if version > FORMAT else f"needs the features {unknown}"
+            raise SchemaError(f"{root} {need}, which this mmreplay (format {FORMAT}) cannot read; upgrade it")
+        with decoding(root / METADATA):
+            if content.pop("checksum") != _checksum(content):
+                raise CorruptError(f"{root / METADATA} is damaged: its checksum does not match")
+            return cls(
+                root,
+                str(content["id"]),
+                arguments.whole("generation", content["generation"], 0),
+                Settings.checked(**content["settings"]),
+                arguments.one_of("compression", content["compression"], COMPRESSIONS),
+                Layout.from_json(content),
+            )
+
+
+def _read_content(root: Path) -> Any:
+    path = root / METADATA
+    looks_like_store = (root / JOURNAL / METADATA).exists() if root.is_dir() else False
+    try:
+        document = json.loads(path.read_bytes())
+        if (document["zarr_format"], document["node_type"]) != (3, "group"):
+            raise ValueError
+        return document["attributes"]["mmreplay"]
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        if looks_like_store and not is_unfinished(root):
+            raise CorruptError(f"{path} is missing") from None
+        cause = (
+            f"it has no {METADATA}"
+            if root.is_dir()
+            else "it is a file"
+            if root.exists()
+            else "it does not exist"
+        )
+    except (LookupError, RecursionError, TypeError, ValueError):
+        if looks_like_store:
+            raise CorruptError(f"{path} is damaged: it is not a store's metadata") from None
+        cause = f"its {METADATA} was not written by mmreplay"
+    raise NotAStoreError(f"{root} is not an mmreplay store: {cause}")
+
+
+def is_unfinished(root: Path) -> bool:
+    """Whether a `create` began here and did not end. It writes this file first, and renames it last."""
+    return (root / f"{METADATA}.new").exists()
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -1,0 +1,75 @@
+"""Memory maps that hold no file descriptor. Python's own keep one each, and a store has thousands of files."""
+
+import ctypes
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int64,
+]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+MADVISE = ctypes.cast(_libc.madvise, ctypes.c_void_p).value or 0
+
+
+class Mapping:
+    """A whole file in memory, until the last reference to this object or to its arrays is gone."""
+
+    alive: set[int] = set()  # noqa: RUF012 - the addresses of all maps in this process
+    address = 0
+
+    def __init__(self, path: Path | str, least: int = 1, *, writable: bool = False) -> None:
+        descriptor = os.open(path, os.O_RDWR if writable else os.O_RDONLY)
+        try:
+            status = os.fstat(descriptor)
+            # Touching a map beyond its file's end would kill the process.
+            if status.st_size < least:
+                raise CorruptError(f"{path} is cut short: it has {status.st_size:,} bytes, not {least:,}")
+            protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+            address = _libc.mmap(None, status.st_size, protection, mmap.MAP_SHARED, descriptor, 0)
+            if address == -1:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+            self.size, self.address = status.st_size, address
+        finally:
+            os.close(descriptor)
+        self.identity = (status.st_dev, status.st_ino)
+        self._writable = writable
+        self.alive.add(address)
+
+    def advise(self, advice: int, start: int = 0, size: int | None = None) -> None:
+        """A hint, so a failure is of no interest."""
+        skew = start % mmap.PAGESIZE
+        _libc.madvise(
+            self.address + start - skew, skew + (self.size - start if size is None else size), advice
+        )
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (self.size,),
+            "data": (self.address, not self._writable),
+        }
+
+    def bytes(self) -> np.ndarray:
+        return np.asarray(self)
+
+    def __del__(self, munmap: Any = _libc.munmap) -> None:  # the default outlives the module at exit
+        if self.address:
+            self.alive.discard(self.address)
+            munmap(self.address, self.size)

@@ -1,0 +1,233 @@
+"""What kernels are made of: decorators, records, and operations on raw addresses.
+
+Kernels take addresses as plain integers. So one compilation serves every dtype, and a call costs a
+fraction of a microsecond. Whoever passes an address keeps its owner alive during the call.
+"""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, register_jitable
+
+if sys.byteorder != "little" or sys.maxsize < 1 << 62:
+    raise ImportError("mmreplay needs a 64-bit little-endian machine")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_F32, _F64 = ir.FloatType(), ir.DoubleType()
+_INT, _FLOAT = types.int64, types.float64
+
+
+def kernel(function: _Function) -> _Function:
+    """Compiles a function that Python calls. It runs without the GIL, and is cached on disk where possible."""
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable
+        compiled.enable_caching()
+        with contextlib.suppress(AttributeError):
+            # numba watches only the kernel's own file, and would go on running stale code from the others.
+            compiled._cache._cache_file._source_stamp = _source_stamp()
+    return cast(_Function, compiled)
+
+
+@functools.cache
+def _source_stamp() -> tuple[int, ...]:
+    package = Path(__file__).parent.parent
+    sources = [package / "schema.py", *package.glob("storage/*.py"), *package.glob("sampling/*.py")]
+    return tuple(sorted(source.stat().st_mtime_ns for source in sources))
+
+
+def inner(function: _Function) -> _Function:
+    """Marks a function that only kernels call."""
+    return cast(_Function, register_jitable(**_OPTIONS)(function))
+
+
+def inline(function: _Function) -> _Function:
+    """Like `inner`, for a small function in a hot loop."""
+    return cast(_Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+def operation(signature: Any, emit: Callable[..., Any]) -> Any:
+    """A function for kernels whose LLVM code is `emit(builder, *arguments)`."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        result = emit(builder, *arguments)
+        return context.get_dummy_value() if signature.return_type == types.void else result
+
+    # numba matches a call against the parameters of this function, so each count needs its own.
+    typers = {
+        1: lambda context, a: (signature, generate),
+        2: lambda context, a, b: (signature, generate),
+        3: lambda context, a, b, c: (signature, generate),
+        7: lambda context, a, b, c, d, e, f, g: (signature, generate),
+    }
+    return intrinsic(typers[len(signature.args)])
+
+
+def record(names: str, floats: str = "") -> np.dtype:
+    """The dtype of a record of int64 and float64 members that Python fills and kernels read."""
+    members = [(name, "i8") for name in names.split()] + [(name, "f8") for name in floats.split()]
+    return np.dtype(members, align=True)
+
+
+def accessor(dtype: np.dtype) -> Any:
+    """A function for kernels that gives the record at an address."""
+    pointer = ir.ArrayType(I8, dtype.itemsize).as_pointer()
+    return operation(numba.from_dtype(dtype)(_INT), lambda builder, at: builder.inttoptr(at, pointer))
+
+
+def address(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def _pointer(builder: Any, at: Any, kind: Any = I8) -> Any:
+    return builder.inttoptr(at, kind.as_pointer())
+
+
+def _loader(kind: Any, result: Any, widen: str | None = None) -> Any:
+    def emit(builder: Any, at: Any) -> Any:
+        value = builder.load(_pointer(builder, at, kind), align=1)
+        return getattr(builder, widen)(value, _F64 if result == _FLOAT else I64) if widen else value
+
+    return operation(result(_INT), emit)
+
+
+def _storer(kind: Any, given: Any, narrow: str | None = None) -> Any:
+    def emit(builder: Any, at: Any, value: Any) -> None:
+        value = getattr(builder, narrow)(value, kind) if narrow else value
+        builder.store(value, _pointer(builder, at, kind), align=1)
+
+    return operation(types.void(_INT, given), emit)
+
+
+load, store = _loader(I64, _INT), _storer(I64, _INT)
+load_u8, store_8 = _loader(I8, _INT, "zext"), _storer(I8, _INT, "trunc")
+load_u32, store_32 = _loader(I32, _INT, "zext"), _storer(I32, _INT, "trunc")
+load_i32 = _loader(I32, _INT, "sext")
+load_f32, store_f32 = _loader(_F32, _FLOAT, "fpext"), _storer(_F32, _FLOAT, "fptrunc")
+load_f64, store_f64 = _loader(_F64, _FLOAT), _storer(_F64, _FLOAT)
+
+
+def _indexed(kind: Any, value_type: Any) -> tuple[Any, Any]:
+    def get(builder: Any, base: Any, index: Any) -> Any:
+        value = builder.load(builder.gep(_pointer(builder, base, kind), [index]), align=1)
+        return value if value_type == _FLOAT else builder.zext(value, I64)
+
+    def put(builder: Any, base: Any, index: Any, value: Any) -> None:
+        value = value if value_type == _FLOAT else builder.trunc(value, kind)
+        builder.store(value, builder.gep(_pointer(builder, base, kind), [index]), align=1)
+
+    return operation(value_type(_INT, _INT), get), operation(types.void(_INT, _INT, value_type), put)
+
+
+# Items of an array, as `get(base, index)`. LLVM vectorises loops over these, but not over plain addresses.
+get, put = _indexed(I64, _INT)
+get_u8, put_8 = _indexed(I8, _INT)
+get_u32, put_32 = _indexed(I32, _INT)
+get_f64, put_f64 = _indexed(_F64, _FLOAT)
+
+float_bits = operation(_INT(_FLOAT), lambda builder, value: builder.bitcast(value, I64))
+bits_float = operation(_FLOAT(_INT), lambda builder, value: builder.bitcast(value, _F64))
+shift_down = operation(_INT(_INT, _INT), lambda builder, value, bits: builder.lshr(value, bits))
+
+# Whoever sees a value through `acquire` also sees all that was written before its `release`.
+acquire = operation(_INT(_INT), lambda b, at: b.load_atomic(_pointer(b, at, I64), "acquire", 8))
+release = operation(
+    types.void(_INT, _INT), lambda b, at, value: b.store_atomic(value, _pointer(b, at, I64), "release", 8)
+)
+fetch_add = operation(
+    _INT(_INT, _INT), lambda b, at, value: b.atomic_rmw("add", _pointer(b, at, I64), value, "seq_cst")
+)
+
+
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _emit_copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    cgutils.raw_memcpy(builder, _pointer(builder, target), _pointer(builder, source), size, 1)
+
+
+def _emit_equal(builder: Any, one: Any, other: Any, size: Any) -> Any:
+    order = emit_call(builder, "memcmp", I32, _pointer(builder, one), _pointer(builder, other), size)
+    return builder.icmp_signed("==", order, I32(0))
+
+
+def _emit_prefetch(builder: Any, at: Any) -> None:
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, at), I32(0), I32(3), I32(1))
+
+
+def _emit_indirect_call(builder: Any, function: Any, *arguments: Any) -> Any:
+    return builder.call(_pointer(builder, function, ir.FunctionType(I64, [I64] * 6)), arguments)
+
+
+def _emit_random(builder: Any, seed: Any, index: Any) -> Any:
+    value = builder.add(seed, builder.mul(index, I64(0x9E3779B97F4A7C15)))
+    for bits, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        value = builder.mul(builder.xor(value, builder.lshr(value, I64(bits))), I64(factor))
+    return value
+
+
+def _emit_below(builder: Any, bits: Any, bound: Any) -> Any:
+    wide = ir.IntType(128)
+    product = builder.mul(builder.zext(bits, wide), builder.zext(bound, wide))
+    return builder.trunc(builder.lshr(product, wide(64)), I64)
+
+
+copy = operation(types.void(_INT, _INT, _INT), _emit_copy)
+fill = operation(
+    types.void(_INT, _INT, _INT),
+    lambda b, at, byte, size: cgutils.memset(b, _pointer(b, at), size, b.trunc(byte, I8)),
+)
+equal = operation(types.boolean(_INT, _INT, _INT), _emit_equal)
+prefetch = operation(types.void(_INT), _emit_prefetch)
+
+# A C function of up to six integers or pointers. Surplus arguments lie in registers that it ignores.
+call = operation(_INT(*[_INT] * 7), _emit_indirect_call)
+as_c_int = operation(_INT(_INT), lambda builder, value: builder.sext(builder.trunc(value, I32), I64))
+
+# Output `index` of the SplitMix64 generator that starts at `seed`, and 64 such bits scaled to [0, bound).
+random_bits = operation(_INT(_INT, _INT), _emit_random)
+below = operation(_INT(_INT, _INT), _emit_below)
+
+# Asking numpy for an array's address takes a microsecond. So kernels are given `id(a_tuple_of_arrays)`
+# and follow the two pointers themselves, as the C macros PyTuple_GET_ITEM and PyArray_DATA do.
+_TUPLE_ITEMS = tuple.__basicsize__
+_ARRAY_DATA = object.__basicsize__
+
+
+@inline
+def array_data(arrays: int, index: int) -> int:
+    return load(load(arrays + _TUPLE_ITEMS + 8 * index) + _ARRAY_DATA)
+
+
+@inline
+def copy_value(target: int, source: int, size: int) -> None:
+    """Like `copy`, but without a call for the sizes of most rewards and actions."""
+    if size == 4:
+        store_32(target, load_u32(source))
+    elif size == 8:
+        store(target, load(source))
+    else:
+        copy(target, source, size)
+
+
+def _check_object_layout() -> None:
+    arrays = (np.zeros(1),)
+    item = ctypes.c_int64.from_address(id(arrays) + _TUPLE_ITEMS).value
+    if item != id(arrays[0]) or ctypes.c_int64.from_address(item + _ARRAY_DATA).value != address(arrays[0]):
+        raise ImportError("mmreplay needs the object layout of CPython and numpy")
+
+
+_check_object_layout()

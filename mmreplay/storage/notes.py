@@ -1,0 +1,134 @@
+"""The user's JSON, for the store and for its episodes. It is saved with commits."""
+
+import json
+import threading
+from typing import Any
+
+from mmreplay.errors import SchemaError
+from mmreplay.storage.commits import Commit
+from mmreplay.storage.journal import Entry, Journal, Record, decoding
+from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
+from mmreplay.storage.manifest import Manifest
+
+
+def to_json(name: str, value: Any) -> str:
+    """Refuses what would not come back as it is."""
+    try:
+        text = json.dumps(value, default=_plain)
+        _check_keys(value)
+    except (RecursionError, TypeError, ValueError) as error:
+        raise SchemaError(f"{name} must be JSON: {error}") from None
+    return text
+
+
+def _plain(value: Any) -> Any:
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _check_keys(value: Any) -> None:
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) for key in value):
+            raise TypeError("its keys must be strings")
+        value = list(value.values())
+    for item in value if isinstance(value, list | tuple) else ():
+        _check_keys(item)
+
+
+class Notes:
+    """What the journal holds, and over it what this handle has set and not yet saved. Values are JSON text."""
+
+    def __init__(self) -> None:
+        self._guard = threading.RLock()
+        self._info: dict[str, str] = {}
+        self._episodes: dict[int, tuple[int, str]] = {}  # with the rollbacks that its partition had by then
+        self._new_info: dict[str, str | None] = {}
+        self._new_episodes: dict[int, tuple[int, str]] = {}
+        self._journal: Journal | None = None
+        self._status: object = None
+        self._has_written = False
+
+    def _load(self, manifest: Manifest) -> Journal:
+        journal = manifest.journal("notes")
+        status = _status(journal)
+        if self._journal is None or status != self._status:
+            records = journal.read()
+            self._info, self._episodes, self._has_written = {}, {}, False
+            for record in records:
+                self._apply(journal, record)
+            self._journal, self._status = journal, status
+        return self._journal
+
+    def _apply(self, journal: Journal, record: Record) -> None:
+        with decoding(journal.path):
+            self._info |= record.body.get("info", {})
+            self._info = {key: text for key, text in self._info.items() if text is not None}
+            self._episodes |= {
+                int(key): (int(epoch), text) for key, epoch, text in record.body.get("episodes", [])
+            }
+
+    def info(self, manifest: Manifest) -> dict[str, str]:
+        with self._guard:
+            self._load(manifest)
+            return {key: text for key, text in (self._info | self._new_info).items() if text is not None}
+
+    def set_info(self, changes: dict[str, str | None]) -> None:
+        """None removes a key."""
+        with self._guard:
+            self._new_info |= changes
+
+    def episode(self, manifest: Manifest, commit: Commit, episode_id: int) -> Any:
+        with self._guard:
+            self._load(manifest)
+            epoch, text = self._new_episodes.get(episode_id) or self._episodes.get(episode_id, (0, "{}"))
+        is_reissued = any(episode_id & STEP_MASK >= episode for _, episode in commit.rollbacks[epoch:])
+        with decoding(manifest.journal("notes").path):
+            return {} if is_reissued else json.loads(text)
+
+    def set_episode(self, commit: Commit, episode_id: int, text: str) -> None:
+        with self._guard:
+            self._new_episodes[episode_id] = (len(commit.rollbacks), text)
+
+    def needs_saving(self, *, closing: bool) -> bool:
+        has_changes = self._has_written and self._journal is not None and self._journal.has_changes
+        return bool(self._new_info or self._new_episodes or (closing and has_changes))
+
+    def save(self, manifest: Manifest, *, closing: bool) -> None:
+        """The caller holds the notes lock."""
+        with self._guard:
+            journal = self._load(manifest)
+            # Another handle's last append may be in the page cache alone, so the first write is a new file.
+            whole = closing or journal.is_due() or not self._has_written
+            info = self.info(manifest) if whole else self._new_info
+            episodes = self._episodes | self._new_episodes if whole else self._new_episodes
+            self._journal = None
+            journal.write(_entry(dict(info), episodes), whole=whole)
+            self._info = {
+                key: text for key, text in (self._info | self._new_info).items() if text is not None
+            }
+            self._episodes |= self._new_episodes
+            self._new_info, self._new_episodes = {}, {}
+            self._journal, self._status, self._has_written = journal, _status(journal), True
+
+    def folded(self, manifest: Manifest, oldest_episodes: list[int]) -> Entry:
+        """All the notes, without those of episodes below each partition's oldest."""
+        info = self.info(manifest)
+        episodes = {
+            key: note
+            for key, note in self._episodes.items()
+            if key & STEP_MASK >= oldest_episodes[key >> PARTITION_SHIFT]
+        }
+        return _entry(dict(info), episodes)
+
+
+def _entry(info: dict[str, str | None], episodes: dict[int, tuple[int, str]]) -> Entry:
+    return Entry({"info": info, "episodes": [[key, *note] for key, note in episodes.items()]})
+
+
+def _status(journal: Journal) -> object:
+    try:
+        status = journal.path.stat()
+    except OSError:
+        return object()
+    return journal.path, status.st_ino, status.st_size, status.st_mtime_ns

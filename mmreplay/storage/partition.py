@@ -1,0 +1,219 @@
+"""Keeps one partition durable: recovers it, seals its shards, commits, and deletes what was evicted."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.storage import commits, disk, metadata, shards
+from mmreplay.storage.checksums import continue_sums
+from mmreplay.storage.commits import Commit, Extent, Head
+from mmreplay.storage.files import Files
+from mmreplay.storage.journal import Journal
+from mmreplay.storage.layout import CUT, NEXT, PRIORITY, STEP_MASK, STEPS, STREAM_SHIFT, WRITTEN
+from mmreplay.storage.manifest import METADATA, Manifest
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a commit is to cover."""
+
+    head: Head
+    tails: np.ndarray
+    settled_frames: tuple[int, ...]  # for each framed field, the first row that a stream may still fill
+    touched: int = STEP_MASK  # the oldest step whose `next` changed since the last commit
+
+
+class Partition:
+    """Whoever has one holds the partition's lock. One thread may seal while another commits."""
+
+    def __init__(self, manifest: Manifest, number: int, journal: Journal, committed: Commit) -> None:
+        self.manifest, self.number, self.journal, self.committed = manifest, number, journal, committed
+        self.files = Files(manifest, number)
+        self._layout = manifest.layout
+        self._compressed = {
+            position: placement.column
+            for position, placement in enumerate(manifest.layout.framed)
+            if placement.geometry.codec != "none"
+        }
+        self._sealed = dict.fromkeys(self._compressed.values(), 0)  # how many shards are durably sealed
+
+    def recover(self, head: Head, *, cut: bool) -> Progress:
+        """Makes the files fit `head`, which is the last commit's or a later one, ready for a commit."""
+        old = self.committed
+        ranges = self._ranges(
+            head, [old.extents[placement.column].first for placement in self._layout.framed]
+        )
+        for number, (_, end) in enumerate(ranges):
+            self._remove_strays(number, old.extents[number].first, end)
+            if not old.closed and not self._layout.columns[number].is_compressed:
+                self._rewrite(number, max(old.extents[number].settled, ranges[number][0]), end)
+        tails = self._find_tails(head)
+        # Links from the old tails were written after the last commit, and those from the new lead nowhere.
+        changed = np.union1d(tails[:, 1], old.tails[old.tails[:, 1] >= head.first, 1])
+        for chunk, mask, positions in self.files.by_chunk(NEXT, changed):
+            links = self.files.rows(NEXT, chunk).copy()
+            ends = positions[np.isin(changed[mask], tails[:, 1])]
+            links[ends if cut else ends[links[ends] > 0]] = CUT
+            disk.write_at(self.files.path(NEXT, chunk), 0, [links])
+        frame_ends = list(head.frame_ends)
+        for position, number in self._compressed.items():
+            rows = self._layout.columns[number].rows
+            self._seal_leftovers(number, old.extents[number].first, frame_ends[position])
+            frame_ends[position] += -frame_ends[position] % rows  # a sealed shard takes no more
+        head = replace(head, frame_ends=tuple(frame_ends))
+        return Progress(head, tails, head.frame_ends, int(changed.min(initial=STEP_MASK)))
+
+    def _remove_strays(self, number: int, first: int, end: int) -> None:
+        column = self._layout.columns[number]
+        chunks = column.chunks(first, end)
+        wanted = {METADATA, *map(column.key, chunks), *map(column.plain_key, chunks)}
+        try:
+            names = [path.name for path in self.files.folders[number].iterdir()]
+        except FileNotFoundError:
+            raise CorruptError(f"{self.files.folders[number]} is missing") from None
+        for name in names:
+            if name not in wanted and name.startswith(("c.", "raw.", METADATA)):
+                disk.remove(self.files.folders[number] / name)
+
+    def _rewrite(self, number: int, start: int, end: int) -> None:
+        """Writes the uncommitted rows again, and clears what lies beyond them.
+
+        After a failed sync, the page cache calls pages clean that never reached the disk.
+        """
+        column = self._layout.columns[number]
+        for chunk in column.chunks(start, end):
+            data, path = self.files.plain_bytes(number, chunk), self.files.path(number, chunk)
+            low, high = (max(0, row - chunk * column.rows) * column.row_bytes for row in (start, end))
+            disk.write_at(path, low, [data[low:high].copy()])
+            if data[high:].any():
+                disk.write_at(path, high, disk.zeros(len(data) - high))
+
+    def _find_tails(self, head: Head) -> np.ndarray:
+        tails = dict(self.committed.tails.tolist())
+        for start, steps in self.files.pieces(STEPS, max(self.committed.head.end, head.first), head.end):
+            if not (steps[:, 0] & WRITTEN).all():
+                raise CorruptError(f"{self.files.path(STEPS, start // self._layout.step_rows)} lacks steps")
+            streams, from_end = np.unique(steps[::-1, 0] >> STREAM_SHIFT, return_index=True)
+            tails.update(zip(streams.tolist(), (start + len(steps) - 1 - from_end).tolist(), strict=True))
+        return np.array([tail for tail in tails.items() if tail[1] >= head.first], np.int64).reshape(-1, 2)
+
+    def _seal_leftovers(self, number: int, first: int, end: int) -> None:
+        names = {path.name for path in self.files.folders[number].iterdir()}
+        column = self._layout.columns[number]
+        for chunk in column.chunks(first, end):
+            if column.plain_key(chunk) not in names:
+                continue
+            if column.key(chunk) in names:
+                disk.sync(self.files.folders[number])  # its writer may have died before the name was durable
+                disk.remove(self.files.plain_path(number, chunk))
+            else:
+                self._seal(number, chunk, end)
+        self._sealed[number] = column.chunks(first, end).stop
+
+    def _seal(self, number: int, chunk: int, end: int) -> None:
+        column = self._layout.columns[number]
+        wanted = np.arange(chunk * column.rows, (chunk + 1) * column.rows, column.block) < end
+        shard = shards.encode(column, self.files.plain_bytes(number, chunk), wanted)
+        disk.publish(self.files.path(number, chunk), [shard])
+        self._sealed[number] = chunk + 1
+        disk.remove(self.files.plain_path(number, chunk))
+
+    def sealing_lag(self, finished: list[int]) -> int:
+        """The most shards of one field that are finished and not yet sealed."""
+        return max((finished[i] - self._sealed[number] for i, number in self._compressed.items()), default=0)
+
+    def seal_one_each(self, finished: list[int]) -> None:
+        for position, number in self._compressed.items():
+            if self._sealed[number] < finished[position]:
+                self._seal(number, self._sealed[number], STEP_MASK)
+
+    def close(self, progress: Progress) -> None:
+        for position, number in self._compressed.items():
+            end = progress.head.frame_ends[position]
+            for chunk in range(self._sealed[number], self._layout.columns[number].chunks(0, end).stop):
+                self._seal(number, chunk, end)
+        self.commit(replace(progress, settled_frames=progress.head.frame_ends), closed=True, whole=True)
+
+    def commit(self, progress: Progress, *, closed: bool = False, whole: bool = False) -> None:
+        """Syncs the data, then the record that lists it, and only then deletes what that record drops."""
+        old, head = self.committed, progress.head
+        ranges = self._ranges(head, self._first_frames(head))
+        settled = {
+            p.column: rows for p, rows in zip(self._layout.framed, progress.settled_frames, strict=True)
+        }
+        extents = []
+        for number, (first, end) in enumerate(ranges):
+            changed = min(old.extents[number].settled, progress.touched if number == NEXT else STEP_MASK)
+            self._sync(number, max(first, changed), end)
+            extents.append(self._extend(number, first, end, settled.get(number, end)))
+            if closed:
+                self._remove_strays(number, old.extents[number].first, end)
+                metadata.write(
+                    self.files.folders[number], metadata.array(self.files.columns[number], first, end)
+                )
+        home = self.journal.path.parent.stat().st_ino
+        new = replace(old, head=head, extents=tuple(extents), tails=progress.tails, closed=closed, home=home)
+        whole = whole or self.journal.is_due()
+        self.journal.write(commits.encode(new, self._layout, None if whole else old), whole=whole)
+        self.committed = new
+        for number, column in enumerate(self._layout.columns):
+            oldest = max(old.extents[number].first, head.priorities_from if number == PRIORITY else 0)
+            for chunk in range(oldest // column.rows, new.extents[number].first // column.rows):
+                disk.remove(self.files.path(number, chunk))
+
+    def _first_frames(self, head: Head) -> list[int]:
+        """For each framed field, a row below which no live or future step refers."""
+        firsts = []
+        for placement, end in zip(self._layout.framed, head.frame_ends, strict=True):
+            # A step refers at most one file back from where the log stood when it was added.
+            rows = placement.geometry.rows
+            newest = min(end, self.files.reference(placement, head.first)) if head.first < head.end else end
+            chunk = min(newest // rows - 1, self._sealed.get(placement.column, STEP_MASK))
+            firsts.append(max(chunk * rows, self.committed.extents[placement.column].first))
+        return firsts
+
+    def _ranges(self, head: Head, first_frames: list[int]) -> list[tuple[int, int]]:
+        ranges = [(head.first, head.end)] * len(self._layout.columns)
+        ranges[PRIORITY] = (
+            (max(head.first, head.priorities_from), head.end) if head.priorities_from >= 0 else (0, 0)
+        )
+        for placement, first, end in zip(self._layout.framed, first_frames, head.frame_ends, strict=True):
+            ranges[placement.column] = (first, end)
+            if placement.link >= 0:
+                ranges[placement.link] = (first // placement.geometry.lease, end // placement.geometry.lease)
+        return ranges
+
+    def _sync(self, number: int, start: int, end: int) -> None:
+        column = self._layout.columns[number]
+        chunks = column.chunks(start, end)
+        for chunk in chunks:
+            try:
+                if chunk >= self._sealed.get(number, 0):
+                    disk.sync(self.files.plain_path(number, chunk))  # or the commit would list lost rows
+            except FileNotFoundError:
+                if chunk >= self._sealed.get(number, 0):
+                    raise CorruptError(f"{self.files.plain_path(number, chunk)} is missing") from None
+        if chunks.stop > column.chunks(0, self.committed.extents[number].end).stop:
+            disk.sync(self.files.folders[number])  # or a new file could lose its name
+
+    def _extend(self, number: int, first: int, end: int, settled: int) -> Extent:
+        """The column's new extent, with checksums for the rows that settled since the last commit."""
+        if number == NEXT:  # links change late, so `verify` checks them against the steps instead
+            return Extent(first, end, settled)
+        column, old = self._layout.columns[number], self.committed.extents[number]
+        first_sum = max(first // column.rows, self._sealed.get(number, 0)) * column.rows // column.span
+        sums = np.zeros(max(0, -(-settled // column.span) - first_sum), np.uint32)
+        kept = old.sums[first_sum - old.first_sum :][: len(sums)]
+        sums[: len(kept)] = kept
+        start = max(old.settled, first_sum * column.span)
+        try:
+            for row, rows in self.files.pieces(number, start, settled):
+                span, into_span = divmod(row, column.span)
+                size = column.row_bytes
+                continue_sums(rows, column.span * size, into_span * size, sums[span - first_sum :])
+        except CorruptError:
+            if self._sealed.get(number, 0) * column.rows <= start:
+                raise
+            return self._extend(number, first, end, settled)  # sealed meanwhile; its blocks have checksums
+        return Extent(first, end, settled, first_sum, sums)

@@ -1,0 +1,182 @@
+"""The one handle that adds to a partition."""
+
+import errno
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mmreplay.storage import control, store
+from mmreplay.storage.append import MOSTLY_CUT, STALE_STARTS, STOPPED, append
+from mmreplay.storage.appender import Appender
+from mmreplay.storage.background import Background, is_background_thread
+from mmreplay.storage.control import Control
+from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
+from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.native import address
+from mmreplay.storage.partition import Progress
+
+_MOST_LAG = 2  # shards that wait to be sealed, before `add` waits too
+_COMMIT_BYTES = 512 << 20  # evicted files go only at a commit, so a fast writer commits early
+
+_WARNINGS = {
+    MOSTLY_CUT: "most steps cut their episode, because `obs` is not the last `next_obs` of their stream; "
+    "give each environment a `stream` of its own, and set `obs = next_obs` after each step",
+    STALE_STARTS: "episodes keep starting on the previous final observation; either the environment is not "
+    "reset, or the reset observation is passed as `next_obs` in place of the final one",
+}
+
+
+class Writer:
+    """`adding` is held by whoever adds, and for an instant by a commit. It is never held during a sync."""
+
+    def __init__(
+        self, root: Path, partitions: Iterable[int], adding: "threading.RLock", *, to_add: bool
+    ) -> None:
+        self._adding = adding
+        self._committing = threading.Lock()
+        self.failure: BaseException | None = None
+        self.is_failure_known = False
+        self.ask_for_commit: Callable[[], None] = lambda: None
+        with store.gate(root):
+            self.number, self._lock = store.lock_any(root, partitions)
+            try:
+                manifest = Manifest.read(root)
+                store.remove_other_generations(manifest)
+                self._recover(manifest, to_add)
+            except BaseException:
+                self._lock.release()
+                raise
+        self.first_id = self.number << PARTITION_SHIFT
+        self._row_bytes = sum(
+            column.row_bytes for column in manifest.layout.columns if not column.is_compressed
+        )
+        self._finished = self.appender.finished_shards()
+        self._sealer = Background("sealer", self._seal)
+
+    def _recover(self, manifest: Manifest, to_add: bool) -> None:
+        self._shared = shared = Control(manifest, writable=True)
+        self._slot = shared.slot(self.number)
+        self._partition, progress = store.take_over(manifest, shared, self.number, to_add=to_add)
+        self.resumes = to_add and self._partition.committed.resumes
+        if to_add:
+            self._partition.committed = replace(self._partition.committed, resumes=False)
+        # A new file, since what the last writer appended to the old one may be in the page cache alone.
+        self._partition.commit(progress, whole=True)
+        self.tails = progress.tails
+        self._note_commit(head_too=True)
+        shared.sign(manifest, self.number)
+        shared.words[control.GENERATION] = manifest.generation
+        shared.announce(control.WRITERS)
+        self.appender = Appender(self._partition, self._slot)
+
+    def _note_commit(self, *, head_too: bool = False) -> None:
+        manifest, commit = self._partition.manifest, self._partition.committed
+        if head_too:
+            control.write_commit(self._slot, commit, manifest)
+        for number, placement in enumerate(manifest.layout.framed):
+            self._slot[control.FRAMES + 2 * number + 1] = commit.extents[placement.column].first
+        self._slot[control.SEQUENCE] = self._partition.journal.sequence
+        self._shared.announce(control.FILES)
+
+    def add(
+        self, arrays: tuple[np.ndarray, ...], flags: int, streams: int, priorities: int, count: int
+    ) -> int:
+        """Adds rows whose flags, streams and priorities lie at these addresses. Returns the id after the last."""
+        if self.failure:
+            self.check()
+        if priorities:
+            self.appender.start_priorities()
+        end = append(self.appender.address, id(arrays), flags, streams, priorities, 0, count)
+        while end < 0:
+            if end == STOPPED:
+                self._make_room()
+            else:
+                warnings.warn(_WARNINGS[end], stacklevel=4)
+            done = int(self.appender.state["done"])
+            end = append(self.appender.address, id(arrays), flags, streams, priorities, done, count)
+        return self.first_id + end
+
+    def add_rows(
+        self,
+        arrays: tuple[np.ndarray, ...],
+        flags: np.ndarray,
+        streams: np.ndarray,
+        priorities: np.ndarray | None,
+    ) -> int:
+        given = 0 if priorities is None else address(priorities)
+        return self.add(arrays, address(flags), address(streams), given, len(flags))
+
+    def _make_room(self) -> None:
+        self.appender.make_room()
+        self._finished = self.appender.finished_shards()
+        self._sealer.wake()
+        while self._partition.sealing_lag(self._finished) > _MOST_LAG:
+            self.check()
+            time.sleep(0.0002)
+        if (self._slot[control.END] - self._partition.committed.head.end) * self._row_bytes > _COMMIT_BYTES:
+            self.ask_for_commit()
+
+    def _seal(self) -> None:
+        try:
+            self.appender.retired.clear()
+            while self._partition.sealing_lag(self._finished) > 0 and not self.failure:
+                self._partition.seal_one_each(self._finished)
+                self._shared.announce(control.FILES)
+        except BaseException as error:
+            self.failure = self.failure or error
+
+    def check(self) -> None:
+        """A failed sync must never be tried again: the second try can succeed without the data."""
+        if self.failure:
+            self.is_failure_known |= not is_background_thread()
+            raise ended(self.failure, self._partition.manifest.root)
+
+    def trim(self, before: int) -> None:
+        with self._adding:
+            self.check()
+            self._slot[control.FLOOR] = max(self._slot[control.FLOOR], min(before, self._slot[control.END]))
+
+    def _progress(self) -> Progress:
+        with self._adding:
+            return self.appender.progress()
+
+    def commit(self) -> None:
+        with self._committing:
+            self.check()
+            try:
+                progress = self._progress()
+                if progress.head != self._partition.committed.head or progress.touched != STEP_MASK:
+                    self._partition.commit(progress)
+                    self._note_commit()
+            except BaseException as error:
+                self.failure, self.is_failure_known = error, not is_background_thread()
+                raise
+
+    def close(self) -> None:
+        """After a failure this only lets go; the next writer recovers."""
+        try:
+            self._sealer.stop()
+            with self._committing:
+                if self.is_failure_known:
+                    return
+                self.check()
+                self._partition.close(self._progress())
+                self._shared.announce(control.WRITERS)
+        finally:
+            self._lock.release()
+
+
+def ended(failure: BaseException, root: Path) -> OSError:
+    code = getattr(failure, "errno", None) or errno.EIO
+    cause = os.strerror(code) if getattr(failure, "errno", None) else repr(failure)
+    error = OSError(
+        code, f"saving failed ({cause}), so this handle writes no more; open the store again", str(root)
+    )
+    error.__cause__ = failure
+    return error
