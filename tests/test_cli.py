@@ -321,7 +321,7 @@ def test_verify_names_the_damaged_file_and_its_steps():
     assert "ok, 200 steps" in run("verify store").stdout
     victim = max(Path("store").glob("*/obs/**/c.*"), key=lambda file: file.stat().st_size)
     data = bytearray(victim.read_bytes())
-    data[len(data) // 8] ^= 0xFF
+    data[len(data) * 3 // 4] ^= 0xFF  # past the index, whose unused entries cost no step
     victim.write_bytes(data)
 
     name = str(victim.relative_to("store"))
