@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from .errors import SchemaError
+from mmreplay.errors import SchemaError
 
 if TYPE_CHECKING:
-    from .buffer import ReplayBuffer
+    from mmreplay.buffer import ReplayBuffer
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 

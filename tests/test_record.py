@@ -382,6 +382,7 @@ def replay_breakout(actions, seed, **options):
     return played
 
 
+@pytest.mark.filterwarnings("ignore:episodes keep starting")  # after a lost life, they rightly do
 @pytest.mark.parametrize("mode", ATARI_MODES)
 @pytest.mark.parametrize("batch_size", [3, 2])
 @pytest.mark.parametrize(
