@@ -49,6 +49,8 @@ def sample(path: Path, seconds: float) -> None:
             return batch
 
         measure("uniform", lambda: buffer.sample(32), seconds)
+        reused = buffer.sample(32)
+        measure("uniform, into a reused batch", lambda: buffer.sample(32, out=reused), seconds)
         measure("prioritized, 3-step, updated", prioritized, seconds)
         measure("sequences", lambda: buffer.sample_sequences(8, 16), seconds)
 

@@ -26,5 +26,5 @@ def test_the_demo_samples_three_ways_and_leaves_nothing_behind(tmp_path):
         command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True, check=True
     ).stdout
     assert "bytes a step" in output and "new process: 200 steps" in output
-    assert output.count("ms a batch") == 3
+    assert all(f"\n  {way}" in output for way in ("uniform", "prioritized", "sequences"))
     assert list(tmp_path.iterdir()) == []
