@@ -1,0 +1,237 @@
+"""What a batch holds, and the options that all readers share."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
+from model import Model, assert_same, map_leaves, play
+
+import mmreplay
+
+SPACE = Dict(
+    {
+        "camera": Box(0, 255, (2, 16, 16), np.uint8),
+        "goal": Box(0, 1, (3,)),
+        "pair": Tuple((Discrete(3), Text(4))),
+        "a/b": Discrete(3),
+    }
+)
+KEYS = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "id", "extras"}
+
+
+def rng():
+    return np.random.default_rng(3)
+
+
+# Each reader, and the keys that its arguments add.
+READERS = {
+    "get": (lambda buffer, **more: buffer.get([[3, 5, 5], [59, 0, 17]], **more), set()),
+    "sample": (lambda buffer, **more: buffer.sample(8, rng=rng(), **more), set()),
+    "n-step": (
+        lambda buffer, **more: buffer.sample(8, n_step=3, gamma=0.9, prioritized=True, rng=rng(), **more),
+        {"discount", "weight"},
+    ),
+    "sequences": (
+        lambda buffer, **more: buffer.sample_sequences(8, 9, boundary="pad", rng=rng(), **more),
+        {"valid", "is_first"},
+    ),
+    "epoch": (lambda buffer, **more: next(buffer.epoch(8, seed=0, **more)), set()),
+}
+each_reader = pytest.mark.parametrize(("read", "added"), READERS.values(), ids=READERS)
+
+
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
+    path, extras = tmp_path_factory.mktemp("reading") / "store", {"value": Box(0, 1, ())}
+    model = Model()
+    with mmreplay.create(path, SPACE, Discrete(4), extras=extras) as buffer:
+        play(buffer, model, 60, streams=2, frames=(2, 0), irregular=0.1)
+    with mmreplay.open(path) as buffer:
+        yield buffer, model
+
+
+@pytest.fixture
+def buffer(played):
+    return played[0]
+
+
+def leaves(tree):
+    found = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def spoil(batch):
+    for leaf in leaves(batch):
+        leaf[...] = "junk" if leaf.dtype == object else 1
+
+
+@each_reader
+def test_a_batch_is_a_plain_dict_of_fresh_arrays(buffer, read, added):
+    batch = read(buffer)
+    assert type(batch) is dict and set(batch) == KEYS | added
+    assert all(type(leaf) is np.ndarray and leaf.flags.c_contiguous for leaf in leaves(batch))
+    kept = map_leaves(np.copy, batch)
+    spoil(read(buffer))
+    assert_same(batch, kept)
+    assert_same(read(buffer), kept)
+
+
+@each_reader
+def test_out_is_filled_in_place_and_entirely(buffer, read, added):
+    expected, out = read(buffer), read(buffer)
+    spoil(out)
+    arrays = leaves(out)
+    batch = read(buffer, out=out)
+    assert_same(out, expected)
+    assert set(map(id, leaves(batch))) == set(map(id, arrays))
+
+
+@each_reader
+def test_fields_gives_only_what_is_named(buffer, read, added):
+    whole = read(buffer)
+    fields = ["obs/goal", "next_obs/pair/1", ("next_obs", "a/b"), "extras/value", "reward"]
+    expected = {key: whole[key] for key in added} | {
+        "obs": {"goal": whole["obs"]["goal"]},
+        "next_obs": {"pair": (None, whole["next_obs"]["pair"][1]), "a/b": whole["next_obs"]["a/b"]},
+        "extras": whole["extras"],
+        "reward": whole["reward"],
+    }
+    batch = read(buffer, fields=fields)
+    assert_same(batch, expected)
+    spoil(batch)
+    assert_same(read(buffer, fields=fields, out=batch), expected)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda goal: goal[:-1].copy(),
+        lambda goal: goal.astype(np.float64),
+        lambda goal: np.broadcast_to(goal, goal.shape),
+        lambda goal: goal.tolist(),
+        lambda goal: None,
+    ],
+    ids=["short", "dtype", "read-only", "list", "none"],
+)
+def test_an_out_that_does_not_fit_is_refused_by_name(buffer, wrong):
+    out = buffer.sample(8)
+    out["obs"]["goal"] = wrong(out["obs"]["goal"])
+    with pytest.raises(mmreplay.SchemaError, match="goal"):
+        buffer.sample(8, out=out)
+
+
+def test_a_strided_out_is_filled_or_refused_but_never_overrun(buffer):
+    memory = np.full((4, 2), -7.5, np.float32)
+    try:
+        buffer.get([0, 1, 2, 3], fields=["reward"], out={"reward": memory[:, 0]})
+    except mmreplay.SchemaError as error:
+        assert "reward" in str(error)
+    else:
+        assert_same(memory[:, 0], buffer.get([0, 1, 2, 3])["reward"])
+    assert (memory[:, 1] == -7.5).all()
+
+
+def test_the_ids_of_out_may_be_the_ids_to_get(played):
+    buffer, model = played
+    out = buffer.get([9, 4, 30])
+    assert_same(buffer.get(out["id"], out=out), {key: model.get([9, 4, 30])[key] for key in KEYS})
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0), (2, 1, 3)])
+def test_get_takes_ids_of_any_shape(played, shape):
+    buffer, model = played
+    ids = np.full(shape, 7, np.int32)
+    row = model.get([7], 2, 0.5)
+    expected = map_leaves(lambda leaf: np.broadcast_to(leaf[0, ...], shape + leaf.shape[1:]), row)
+    assert_same(buffer.get(ids, n_step=2, gamma=0.5, fields=list(model.get([7]))), expected)
+
+
+def test_a_large_batch_is_as_right_as_a_small_one(played):
+    buffer, model = played
+    batch = buffer.sample(5000, n_step=3, gamma=0.5)
+    rows = model.get(model.ids(), 3, 0.5)
+    assert_same(batch, {key: map_leaves(lambda leaf: leaf[batch["id"]], rows[key]) for key in batch})
+
+
+def test_shift_clamps_the_largest_offsets(make, fill):
+    buffer = make()
+    fill(buffer, 30, episode_length=10)
+    ids, valid = buffer.shift(15, [np.iinfo(np.int64).min, -5, 0, 4, np.iinfo(np.int64).max])
+    assert ids.tolist() == [10, 10, 15, 19, 19]
+    assert valid.tolist() == [False, True, True, True, False]
+
+
+def test_the_observations_layout_is_dreamers(make):
+    buffer = make()
+    buffer.extend([10, 11], [1, 2], [0.5, 1.5], [11, 12], [False, True], [False, False])
+    buffer.add(20, 3, 2.5, 21, False, False)
+    batch = buffer.sample_sequences(1, 5, boundary="cross", layout="observations")
+    assert {key: value[0].tolist() for key, value in batch.items()} == {
+        "obs": [10, 11, 12, 20, 21],
+        "action": [1, 2, 0, 3, 0],
+        "reward": [0, 0.5, 1.5, 0, 2.5],
+        "terminated": [False, False, True, False, False],
+        "truncated": [False] * 5,
+        "id": [0, 1, -1, 2, -1],
+        "is_first": [True, False, False, True, False],
+        "valid": [True] * 5,
+    }
+
+
+def test_the_ids_of_padded_sequences_can_be_updated_as_they_are(make, fill):
+    buffer = make()
+    fill(buffer, 3)
+    ids = buffer.sample_sequences(50, 5, boundary="pad")["id"]
+    assert buffer.update_priorities(ids, np.where(ids < 0, 9.0, 0.5)) == 0
+    fill(buffer, 1)
+    assert buffer.priorities([[0, 1], [2, 3]]).tolist() == [[0.5, 0.5], [0.5, 1]]
+
+
+def test_a_given_generator_leaves_the_buffers_own_alone(make, fill):
+    first, second = make(seed=1), make(seed=1)
+    for buffer in (first, second):
+        fill(buffer, 100)
+    first.sample(5, rng=rng())
+    first.sample_sequences(5, 2, prioritized=True, rng=rng())
+    list(first.epoch(50, rng=rng()))
+    assert_same(first.sample(20), second.sample(20))
+
+
+def test_an_epoch_is_of_the_steps_that_were_live_at_the_call(make, fill):
+    buffer = make(capacity=10)
+    assert list(buffer.epoch(4)) == []
+    fill(buffer, 10)
+    epoch = buffer.epoch(4, shuffle=False)
+    fill(buffer, 3)
+    assert [id for batch in epoch for id in batch["id"]] == list(range(3, 10))
+
+
+def test_each_epoch_has_a_new_order_unless_seeded(buffer):
+    def order(**options):
+        return [id for batch in buffer.epoch(16, fields=["id"], **options) for id in batch["id"]]
+
+    assert order() != order()
+    assert order(seed=4) == order(seed=4) != order(seed=5)
+
+
+def test_a_short_last_batch_is_a_leading_slice_of_out(make, fill):
+    buffer = make()
+    fill(buffer, 10)
+    out = buffer.sample(4)
+    seen = []
+    for batch in buffer.epoch(4, shuffle=False, out=out):
+        seen.append(batch["obs"].tolist())
+        assert np.shares_memory(batch["obs"], out["obs"][:1])
+    assert seen == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+def test_episodes_is_a_snapshot_sequence(make, fill):
+    buffer = make()
+    fill(buffer, 7, episode_length=3)
+    episodes = buffer.episodes
+    fill(buffer, 7, episode_length=3)
+    assert [episode.ids.tolist() for episode in episodes] == [[0, 1, 2], [3, 4, 5], [6]]
+    assert episodes.table()["ending"].tolist() == ["terminated", "terminated", "open"]
+    assert (episodes[-1].id, [episode.id for episode in episodes[1:]]) == (2, [1, 2])
+    with pytest.raises(IndexError):
+        episodes[3]
