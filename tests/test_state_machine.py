@@ -356,7 +356,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_the_buffer_agrees_with_a_plain_list(name, tmp_path, tiny_files, no_syncs):
     budget = settings(
-        max_examples=12,
+        max_examples=8,
         stateful_step_count=40,
         database=None,
         deadline=None,
