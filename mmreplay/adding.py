@@ -34,9 +34,19 @@ class Adder:
         self._cell_words, self._cell_address = self._cells.data, address(self._cells)
 
     def add(
-        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-        extras: Any, stream: Any, priority: Any, is_last: Any, has_next_obs: Any,
-    ) -> int:  # fmt: skip
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Any,
+        stream: Any,
+        priority: Any,
+        is_last: Any,
+        has_next_obs: Any,
+    ) -> int:
         handle = self._handle
         with handle.adding:
             arrays = self._intake.arrays((), obs, action, reward, next_obs, extras)
@@ -55,9 +65,22 @@ class Adder:
             return writer.add(arrays, cells, cells + 8, 0 if given is None else address(given), 1) - 1
 
     def add_rows(
-        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-        extras: Any, priority: Any, is_last: Any, has_next_obs: Any, *, streams: Any = None, stream: Any = None, mask: Any = None,
-    ) -> np.ndarray:  # fmt: skip
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Any,
+        priority: Any,
+        is_last: Any,
+        has_next_obs: Any,
+        *,
+        streams: Any = None,
+        stream: Any = None,
+        mask: Any = None,
+    ) -> np.ndarray:
         """All rows go to `stream` if it is given, and otherwise each to its own."""
         rows = self._count_rows(obs)
         flags = _flags(rows, terminated, truncated, is_last, has_next_obs, next_obs)

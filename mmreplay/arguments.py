@@ -30,7 +30,7 @@ def whole(name: str, value: Any, low: int, high: int = _LARGEST) -> int:
 def real(name: str, value: Any, low: float, high: float = math.inf) -> float:
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise SchemaError(f"{name} must be a number, not {value!r}")
-    if not (low <= value <= high and math.isfinite(value)):
+    if not (low <= float(value) <= high and math.isfinite(value)):
         bound = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise SchemaError(f"{name} must be finite and {bound}, not {value}")
     return float(value)
@@ -50,7 +50,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
 
 
 def integers(name: str, value: Any) -> np.ndarray:
-    """A fresh C-ordered int64 array. Floats are refused: an id that went through one may have been rounded."""
+    """A fresh C-ordered int64 array. Floats are refused: an id may have been rounded in one."""
     array = as_array(name, value)
     if array.dtype.kind not in "iu" and array.size:
         raise SchemaError(f"{name} must be integers, not {array.dtype}")

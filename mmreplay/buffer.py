@@ -106,9 +106,20 @@ class ReplayBuffer:
     # Adding
 
     def add(
-        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, *,
-        extras: Any = None, stream: int = 0, priority: Any = None, is_last: Any = None, has_next_obs: Any = None,
-    ) -> int:  # fmt: skip
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Any = None,
+        stream: int = 0,
+        priority: Any = None,
+        is_last: Any = None,
+        has_next_obs: Any = None,
+    ) -> int:
         """Stores one step, and returns its id."""
         return self._adder.add(
             obs,
@@ -125,20 +136,42 @@ class ReplayBuffer:
         )
 
     def add_vector(
-        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, *,
-        extras: Any = None, streams: Any = None, mask: Any = None, priority: Any = None, is_last: Any = None,
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Any = None,
+        streams: Any = None,
+        mask: Any = None,
+        priority: Any = None,
+        is_last: Any = None,
         has_next_obs: Any = None,
-    ) -> np.ndarray:  # fmt: skip
-        """Stores one step for each of several streams. Returns an id for each row, -1 where `mask` is false."""
+    ) -> np.ndarray:
+        """Stores a step for each of several streams. Returns their ids, with -1 where `mask` is false."""
         step = (obs, action, reward, next_obs, terminated, truncated)
         return self._adder.add_rows(
             *step, extras, priority, is_last, has_next_obs, streams=streams, mask=mask
         )
 
     def extend(
-        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any, *,
-        extras: Any = None, stream: int = 0, priority: Any = None, is_last: Any = None, has_next_obs: Any = None,
-    ) -> np.ndarray:  # fmt: skip
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Any = None,
+        stream: int = 0,
+        priority: Any = None,
+        is_last: Any = None,
+        has_next_obs: Any = None,
+    ) -> np.ndarray:
         """Stores consecutive steps of one stream, and returns their ids."""
         step, stream = (obs, action, reward, next_obs, terminated, truncated), whole("stream", stream, 0)
         return self._adder.add_rows(*step, extras, priority, is_last, has_next_obs, stream=stream)
@@ -155,20 +188,37 @@ class ReplayBuffer:
     # Sampling
 
     def sample(
-        self, batch_size: int, *, n_step: int = 1, gamma: float | None = None, prioritized: bool = False,
-        beta: float = 0.4, fields: Fields = None, out: Batch | None = None, rng: np.random.Generator | None = None,
-    ) -> Batch:  # fmt: skip
-        """Draws transitions with replacement. `gamma` adds the key `discount`, and `prioritized` adds `weight`."""
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        prioritized: bool = False,
+        beta: float = 0.4,
+        fields: Fields = None,
+        out: Batch | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
+        """Draws transitions with replacement. `gamma` adds `discount`, and `prioritized` adds `weight`."""
         plan, rule, gamma = self._transitions(
             TRANSITION, n_step, gamma, fields, ("weight",) if prioritized else ()
         )
         return self._draw(plan, rule, batch_size, gamma, beta, out, rng)
 
     def sample_sequences(
-        self, batch_size: int, length: int, *, boundary: str = "within", stride: int = 1,
-        layout: str = "transitions", prioritized: bool = False, beta: float = 0.4, fields: Fields = None,
-        out: Batch | None = None, rng: np.random.Generator | None = None,
-    ) -> Batch:  # fmt: skip
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        boundary: str = "within",
+        stride: int = 1,
+        layout: str = "transitions",
+        prioritized: bool = False,
+        beta: float = 0.4,
+        fields: Fields = None,
+        out: Batch | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
         """Draws arrays of shape [batch_size, length, ...], each row from one stream."""
         kind = _BOUNDARIES[one_of("boundary", boundary, tuple(_BOUNDARIES))]
         observations = one_of("layout", layout, ("transitions", "observations")) == "observations"
@@ -236,7 +286,7 @@ class ReplayBuffer:
         return self._handle.read(self._reader.get, plan, rule, integers("ids", ids), gamma, out)
 
     def shift(self, ids: Any, offsets: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Moves ids along their streams, no further than their episodes' live steps; `valid` is false if short."""
+        """Moves ids within their episodes' live steps. Returns them, and whether each went the whole way."""
         pair = integers("ids", ids), integers("offsets", offsets)
         try:
             ids, offsets = (array.copy() for array in np.broadcast_arrays(*pair))
@@ -247,10 +297,18 @@ class ReplayBuffer:
         return self._handle.read(self._reader.shift, ids, offsets.clip(-STEP_MASK, STEP_MASK, out=offsets))
 
     def epoch(
-        self, batch_size: int, *, shuffle: bool = True, seed: int | None = None, shard: tuple[int, int] = (0, 1),
-        n_step: int = 1, gamma: float | None = None, fields: Fields = None, out: Batch | None = None,
+        self,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int | None = None,
+        shard: tuple[int, int] = (0, 1),
+        n_step: int = 1,
+        gamma: float | None = None,
+        fields: Fields = None,
+        out: Batch | None = None,
         rng: np.random.Generator | None = None,
-    ) -> Iterator[Batch]:  # fmt: skip
+    ) -> Iterator[Batch]:
         """Yields each step that is live now once, passing over those that are evicted meanwhile."""
         plan, rule, discount = self._transitions(LOOKUP, n_step, gamma, fields)
         size, handle = whole("batch_size", batch_size, 1, _MOST_ROWS), self._handle

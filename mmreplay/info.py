@@ -10,7 +10,7 @@ from mmreplay.storage.notes import to_json
 
 
 class Info(dict[str, Any]):
-    """A value that is not JSON is refused when it is set. Changes deeper inside are found at the next commit."""
+    """What is not JSON is refused when it is set. Changes deeper inside are found at the next commit."""
 
     def __init__(self, before_change: Callable[[], None]) -> None:
         self._before_change = before_change
@@ -66,7 +66,7 @@ class Info(dict[str, Any]):
         return {key: texts.get(key) for key in known | texts if known.get(key) != texts.get(key)}
 
     def _follow(self, texts: dict[str, str]) -> None:
-        """Takes over what differs in the notes. Other values stay the same objects, which callers may hold."""
+        """Takes over what differs in the notes. Other values stay, since callers may hold them."""
         with self._guard:
             for key in self._known.keys() - texts.keys():
                 super().pop(key, None)

@@ -1,4 +1,4 @@
-"""Checks what a caller adds, and turns it into one C-ordered array for each field, before anything is written."""
+"""Checks what a caller adds, and turns it into one C-ordered array for each field."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -111,7 +111,7 @@ def build(description: Description | None) -> Any:
 
 
 def difference(stored: Description | None, given: Description | None, name: str) -> str | None:
-    """The first way in which two descriptions differ, in words. The order of a Dict's keys is no difference."""
+    """The first way in which two descriptions differ, in words. The order of keys is none."""
     kinds = [description["type"] if description else None for description in (stored, given)]
     if stored is None or given is None or kinds[0] != kinds[1]:
         return None if kinds[0] == kinds[1] else f"{name} is {kinds[0]} in the store, not {kinds[1]}"

@@ -60,7 +60,7 @@ def step_rows(files: Files, ranges: Ranges) -> Iterator[tuple[int, np.ndarray]]:
 def frame_rows(
     files: Files, placement: Placement, steps: np.ndarray, links: Ranges
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each step, the rows of all its frames and of the links between them, or -1. Only `links` are followed."""
+    """The rows of each step's frames and of the links between them, or -1. Only `links` are followed."""
     newest = references(steps, placement)
     if placement.is_paired:
         newest = np.stack([newest, newest + steps[:, placement.reference // 4 + 2]], axis=1)
@@ -162,7 +162,9 @@ class Examination:
         )
         expected = extent.sums[max(0, start // column.span - extent.first_sum) :][: len(sums)]
         bad = runs(
-            sums != expected if len(expected) == len(sums) else np.ones(len(sums), bool), start, column.span
+            np.not_equal(sums, expected) if len(expected) == len(sums) else np.ones(len(sums), bool),
+            start,
+            column.span,
         )
         if len(data) != column.file_bytes:
             problem = f"has {len(data):,} bytes, not {column.file_bytes:,}"

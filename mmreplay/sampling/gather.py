@@ -58,7 +58,7 @@ class Workspace:
         block_bytes = max((column.block * column.row_bytes for column in compressed), default=0)
         stack_bytes = max((p.field.size for p in stored.framed if p.geometry.last_axis), default=0)
         self._blocks = np.empty((2, block_bytes), np.uint8)
-        self._parts = {
+        self._parts: dict[str, np.ndarray] = {
             "coders": np.array(
                 [self._coders[c].address if c in self._coders else 0 for c in CODECS], np.int64
             ),

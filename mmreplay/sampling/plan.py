@@ -1,5 +1,6 @@
 """What a batch holds: its keys, how they nest, and which item of the gather kernel fills each array."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -87,7 +88,7 @@ class Plan:
         )
         self._records = np.array([(*key, *outs) for key, outs in self._items.items()], gather.ITEM)
         self.items, self.item_count = address(self._records), len(self._records)
-        self.row_bytes = sum(output.dtype.itemsize * int(np.prod(output.shape)) for output in self.outputs)
+        self.row_bytes = sum(output.dtype.itemsize * math.prod(output.shape) for output in self.outputs)
         self._has_text = any(output.is_text for output in self.outputs)
         self._is_flat = list(self._positions) == [(key,) for key in self._keys] and not self._has_text
         self._shapes_for: tuple[int, ...] | None = None
@@ -121,6 +122,7 @@ class Plan:
                 (rows[:1] if position == self.weight else rows + output.shape, output.dtype)
                 for position, output in enumerate(self.outputs)
             ]
+            _keep_heap(self.row_bytes * math.prod(rows))
             self._shapes_for = rows
         return self._known_shapes
 
@@ -163,6 +165,15 @@ class Plan:
             if (*path, key) in self._chosen
         }
         return members if space["type"] == "Dict" else tuple(members.get(key) for key, _ in space["members"])
+
+
+def _keep_heap(batch_bytes: int) -> None:
+    """Spares fresh batches their page faults, which cost several times more than filling them.
+
+    glibc hands freed memory back to the system once there is twice as much as the largest block that was
+    ever freed, counting blocks of up to 32 MiB. So this frees one that is larger than a few batches.
+    """
+    np.empty(min(3 * batch_bytes, (32 << 20) - (1 << 16)), np.uint8)
 
 
 def _paths(space: Description | None, path: FieldPath) -> Iterator[FieldPath]:

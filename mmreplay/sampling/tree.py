@@ -195,7 +195,7 @@ def _sum_steps(tree_address: int, partition: int, first: int, end: int) -> None:
 
 @inline
 def _choose(masses: int, target: float) -> tuple[int, float]:
-    """Which of eight masses holds `target`, and how far into it. Never an empty one, whatever the rounding."""
+    """Which of eight masses holds `target`, and how far into it. Rounding never gives an empty one."""
     child, passed, running = 0, 0.0, 0.0
     for index in range(8):
         running += get_f64(masses, index)

@@ -139,7 +139,7 @@ def _link(writer: Any, stream: Any) -> int:
 
 @inline
 def _compare(writer: Any, stream_address: int, arrays: int, row: int) -> bool:
-    """Notes how each field of `obs` relates to what the stream saw last, and returns whether all are the same."""
+    """Notes how each field of `obs` relates to what the stream saw last. Returns whether all are equal."""
     is_same = True
     for number in range(writer.field_count):
         field = field_at(writer.fields + number * FIELD_BYTES)

@@ -65,7 +65,7 @@ class Appender:
         return self._streams[place - 1, :_STREAM_WORDS].view(STREAM)[0] if place else None
 
     def make_room(self) -> None:
-        """Provides whatever the kernel stopped for. If that fails, as on a full disk, it can be tried again."""
+        """Provides whatever the kernel stopped for. If the disk is full, it can be tried again."""
         state = self.state
         if state["fault"]:
             state["fault"] = 0

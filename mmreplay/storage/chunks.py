@@ -41,7 +41,7 @@ def report(table: Any, fault: int, column: int, row: int) -> None:
 
 @inline
 def find_slot(table: Any, column: int, row: int) -> int:
-    """The slot of the file that holds a row, or 0. Like an id, `row` carries its partition in the high bits."""
+    """The slot of the file that holds a row, or 0. Like an id, `row` has its partition in the high bits."""
     entry = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
     chunk = (row & STEP_MASK) >> entry.shift
     slot = entry.slots + (chunk & entry.mask) * _SLOT_BYTES

@@ -33,7 +33,7 @@ def make_folder(path: Path) -> None:
 
 
 def allocate(path: Path, size: int) -> None:
-    """Makes sure of a file with real blocks behind it: a full disk would end a write through a map with SIGBUS."""
+    """Makes sure of a file with real blocks: on a full disk, a write through a map would raise SIGBUS."""
     with opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
         if hasattr(os, "posix_fallocate"):
             try:

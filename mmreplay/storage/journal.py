@@ -137,7 +137,7 @@ class Journal:
         return self._size > self._whole_size
 
     def is_due(self, more: int = 0) -> bool:
-        """Whether the next record should be a whole state. A torn tail goes that way too: files never shrink."""
+        """Whether the next record should be a whole state. That also drops a torn tail."""
         return self.torn or self._size + more - self._whole_size > max(FOLD_BYTES, self._whole_size)
 
     def stage(self, entry: Entry, *, whole: bool) -> None:

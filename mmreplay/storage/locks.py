@@ -73,7 +73,7 @@ def is_held(path: Path) -> bool:
 
 
 def _after_fork_in_child() -> None:
-    # The child's copies would keep the locks alive after the parent's death. Unlocking would free the parent's.
+    # These copies would keep the locks alive after the parent's death. Unlocking would free the parent's.
     for lock in list(_open):
         lock._forget()
     _listing.release()

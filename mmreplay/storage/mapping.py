@@ -1,4 +1,4 @@
-"""Memory maps that hold no file descriptor. Python's own keep one each, and a store has thousands of files."""
+"""Memory maps that hold no file descriptor. Python's keep one each, and a store has thousands of files."""
 
 import ctypes
 import mmap

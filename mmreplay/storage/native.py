@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -16,7 +17,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
 if sys.byteorder != "little" or sys.maxsize < 1 << 62:
     raise ImportError("mmreplay needs a 64-bit little-endian machine")
@@ -30,7 +31,7 @@ _INT, _FLOAT = types.int64, types.float64
 
 
 def kernel(function: _Function) -> _Function:
-    """Compiles a function that Python calls. It runs without the GIL, and is cached on disk where possible."""
+    """Compiles a function that Python calls. It runs without the GIL, and is cached where possible."""
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable
         compiled.enable_caching()
@@ -41,20 +42,24 @@ def kernel(function: _Function) -> _Function:
 
 
 @functools.cache
-def _source_stamp() -> tuple[int, ...]:
+def _source_stamp() -> int:
     package = Path(__file__).parent.parent
-    sources = [package / "schema.py", *package.glob("storage/*.py"), *package.glob("sampling/*.py")]
-    return tuple(sorted(source.stat().st_mtime_ns for source in sources))
+    sources = sorted([*package.glob("storage/*.py"), *package.glob("sampling/*.py")])
+    return zlib.crc32(b"".join(source.read_bytes() for source in sources))
 
 
-def inner(function: _Function) -> _Function:
-    """Marks a function that only kernels call."""
-    return cast(_Function, register_jitable(**_OPTIONS)(function))
+def inner(function: _Function, *, forceinline: bool = False) -> _Function:
+    """Marks a function that only kernels may call. It has no entry for Python, which would crash on it."""
+    compiled = numba.njit(no_cpython_wrapper=True, forceinline=forceinline, **_OPTIONS)(function)
+    template = compiled.get_call_template
+    # numba would compile it again for each constant that it is called with.
+    compiled.get_call_template = lambda given, named: template(tuple(map(types.unliteral, given)), named)
+    return cast(_Function, compiled)
 
 
 def inline(function: _Function) -> _Function:
     """Like `inner`, for a small function in a hot loop."""
-    return cast(_Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+    return inner(function, forceinline=True)
 
 
 def operation(signature: Any, emit: Callable[..., Any]) -> Any:
@@ -207,9 +212,12 @@ _TUPLE_ITEMS = tuple.__basicsize__
 _ARRAY_DATA = object.__basicsize__
 
 
-@inline
-def array_data(arrays: int, index: int) -> int:
-    return load(load(arrays + _TUPLE_ITEMS + 8 * index) + _ARRAY_DATA)
+def _emit_array_data(builder: Any, arrays: Any, index: Any) -> Any:
+    item = builder.gep(_pointer(builder, builder.add(arrays, I64(_TUPLE_ITEMS)), I64), [index])
+    return builder.load(_pointer(builder, builder.add(builder.load(item), I64(_ARRAY_DATA)), I64))
+
+
+array_data = operation(_INT(_INT, _INT), _emit_array_data)
 
 
 @inline

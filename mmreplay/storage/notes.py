@@ -37,7 +37,7 @@ def _check_keys(value: Any) -> None:
 
 
 class Notes:
-    """What the journal holds, and over it what this handle has set and not yet saved. Values are JSON text."""
+    """What the journal holds, and over it what this handle has yet to save. Values are JSON text."""
 
     def __init__(self) -> None:
         self._guard = threading.RLock()

@@ -32,6 +32,7 @@ _LEVELS = {"lz4": (0, 9), "zstd": (3, 13)}  # when sealing, and when compacting
 _BLOSC_START = 2 | 1 << 8 | (1 << 5 | 1 << 4) << 16 | 1 << 24  # versions, LZ4 and unsplit, items of one byte
 _BLOSC_STORED = 2  # a flag: the data did not compress, and follows a shorter header
 _BLOSC_HEADER, _BLOSC_STORED_HEADER = 24, 16
+_GROWTH = 128  # with 1 byte in 128, the most that either codec adds to a block
 
 _CODER = record("codec function context level")
 _coder_at = accessor(_CODER)
@@ -56,7 +57,9 @@ def index_bytes(column: Column) -> int:
 @inner
 def _encode_block(coder: Any, source: int, size: int, target: int) -> int:
     if coder.codec == _ZSTD:
-        return call(coder.function, coder.context, target, _room(size), source, size, coder.level)
+        return call(
+            coder.function, coder.context, target, size + (size >> 7) + _GROWTH, source, size, coder.level
+        )
     packed = as_c_int(call(coder.function, source, target + _BLOSC_HEADER, size, size - 9, coder.level, 0))
     store_32(target + 4, size)
     store_32(target + 8, size)
@@ -71,12 +74,6 @@ def _encode_block(coder: Any, source: int, size: int, target: int) -> int:
         packed = _BLOSC_STORED_HEADER + size
     store_32(target + 12, packed)
     return packed
-
-
-@inner
-def _room(size: int) -> int:
-    """The most that a block of `size` bytes can grow to, in either codec."""
-    return size + (size >> 7) + 128
 
 
 @kernel
@@ -104,7 +101,9 @@ def encode(column: Column, rows: np.ndarray, wanted: np.ndarray, *, hard: bool =
     if rows.nbytes < column.file_bytes or wanted.shape != (blocks,):
         raise IndexError("a shard needs all its rows")
     coder = Coder(column.codec, encodes=True, hard=hard)
-    shard = np.empty(index_bytes(column) + blocks * (_room(block_bytes) + 4), np.uint8)
+    shard = np.empty(
+        index_bytes(column) + blocks * (block_bytes + (block_bytes >> 7) + _GROWTH + 4), np.uint8
+    )
     size = _encode(coder.address, address(rows), block_bytes, address(wanted), blocks, address(shard))
     if size < 0:
         codecs.raise_interruption()
@@ -133,7 +132,7 @@ def decode_block(coder_address: int, source: int, size: int, target: int, wanted
     if size == _BLOSC_STORED_HEADER + whole and load_u8(source + 2) & _BLOSC_STORED:
         copy(target, source + _BLOSC_STORED_HEADER, wanted)
         return wanted
-    if size <= _BLOSC_HEADER or size > _room(whole):
+    if size <= _BLOSC_HEADER or size > _BLOSC_HEADER + whole:
         return 0
     done = as_c_int(
         call(coder.function, source + _BLOSC_HEADER, target, size - _BLOSC_HEADER, wanted, whole, 0)

@@ -69,7 +69,7 @@ def exclusive(root: Path) -> Iterator[Manifest]:
 
 
 def remove_other_generations(manifest: Manifest) -> None:
-    """Clears what a rewrite replaced, or left when it was killed. The caller's lock rules out a running one."""
+    """Clears what a rewrite replaced, or left when killed. The caller's lock rules out a running one."""
     current = {manifest.folder(partition).name for partition in manifest.partitions}
     others = [
         path

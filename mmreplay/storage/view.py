@@ -59,6 +59,7 @@ class View:
         self.address = address(self.record)
         self.standings: list[store.Standing] = []
         self._manifest_status: tuple[int, int] | None = None
+        self._seen_writers = self._seen_files = -1
         self._vanished: tuple[int, int] | None = None
         self.manifest = Manifest.read(root)
         self._reload()

@@ -87,7 +87,7 @@ class Writer:
     def add(
         self, arrays: tuple[np.ndarray, ...], flags: int, streams: int, priorities: int, count: int
     ) -> int:
-        """Adds rows whose flags, streams and priorities lie at these addresses. Returns the id after the last."""
+        """Takes the addresses of the flags, streams and priorities. Returns the id after the last row."""
         if self.failure:
             self.check()
         if priorities:
