@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from mmreplay.errors import SchemaError
 
 _LARGEST = 1 << 47  # far beyond any count, and far from overflowing when two are added
+_LARGEST_FLOAT: Any = sys.float_info.max
 
 
 def whole(name: str, value: Any, low: int, high: int = _LARGEST) -> int:
@@ -30,7 +32,7 @@ def whole(name: str, value: Any, low: int, high: int = _LARGEST) -> int:
 def real(name: str, value: Any, low: float, high: float = math.inf) -> float:
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise SchemaError(f"{name} must be a number, not {value!r}")
-    if not (low <= float(value) <= high and math.isfinite(value)):
+    if not (abs(value) <= _LARGEST_FLOAT and low <= float(value) <= high):
         bound = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise SchemaError(f"{name} must be finite and {bound}, not {value}")
     return float(value)

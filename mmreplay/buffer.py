@@ -243,7 +243,7 @@ class ReplayBuffer:
         self, plan: Plan, rule: Rule, count: int, gamma: float, beta: float, out: Batch | None, rng: Any
     ) -> Batch:
         handle = self._handle
-        count, beta = whole("batch_size", count, 1, _MOST_ROWS), real("beta", beta, 0)
+        count, beta = whole("batch_size", count, 1, _MOST_ROWS // rule.rows), real("beta", beta, 0)
         with handle.reading:
             batch = handle.read(
                 self._reader.sample, plan, rule, count, handle.random.seed(rng), gamma, beta, out

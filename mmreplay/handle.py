@@ -6,10 +6,13 @@ Locks between threads are taken in this order: `_saving`, `adding`, `reading`.
 import contextlib
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
+
+from numba.core.compiler_lock import global_compiler_lock
 
 from mmreplay.errors import ClosedError, GoneError, LockedError, ReadOnlyError, SchemaError
 from mmreplay.info import Info
@@ -26,7 +29,12 @@ from mmreplay.storage.view import View
 from mmreplay.storage.writer import Writer, ended
 
 _Result = TypeVar("_Result")
+_RETRY_SECONDS = 0.02
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+
+
+def _is_mine(lock: Any) -> bool:
+    return bool(lock._is_owned())
 
 
 class Handle:
@@ -84,19 +92,20 @@ class Handle:
         if self.committer is None and self.mode == "a":
             self._keep_committing()
 
-    def _keep_committing(self) -> None:
+    def _keep_committing(self) -> Background:
         if self.committer is None:
             with self.reading:
                 self.committer = self.committer or Background(
                     "commits", self._commit_unasked, self.flush_seconds
                 )
+        return self.committer
 
     def claim_writer(self) -> Writer:
         """The caller holds `adding`."""
         self.prepare_to_save()
         if self.writer is None:
-            writer = Writer(self.root, self.manifest.partitions, self.adding, to_add=True)
-            writer.ask_for_commit = self.committer.wake if self.committer else writer.ask_for_commit
+            writer = Writer(self.root, self.manifest.partitions, to_add=True)
+            writer.ask_for_commit = self._keep_committing().wake
             self.writer = writer
         return self.writer
 
@@ -116,24 +125,18 @@ class Handle:
                     if self.writer is not None and self.writer.number == number:
                         writers.append(self.writer)
                     else:
-                        writers.append(Writer(self.root, [number], self.adding, to_add=False))
+                        writers.append(Writer(self.root, [number], to_add=False))
                         borrowed.callback(writers[-1].close)
                 for writer in writers:
                     writer.trim(before)
                     for stream in writer.appender.open_streams() if cut else ():
                         writer.appender.cut(stream)
             borrowed.close()
-            self.flush()
+            self._save(closing=False, is_asked=True)
 
     def info(self) -> Info:
-        self.check_open()
-        self._note_info()
-        self._info._follow(self.read(lambda: self._notes.info(self.reader.view.manifest)))
+        self.read(lambda: self._info._exchange(self._notes, self.reader.view.manifest))
         return self._info
-
-    def _note_info(self) -> None:
-        if self.mode == "a" and (changes := self._info._take_changes()):
-            self._notes.set_info(changes)
 
     def episode_info(self, episode_id: int) -> Any:
         view = self.reader.view
@@ -158,14 +161,28 @@ class Handle:
 
     def flush(self) -> None:
         self.check_open()
-        if self.mode == "a":
+        if self.mode == "a" and not _is_mine(self._saving):  # else a signal handler interrupted a commit
             self.prepare_to_save()
             self._save(closing=False, is_asked=True)
 
     def _commit_unasked(self) -> None:
-        # A failure is kept for the caller. A busy lock, or an info that is not JSON just now, can wait.
-        with contextlib.suppress(Exception):
+        try:
             self._save(closing=False, is_asked=False)
+        except LockedError:
+            time.sleep(_RETRY_SECONDS)
+            self._keep_committing().wake()
+        except Exception:  # `_save` has kept a failure for the caller, and an unfit info can wait
+            pass
+
+    @contextlib.contextmanager
+    def _holding(self, lock: "threading.RLock", is_asked: bool) -> Iterator[None]:
+        # The holder may be in a signal handler that waits for `_saving`, so the commit thread gives way.
+        if not lock.acquire(timeout=-1 if is_asked else 5 * _RETRY_SECONDS):
+            raise LockedError("busy")
+        try:
+            yield
+        finally:
+            lock.release()
 
     def _save(self, *, closing: bool, is_asked: bool) -> None:
         """Steps go first, so that nothing durable refers to a step that is not."""
@@ -174,8 +191,10 @@ class Handle:
                 return
             try:
                 if self.writer is not None:
-                    self.writer.commit()
-                self._save_priorities(closing)
+                    with self._holding(self.adding, is_asked):
+                        progress = self.writer.appender.progress()
+                    self.writer.commit(progress)
+                self._save_priorities(closing, is_asked)
                 self._save_notes(closing, is_asked)
             except (LockedError, SchemaError):
                 raise
@@ -183,38 +202,42 @@ class Handle:
                 self._failure, self._is_failure_known = error, is_asked
                 if self.writer is not None:
                     self.writer.failure = self.writer.failure or error
+                    self.writer.is_failure_known |= is_asked
                 raise
-        if self.reading.acquire(blocking=False):
+        if not _is_mine(self.reading) and self.reading.acquire(blocking=False):
             try:
                 self.reader.view.drop_dead_files()
             finally:
                 self.reading.release()
 
-    def _save_priorities(self, closing: bool) -> None:
+    def _save_priorities(self, closing: bool, is_asked: bool) -> None:
         if self._priorities_lock is not None:
-            with self.reading:
+            with self._holding(self.reading, is_asked):
                 journal = self.reader.priorities.stage(closing=closing)
             if journal is not None:
                 journal.sync()
                 self._shared.announce(control.PRIORITIES)
 
     def _save_notes(self, closing: bool, is_asked: bool) -> None:
-        try:
-            self._note_info()
-        finally:
-            random = Randomness(self.random.key, self.random.draws)
-            if random.draws != self._saved_draws or self._notes.needs_saving(closing=closing):
-                with store.notes_lock(self.root, wait=is_asked):
-                    manifest = Manifest.read(self.root)
-                    if self._notes.needs_saving(closing=closing):
-                        self._notes.save(manifest, closing=closing)
-                    if random.draws != self._saved_draws:
-                        manifest.journal("random").write(random.entry(), whole=True)
-                        self._saved_draws = random.draws
+        unfit_info = self._info._exchange(self._notes, None)
+        random = Randomness(self.random.key, self.random.draws)
+        if random.draws != self._saved_draws or self._notes.needs_saving(closing=closing):
+            with store.notes_lock(self.root, wait=is_asked):
+                manifest = Manifest.read(self.root)
+                if self._notes.needs_saving(closing=closing):
+                    self._notes.save(manifest, closing=closing)
+                if random.draws != self._saved_draws:
+                    manifest.journal("random").write(random.entry(), whole=True)
+                    self._saved_draws = random.draws
+        if unfit_info:
+            raise unfit_info
 
     def close(self) -> None:
         if is_background_thread():  # the garbage collector runs anywhere, and a thread cannot wait for itself
             return threading.Thread(target=self.close, daemon=False).start()
+        if any(map(_is_mine, (self._saving, self.adding, self.reading))):
+            # A signal handler has interrupted a call, which may yet go on. The buffer closes at exit.
+            return None if self.is_closed else self.flush()
         if self.committer is not None:
             self.committer.stop()
         with self._saving, self.adding, self.reading:
@@ -243,28 +266,31 @@ class Handle:
                 self._priorities_lock = None
 
     def _become_child(self) -> None:
+        if self.mode == "a":  # from now on it follows what the parent commits
+            self.reader.priorities.has_updates = False
         self.mode, self.random = "r", Randomness.seeded(None)
         self._inherited = self.writer  # it must never be closed from here
         self._reset_writing()
 
 
-_forking: "list[threading.RLock]" = []
+_forking = threading.local()
 
 
 def _before_fork() -> None:
-    # The child keeps the reader, so no other thread may be halfway through it.
-    for handle in sorted(_handles, key=id):
-        handle.reading.acquire()
-        _forking.append(handle.reading)
+    # The child keeps the readers, so no other thread may be halfway through one, or through loading a kernel.
+    _forking.locks = []
+    for lock in [*(handle.reading for handle in sorted(_handles, key=id)), global_compiler_lock]:
+        lock.acquire()
+        _forking.locks.append(lock)
 
 
 def _after_fork_in_parent() -> None:
-    while _forking:
-        _forking.pop().release()
+    while _forking.locks:
+        _forking.locks.pop().release()
 
 
 def _after_fork_in_child() -> None:
-    _forking.clear()
+    _after_fork_in_parent()
     for handle in _handles:
         handle._become_child()
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmreplay.errors import SchemaError
-from mmreplay.storage.notes import to_json
+from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.notes import Notes, to_json
 
 
 class Info(dict[str, Any]):
@@ -59,18 +60,29 @@ class Info(dict[str, Any]):
         self.clear()
         self.update(copy)
 
-    def _take_changes(self) -> dict[str, str | None]:
+    def _exchange(self, notes: Notes, manifest: Manifest | None) -> SchemaError | None:
+        """Gives its changes to the notes. With a manifest, it then takes over the changes of other handles.
+
+        Returns an error for a value that has stopped being JSON; the rest goes through.
+        """
         with self._guard:
-            texts = {key: to_json("info", value) for key, value in self.items()}
-            known, self._known = self._known, texts
-        return {key: texts.get(key) for key in known | texts if known.get(key) != texts.get(key)}
+            error = None
+            texts = {key: text for key, text in self._known.items() if key in self}
+            for key, value in self.items():
+                try:
+                    texts[key] = to_json(f"info[{key!r}]", value)
+                except SchemaError as refusal:
+                    error = refusal
+            changed = [key for key in self._known | texts if self._known.get(key) != texts.get(key)]
+            notes.set_info({key: texts.get(key) for key in changed})
+            self._known = texts
+            if manifest is not None:
+                self._follow(notes.info(manifest))
+            return error
 
     def _follow(self, texts: dict[str, str]) -> None:
-        """Takes over what differs in the notes. Other values stay, since callers may hold them."""
-        with self._guard:
-            for key in self._known.keys() - texts.keys():
-                super().pop(key, None)
-            super().update(
-                {key: json.loads(text) for key, text in texts.items() if self._known.get(key) != text}
-            )
-            self._known = texts
+        # Values that did not change stay the same objects, since callers may hold them.
+        for key in self._known.keys() - texts.keys():
+            super().pop(key, None)
+        super().update({key: json.loads(text) for key, text in texts.items() if self._known.get(key) != text})
+        self._known = texts

@@ -147,7 +147,7 @@ def convert(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> n
             if changed.any():
                 changed &= np.isfinite(array)
         else:
-            changed = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
+            changed = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0)) | np.isinf(cast)
     if changed.any():
         raise SchemaError(f"{name} holds {array[changed][0]}, which {dtype} cannot hold")
     return cast

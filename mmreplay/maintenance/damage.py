@@ -161,11 +161,9 @@ class Examination:
             data[: min(present, settled) * column.row_bytes], column.span * column.row_bytes, 0, sums
         )
         expected = extent.sums[max(0, start // column.span - extent.first_sum) :][: len(sums)]
-        bad = runs(
-            np.not_equal(sums, expected) if len(expected) == len(sums) else np.ones(len(sums), bool),
-            start,
-            column.span,
-        )
+        is_bad = np.ones(len(sums), bool)
+        is_bad[: len(expected)] = sums[: len(expected)] != expected
+        bad = runs(is_bad, start, column.span)
         if len(data) != column.file_bytes:
             problem = f"has {len(data):,} bytes, not {column.file_bytes:,}"
             return problem, merged([*bad, (start + present, start + column.rows)])
@@ -197,7 +195,7 @@ class Examination:
                 frames, followed = frame_rows(self._files, placement, steps, links)
                 for rows, number in ((frames, placement.column), (followed, placement.link)):
                     for fault in of(number):
-                        fault.steps += runs(within(rows, fault.rows).any(axis=1), start)
+                        fault.steps += runs(np.asarray(within(rows, fault.rows).any(axis=1)), start)
                 is_outside = ((frames < extents[0].first) | (frames >= extents[0].end)).any(axis=1)
                 is_wrong |= is_outside & ~within(followed, bad_rows(placement.link)).any(axis=1)
             if is_wrong.any():

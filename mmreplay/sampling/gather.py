@@ -13,7 +13,7 @@ from mmreplay.sampling.frames import (
     touch_stack,
     workspace_at,
 )
-from mmreplay.sampling.steps import row_of, touch
+from mmreplay.sampling.steps import is_live, row_of, touch
 from mmreplay.storage import layout
 from mmreplay.storage.chunks import FIELD_BYTES, field_at, locate
 from mmreplay.storage.layout import CODECS, PARTITION_SHIFT, STEP_MASK, Layout
@@ -157,10 +157,15 @@ def _derive(view: Any, kind: int, head: int, head_row: int, tail: int, tail_row:
         return int(time)
     if kind == IS_FIRST:
         return int(time == 0)
-    if kind == IS_CUT:  # asked only of an episode's last live step, so any later step belongs to another
+    if kind == IS_CUT:
         link = locate(view, layout.NEXT, step)
+        distance = load_i32(link) if link else 0
+        if distance > 0 and is_live(view, step + distance):
+            following = row_of(view, step + distance)
+            return int(following != 0 and load_u32(following + layout.TIME) == 0)
+        # The next step may also be one that a repair gave up.
         end = part_at(view.parts + (step >> PARTITION_SHIFT) * PART_BYTES).end
-        return int(link != 0 and load_i32(link) != 0 and (step & STEP_MASK) + load_i32(link) < end)
+        return int(distance != 0 and (step & STEP_MASK) + distance < end)
     return 1
 
 

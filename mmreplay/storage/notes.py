@@ -16,7 +16,7 @@ def to_json(name: str, value: Any) -> str:
     try:
         text = json.dumps(value, default=_plain)
         _check_keys(value)
-    except (RecursionError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:  # the first if another thread changes it
         raise SchemaError(f"{name} must be JSON: {error}") from None
     return text
 

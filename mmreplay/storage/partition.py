@@ -37,6 +37,10 @@ class Partition:
             if placement.geometry.codec != "none"
         }
         self._sealed = dict.fromkeys(self._compressed.values(), 0)  # how many shards are durably sealed
+        self.sealed_bytes = 0
+        for column in self._compressed.values():
+            # Imports the codec now. A fork while the sealing thread imports would leave the child stuck.
+            shards.Coder(self._layout.columns[column].codec, encodes=True)
 
     def recover(self, head: Head, *, cut: bool) -> Progress:
         """Makes the files fit `head`, which is the last commit's or a later one, ready for a commit."""
@@ -115,7 +119,7 @@ class Partition:
         column = self._layout.columns[number]
         wanted = np.arange(chunk * column.rows, (chunk + 1) * column.rows, column.block) < end
         shard = shards.encode(column, self.files.plain_bytes(number, chunk), wanted)
-        disk.publish(self.files.path(number, chunk), [shard])
+        self.sealed_bytes += disk.publish(self.files.path(number, chunk), [shard])
         self._sealed[number] = chunk + 1
         disk.remove(self.files.plain_path(number, chunk))
 

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -33,13 +32,9 @@ _WARNINGS = {
 
 
 class Writer:
-    """`adding` is held by whoever adds, and for an instant by a commit. It is never held during a sync."""
+    """Its owner lets one thread at a time add or trim, and one at a time commit or close."""
 
-    def __init__(
-        self, root: Path, partitions: Iterable[int], adding: "threading.RLock", *, to_add: bool
-    ) -> None:
-        self._adding = adding
-        self._committing = threading.Lock()
+    def __init__(self, root: Path, partitions: Iterable[int], *, to_add: bool) -> None:
         self.failure: BaseException | None = None
         self.is_failure_known = False
         self.ask_for_commit: Callable[[], None] = lambda: None
@@ -81,6 +76,7 @@ class Writer:
             control.write_commit(self._slot, commit, manifest)
         for number, placement in enumerate(manifest.layout.framed):
             self._slot[control.FRAMES + 2 * number + 1] = commit.extents[placement.column].first
+        self._committed_bytes = self._partition.sealed_bytes
         self._slot[control.SEQUENCE] = self._partition.journal.sequence
         self._shared.announce(control.FILES)
 
@@ -94,11 +90,16 @@ class Writer:
             self.appender.start_priorities()
         end = append(self.appender.address, id(arrays), flags, streams, priorities, 0, count)
         while end < 0:
-            if end == STOPPED:
-                self._make_room()
-            else:
-                warnings.warn(_WARNINGS[end], stacklevel=4)
             done = int(self.appender.state["done"])
+            try:
+                if end == STOPPED:
+                    self._make_room()
+                else:
+                    warnings.warn(_WARNINGS[end], stacklevel=4)
+            except BaseException as error:
+                if done:
+                    error.add_note(f"The first {done:,} of this call's {count:,} rows were stored.")
+                raise
             end = append(self.appender.address, id(arrays), flags, streams, priorities, done, count)
         return self.first_id + end
 
@@ -119,7 +120,8 @@ class Writer:
         while self._partition.sealing_lag(self._finished) > _MOST_LAG:
             self.check()
             time.sleep(0.0002)
-        if (self._slot[control.END] - self._partition.committed.head.end) * self._row_bytes > _COMMIT_BYTES:
+        steps = self._slot[control.END] - self._partition.committed.head.end
+        if steps * self._row_bytes + self._partition.sealed_bytes - self._committed_bytes > _COMMIT_BYTES:
             self.ask_for_commit()
 
     def _seal(self) -> None:
@@ -138,35 +140,26 @@ class Writer:
             raise ended(self.failure, self._partition.manifest.root)
 
     def trim(self, before: int) -> None:
-        with self._adding:
-            self.check()
-            self._slot[control.FLOOR] = max(self._slot[control.FLOOR], min(before, self._slot[control.END]))
+        self.check()
+        self._slot[control.FLOOR] = max(self._slot[control.FLOOR], min(before, self._slot[control.END]))
 
-    def _progress(self) -> Progress:
-        with self._adding:
-            return self.appender.progress()
-
-    def commit(self) -> None:
-        with self._committing:
-            self.check()
-            try:
-                progress = self._progress()
-                if progress.head != self._partition.committed.head or progress.touched != STEP_MASK:
-                    self._partition.commit(progress)
-                    self._note_commit()
-            except BaseException as error:
-                self.failure, self.is_failure_known = error, not is_background_thread()
-                raise
+    def commit(self, progress: Progress) -> None:
+        self.check()
+        try:
+            if progress.head != self._partition.committed.head or progress.touched != STEP_MASK:
+                self._partition.commit(progress)
+                self._note_commit()
+        except BaseException as error:
+            self.failure, self.is_failure_known = error, not is_background_thread()
+            raise
 
     def close(self) -> None:
         """After a failure this only lets go; the next writer recovers."""
         try:
             self._sealer.stop()
-            with self._committing:
-                if self.is_failure_known:
-                    return
+            if not self.is_failure_known:
                 self.check()
-                self._partition.close(self._progress())
+                self._partition.close(self.appender.progress())
                 self._shared.announce(control.WRITERS)
         finally:
             self._lock.release()
