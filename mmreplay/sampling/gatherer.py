@@ -22,4 +22,4 @@ class Gatherer:
         self._cursor_word[0], start = 0, -1
         job = (plan.items, plan.item_count, id(arrays), heads, tails, total, 64, self._cursor_address)
         while (start := gather(view.address, self._workspace.address, *job, start)) >= 0:
-            view.resolve()
+            view.resolve(start)

@@ -153,7 +153,7 @@ class Priorities:
     def _caught_up(self, tree: SumTree) -> SumTree:
         while need := _catch_up(self._view.address, tree.address):
             if need == _STOPPED:
-                self._view.resolve()
+                self._view.resolve(int(tree.bounds.sum()))
             else:
                 self._saved_ends = None
                 self.tree = tree = self._resized(tree, need)

@@ -6,8 +6,8 @@ import numpy as np
 
 from mmreplay.sampling.steps import successor
 from mmreplay.sampling.windows import Selection
-from mmreplay.storage.chunks import locate
-from mmreplay.storage.layout import FLAGS, STEPS, TERMINATED, Placement
+from mmreplay.storage.chunks import DAMAGED, locate, report
+from mmreplay.storage.layout import FLAGS, NEXT, STEPS, TERMINATED, Placement
 from mmreplay.storage.native import (
     address,
     array_data,
@@ -66,6 +66,7 @@ def _sum_rewards(
                 step, weight = successor(view, step)[0], weight * gamma
             reward = locate(view, column, step) if step >= 0 else 0
             if view.fault or not reward:
+                report(view, DAMAGED, NEXT, get(heads, index))  # unless there is a fault already
                 return index
             for item in range(width):
                 term = weight * _number(reward + item * size, kind, size)
@@ -79,12 +80,8 @@ def _sum_rewards(
 
 def sum_rewards(view: View, placement: Placement, windows: Selection, gamma: float, out: np.ndarray) -> None:
     dtype, width = placement.field.dtype, math.prod(placement.field.shape)
-    sums, done = np.empty(out.shape), 0
-    source = (view.address, placement.column, ord(dtype.kind), dtype.itemsize, width, gamma)
-    while (
-        done := _sum_rewards(*source, windows.heads, windows.counts, address(sums), done, windows.kept)
-    ) < windows.kept:
-        view.resolve()
+    sums, source = np.empty(out.shape), (placement.column, ord(dtype.kind), dtype.itemsize, width, gamma)
+    view.run(_sum_rewards, windows.kept, *source, windows.heads, windows.counts, address(sums))
     out[...] = sums
 
 
@@ -102,8 +99,5 @@ def _discounts(
 
 
 def discounts(view: View, windows: Selection, gamma: float, out: np.ndarray) -> None:
-    arrays, done = (out,), 0
-    while (
-        done := _discounts(view.address, gamma, windows.tails, windows.counts, id(arrays), done, windows.kept)
-    ) < windows.kept:
-        view.resolve()
+    arrays = (out,)
+    view.run(_discounts, windows.kept, gamma, windows.tails, windows.counts, id(arrays))

@@ -105,7 +105,7 @@ def _touch_steps(view_address: int, candidates: int, done: int, count: int) -> i
 @kernel
 def _select(
     view_address: int, kind: int, length: int, stride: int, observations: int,
-    candidates: int, done: int, count: int, scratch: int, wanted: int, rows: int,
+    candidates: int, scratch: int, wanted: int, rows: int, done: int, count: int,
 ) -> int:  # fmt: skip
     """Appends the eligible candidates to the scratch memory, and returns how many were looked at."""
     view = view_at(view_address)
@@ -164,19 +164,12 @@ class Selection:
 
     def offer(self, candidates: int, count: int) -> None:
         """Takes the eligible ones of the ids at an address, in order, until it has enough."""
-        view = self._view
-        done = 0
-        while done < count and self.kept < self._wanted:
-            stop, touched = min(count, done + _AHEAD), done
-            while (touched := _touch_steps(view.address, candidates, touched, stop)) < stop:
-                view.resolve()
-            while (
-                done := _select(
-                    view.address, *self.rule, candidates, done, stop, self._address, self._wanted, self._rows
-                )
-            ) < stop:
-                view.resolve()
-            self.kept = self._words[0]
+        view, output = self._view, (self._address, self._wanted, self._rows)
+        for start in range(0, count, _AHEAD):
+            if self.kept < self._wanted:
+                view.run(_touch_steps, min(_AHEAD, count - start), candidates + 8 * start)
+                view.run(_select, min(_AHEAD, count - start), *self.rule, candidates + 8 * start, *output)
+                self.kept = self._words[0]
 
     def start_ids(self) -> np.ndarray:
         return self._scratch[1 : 1 + self.kept]
@@ -220,11 +213,8 @@ def _shift_all(view_address: int, ids: int, offsets: int, valid: int, done: int,
 
 def shift(view: View, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Takes C-ordered arrays of one shape. The ids must be live."""
-    targets, valid, done = ids.copy(), np.empty(ids.shape, bool), 0
-    while (
-        done := _shift_all(view.address, address(targets), address(offsets), address(valid), done, ids.size)
-    ) < ids.size:
-        view.resolve()
+    targets, valid = ids.copy(), np.empty(ids.shape, bool)
+    view.run(_shift_all, ids.size, address(targets), address(offsets), address(valid))
     return targets, valid
 
 

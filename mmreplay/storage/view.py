@@ -20,7 +20,7 @@ from mmreplay.storage.mapping import MADVISE, Mapping
 from mmreplay.storage.native import accessor, acquire, address, get, kernel, record
 
 MOST_MAPS = 48_000  # in a process; Linux allows 65,530 by default
-FEWEST_MAPS = 4096  # that a view may always keep, so that any one row can be read
+FEWEST_MAPS = 2048  # that a view may keep, however many others have
 
 VIEW = record(f"{TABLE_MEMBERS} parts part_count capacity total is_cold madvise page_mask touches advised")
 PART = record("slot first end before priorities_from holes hole_count")
@@ -59,7 +59,7 @@ class View:
         self.address = address(self.record)
         self.standings: list[store.Standing] = []
         self._manifest_status: tuple[int, int] | None = None
-        self._seen_writers = self._seen_files = -1
+        self._seen_writers = self._seen_files = self._progress = self._needed = -1
         self._vanished: tuple[int, int] | None = None
         self.manifest = Manifest.read(root)
         self._reload()
@@ -70,7 +70,7 @@ class View:
         words = self.words
         if words[WRITERS] != self._seen_writers or words[FILES] != self._seen_files or self._is_in_doubt:
             self._follow()
-        self.total = _read_heads(self.address)
+        self.total, self._progress = _read_heads(self.address), -1
 
     def read(self, operation: Callable[..., _Result], *arguments: Any) -> _Result:
         """Runs an operation on the newest steps, again if they were taken from under it."""
@@ -192,8 +192,17 @@ class View:
             self._files[partition] = Files(self.manifest, partition)
         return self._files[partition]
 
-    def resolve(self, faulted: np.ndarray | None = None) -> None:
-        """Maps the file that a kernel stopped for, or raises. No kernel may be running on this view."""
+    def run(self, resumable: Callable[..., int], count: int, *arguments: Any) -> None:
+        """Calls `resumable(view, *arguments, done, count)` until it returns `count` as its progress."""
+        done = 0
+        while (done := resumable(self.address, *arguments, done, count)) < count:
+            self.resolve(done)
+
+    def resolve(self, progress: int, faulted: np.ndarray | None = None) -> None:
+        """Maps the file that a kernel stopped for, or raises. No kernel may be running on this view.
+
+        What was mapped since `progress` last changed stays, so that a kernel gets past any one piece of work.
+        """
         state = (self.record if faulted is None else faulted)[0]
         fault, key = state["fault"], (int(state["fault_column"]), int(state["fault_chunk"]))
         state["fault"] = 0
@@ -215,7 +224,8 @@ class View:
         if self._has_new_manifest() and self._reload():
             raise Stale
         mapping.advise(mmap.MADV_RANDOM)  # read-ahead would fetch megabytes for each row
-        while len(Mapping.alive) > MOST_MAPS and len(self.table.held) > FEWEST_MAPS:
+        self._needed, self._progress = self._needed + 1 if progress == self._progress else 0, progress
+        while len(Mapping.alive) > MOST_MAPS and len(self.table.held) > max(FEWEST_MAPS, self._needed):
             self.table.drop(*next(iter(self.table.held)))
         if files.columns[number].is_compressed and not is_sealed:
             self._unsealed.add(key)
