@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mmreplay.maintenance.inspect import inspect
     from mmreplay.maintenance.verify import verify
     from mmreplay.opening import create, open
+    from mmreplay.prefetching import prefetch
     from mmreplay.record import Record
 
 __version__ = "0.1.0"
@@ -31,6 +32,7 @@ __all__ = [
     "create",
     "inspect",
     "open",
+    "prefetch",
     "verify",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "create": "opening",
     "inspect": "maintenance.inspect",
     "open": "opening",
+    "prefetch": "prefetching",
     "verify": "maintenance.verify",
 }
 
