@@ -1,9 +1,10 @@
 # Each target sets up .venv by itself. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
 RUN := .venv/bin/python
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench bench-scale
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
@@ -15,6 +16,14 @@ lint: .venv/installed-dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+bench: .venv/installed-bench
+	$(RUN) benchmarks/speed.py $(BENCH_ARGS)
+
+bench-scale: .venv/installed-bench
+	$(RUN) benchmarks/scale.py
+	$(RUN) benchmarks/stalls.py
+	$(RUN) benchmarks/training.py
 
 # One stamp for each extra, so that the demo does not wait for the test tools.
 .venv/installed-%: pyproject.toml
