@@ -11,10 +11,13 @@ import numpy as np
 from mmreplay.errors import SchemaError
 
 _LARGEST = 1 << 47  # far beyond any count, and far from overflowing when two are added
+_INT64 = np.dtype(np.int64)
 _LARGEST_FLOAT: Any = sys.float_info.max
 
 
 def whole(name: str, value: Any, low: int, high: int = _LARGEST) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     if type(value) is not int:
         try:
             if isinstance(value, bool):
@@ -30,7 +33,9 @@ def whole(name: str, value: Any, low: int, high: int = _LARGEST) -> int:
 
 
 def real(name: str, value: Any, low: float, high: float = math.inf) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real):
+    if type(value) is float and low <= value < high:
+        return value
+    if not isinstance(value, numbers.Real):
         raise SchemaError(f"{name} must be a number, not {value!r}")
     if not (abs(value) <= _LARGEST_FLOAT and low <= float(value) <= high):
         bound = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
@@ -54,6 +59,8 @@ def as_array(name: str, value: Any) -> np.ndarray:
 def integers(name: str, value: Any) -> np.ndarray:
     """A fresh C-ordered int64 array. Floats are refused: an id may have been rounded in one."""
     array = as_array(name, value)
+    if array.dtype is _INT64:
+        return array.copy()
     if array.dtype.kind not in "iu" and array.size:
         raise SchemaError(f"{name} must be integers, not {array.dtype}")
     if array.dtype == np.uint64 and array.size and array.max() >> np.uint64(63):

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmreplay import spaces
 from mmreplay.adding import Adder
-from mmreplay.arguments import as_array, integers, one_of, real, whole
+from mmreplay.arguments import integers, one_of, real, whole
 from mmreplay.episodes import Episodes
 from mmreplay.errors import SchemaError
 from mmreplay.handle import Handle
@@ -27,6 +27,7 @@ from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
 Fields = Iterable[str | tuple[str | int, ...]] | None
 
 _BOUNDARIES = {"within": WITHIN, "pad": PAD, "cross": CROSS}
+_FLOAT64 = np.dtype(np.float64)
 _MOST_ROWS = 1 << 31
 
 
@@ -37,6 +38,7 @@ class ReplayBuffer:
         self._handle, self._reader, self._adder = handle, handle.reader, Adder(handle)
         self._settings = handle.manifest.settings
         self._spaces = handle.manifest.layout.schema.spaces
+        self._last_request: tuple[Any, Any] = None, None
         weakref.finalize(self, handle.close)  # which also runs at exit
 
     # What it is
@@ -200,9 +202,8 @@ class ReplayBuffer:
         rng: np.random.Generator | None = None,
     ) -> Batch:
         """Draws transitions with replacement. `gamma` adds `discount`, and `prioritized` adds `weight`."""
-        plan, rule, gamma = self._transitions(
-            TRANSITION, n_step, gamma, fields, ("weight",) if prioritized else ()
-        )
+        added = ("weight",) if prioritized else ()
+        plan, rule, gamma = self._transitions(TRANSITION, n_step, gamma, fields, added)
         return self._draw(plan, rule, batch_size, gamma, beta, out, rng)
 
     def sample_sequences(
@@ -232,22 +233,31 @@ class ReplayBuffer:
     def _transitions(
         self, kind: int, n_step: int, gamma: float | None, fields: Fields, added: tuple[str, ...] = ()
     ) -> tuple[Plan, Rule, float]:
+        request, (last, resolved) = (kind, n_step, gamma, added), self._last_request
+        # A training loop asks the same again and again. Only what cannot change in place is remembered.
+        is_plain = fields is None and type(n_step) is int and (gamma is None or type(gamma) is float)
+        if is_plain and request == last:
+            return resolved
         n_step = whole("n_step", n_step, 1)
         if gamma is not None:
             gamma, added = real("gamma", gamma, 0, 1), ("discount", *added)
         elif n_step > 1:
             raise SchemaError("gamma is required when n_step is above 1")
-        return self._reader.plan(_field_names(fields), added, n_step > 1), Rule(kind, n_step), gamma or 0.0
+        plan = self._reader.plan(_field_names(fields), added, n_step > 1)
+        resolved = plan, Rule(kind, n_step), gamma or 0.0
+        if is_plain:
+            self._last_request = request, resolved
+        return resolved
 
     def _draw(
         self, plan: Plan, rule: Rule, count: int, gamma: float, beta: float, out: Batch | None, rng: Any
     ) -> Batch:
-        handle = self._handle
+        handle, reader = self._handle, self._reader
         count, beta = whole("batch_size", count, 1, _MOST_ROWS // rule.rows), real("beta", beta, 0)
         with handle.reading:
-            batch = handle.read(
-                self._reader.sample, plan, rule, count, handle.random.seed(rng), gamma, beta, out
-            )
+            handle.check_open()
+            seed = handle.random.seed(rng)
+            batch = reader.view.read(reader.sample, plan, rule, count, seed, gamma, beta, out)
             if rng is None:
                 handle.count_draw()
         return batch
@@ -255,12 +265,13 @@ class ReplayBuffer:
     def update_priorities(self, ids: Any, priorities: Any) -> int:
         """Sets the priorities of steps, and returns how many ids were skipped because their step is gone."""
         ids, handle = integers("ids", ids), self._handle
-        values = convert("priorities", as_array("priorities", priorities), np.dtype(np.float64), ids.shape)
+        values = convert("priorities", priorities, _FLOAT64, ids.shape)
         priority_checks.check("priorities", values, self._settings.alpha)
         with handle.reading:
             if handle.mode == "a":
                 handle.claim_priorities()
-            return handle.read(self._reader.priorities.update, ids, values)
+            handle.check_open()
+            return self._reader.view.read(self._reader.priorities.update, ids, values)
 
     def priorities(self, ids: Any) -> np.ndarray:
         return self._handle.read(self._reader.look_up_priorities, integers("ids", ids))

@@ -111,8 +111,8 @@ class Handle:
 
     def claim_priorities(self) -> None:
         """The caller holds `reading`."""
-        self.prepare_to_save()
-        if self._priorities_lock is None:
+        if self._priorities_lock is None or self._failure:
+            self.prepare_to_save()
             self._shared = Control(self.manifest, writable=True)
             self._priorities_lock = store.priorities_lock(self.root)
 
@@ -247,8 +247,7 @@ class Handle:
             try:
                 self._let_go()
             finally:
-                self.reader.view.close()
-                self.reader.priorities.tree = None
+                self.reader.close()
 
     def _let_go(self) -> None:
         """Saves everything and gives up the locks. Raises a failure that the caller has not seen yet."""
@@ -269,6 +268,7 @@ class Handle:
         if self.mode == "a":  # from now on it follows what the parent commits
             self.reader.priorities.has_updates = False
         self.mode, self.random = "r", Randomness.seeded(None)
+        self.reader.gatherer.work_alone()
         self._inherited = self.writer  # it must never be closed from here
         self._reset_writing()
 

@@ -134,6 +134,8 @@ def convert(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> n
         raise SchemaError(f"{name} has shape {array.shape}, but must have shape {shape}")
     if array.dtype == dtype:
         return array if array.flags.c_contiguous else array.copy()
+    if array.dtype.kind == dtype.kind and array.dtype.itemsize < dtype.itemsize:
+        return array.astype(dtype, order="C")
     if array.dtype.kind == "f" and dtype.kind in "iu" and isinstance(value, list | tuple):
         array = np.array(value, object)  # numpy takes a list such as [1, 2**63 + 1] for floats
     if array.dtype.kind == "O":

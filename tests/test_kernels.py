@@ -1,14 +1,18 @@
 """Fast paths beside their slow twins, where the public API cannot show the difference."""
 
+import threading
+
 import google_crc32c
+import numba
 import numpy as np
 import pytest
 from gymnasium import spaces
+from numcodecs import lz4
 
 import mmreplay
-from mmreplay.sampling import priorities
 from mmreplay.sampling.tree import SumTree, largest_priority
-from mmreplay.storage import checksums, codecs
+from mmreplay.storage import checksums, codecs, lz4_frames
+from mmreplay.storage.native import address
 
 
 @pytest.mark.parametrize("size", [0, 1, 7, 8, 9, 1000, 65_537])
@@ -28,9 +32,12 @@ def test_the_checksum_needs_no_special_instruction(run_python, monkeypatch, tmp_
 @pytest.mark.parametrize("alpha", [0.0, 0.3, 0.6, 1.0, 16.0])
 def test_masses_agree_with_numpy(alpha):
     values = np.append(10.0 ** np.random.default_rng(0).uniform(-12, 16, 1022), [0, largest_priority(alpha)])
-    tree = SumTree(1, 1024, alpha, 1.0)
-    tree.leaves[:] = -values
-    np.testing.assert_allclose(priorities.masses(tree, np.arange(1024)), (values + 1e-6) ** alpha, rtol=3e-13)
+    tree, totals = SumTree(1, 8, alpha, 1.0), []
+    tree.bounds[0] = 0, 1
+    for tree.leaves[0] in -values:
+        tree.sum_all()
+        totals.append(tree.total)
+    np.testing.assert_allclose(totals, (values + 1e-6) ** alpha, rtol=3e-13)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u4", "u8"])
@@ -85,3 +92,57 @@ def test_batches_do_not_depend_on_how_many_files_stay_mapped(make, fill, tiny_fi
             reader.sample(500, n_step=3, gamma=0.5, rng=np.random.default_rng(0)), expected
         )
         assert len(reader._reader.view.table.held) < 600
+
+
+@numba.njit
+def encode_frames(source, size, frame_bytes, target, most, scratch):
+    return lz4_frames.encode_frames(source, size, frame_bytes, target, most, scratch)
+
+
+def encoded(block, frame_bytes, most):
+    target, scratch = np.full(most + 64, 0xAA, np.uint8), np.empty(lz4_frames.SCRATCH_BYTES, np.uint8)
+    size = encode_frames(address(block), block.size, frame_bytes, address(target), most, address(scratch))
+    assert (target[most:] == 0xAA).all()
+    return target[:size].tobytes()
+
+
+def test_liblz4_decodes_what_our_encoder_writes():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        frame_bytes, frames = int(rng.integers(1, 8193)), int(rng.integers(1, 9))
+        runs = rng.integers(0, rng.choice([2, 256]), frame_bytes, np.uint8).repeat(rng.choice([1, 5, 600]))
+        block = np.tile(runs[:frame_bytes], frames)
+        block[rng.random(block.size) < rng.choice([0, 0.001, 0.2])] += 1
+        packed = encoded(block, frame_bytes, 2 * block.size + 16)
+        assert lz4.decompress(block.size.to_bytes(4, "little") + packed) == block.tobytes()
+        assert encoded(block, frame_bytes, len(packed) - 1) == b""
+
+
+def test_our_encoder_beats_liblz4_on_atari(make, atari_play, disk_bytes):
+    *both_spaces, steps = atari_play
+    buffer = make(*both_spaces, capacity=4096)
+    for step in steps:
+        buffer.add(*step)
+    buffer.close()
+    frames = np.array([step[3][-1] for step in steps]).reshape(-1, 8 * 84 * 84)
+    assert disk_bytes(buffer.path / "0" / "obs") < 0.95 * sum(len(lz4.compress(block)) for block in frames)
+
+
+@pytest.mark.parametrize("compression", ["lz4", "zstd", "none"])
+def test_helpers_and_cold_reads_give_the_same_batches(make, atari_play, monkeypatch, compression):
+    *both_spaces, steps = atari_play
+    buffer = make(*both_spaces, capacity=1000, compression=compression)
+    for step in steps:
+        buffer.add(*step)
+    buffer.close()
+    monkeypatch.setattr("mmreplay.sampling.gatherer._spare_cores", lambda: 3)
+    monkeypatch.setattr("mmreplay.sampling.warmth.Warmth.note_batch", lambda self, rows: None)
+    for is_cold in [True, False] * 5:
+        with mmreplay.open(buffer.path) as reader:  # nothing is mapped yet, so helpers meet faults too
+            reader._reader.view.set_cold(is_cold)
+            for _ in range(4):
+                batch = reader.sample(128)
+                assert np.array_equal(batch["obs"], [steps[i][0] for i in batch["id"]])
+                assert np.array_equal(batch["next_obs"], [steps[i][3] for i in batch["id"]])
+            assert len(reader._reader.gatherer._helpers) == (0 if is_cold else 3)
+    assert "mmreplay-gather" not in [thread.name for thread in threading.enumerate()]

@@ -8,8 +8,9 @@ from mmreplay.errors import NotEnoughData
 from mmreplay.sampling import priorities
 from mmreplay.sampling.tree import SumTree, draw_fractions, find
 from mmreplay.sampling.windows import CROSS, TRANSITION, WITHIN, Rule, Selection
+from mmreplay.storage.compiling import kernel
 from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.native import address, below, kernel, put, random_bits
+from mmreplay.storage.native import address, below, put, random_bits
 from mmreplay.storage.view import PART_BYTES, View, part_at, view_at
 
 _PIECE = 1 << 16
@@ -62,7 +63,8 @@ class Drawer:
             raise NotEnoughData(_nothing_eligible(rule, view))
         selection.begin(rule, count, rule.rows)
         size, drawn = count, 0
-        while drawn < max(4 * count, view.total // 4):  # by then, looking at every step costs little more
+        # By this many draws, looking at every step costs little more.
+        while drawn < 4 * count or drawn < view.total // 4:
             if size > self._room:
                 self._reserve(size)
             if tree is None:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mmreplay.storage.compiling import kernel
 from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.native import address, kernel, put, random_bits
+from mmreplay.storage.native import address, put, random_bits
 from mmreplay.storage.view import View
 
 _ROUNDS = 12  # tiny sets need many for all their orders to be about equally likely

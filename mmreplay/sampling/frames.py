@@ -4,25 +4,15 @@ from typing import Any
 
 from mmreplay.sampling.steps import touch
 from mmreplay.storage.chunks import DAMAGED, find_slot, locate, report, slot_at
+from mmreplay.storage.compiling import inline, inner
 from mmreplay.storage.layout import FLAGS, HAS_NEXT_OBS, STEP_MASK, STEPS
-from mmreplay.storage.native import (
-    accessor,
-    copy,
-    fill,
-    get,
-    inline,
-    inner,
-    load,
-    load_u8,
-    load_u32,
-    record,
-)
+from mmreplay.storage.native import accessor, copy, fill, get, load, load_u8, load_u32, record
 from mmreplay.storage.shards import decode_block, find_block
 from mmreplay.storage.stacks import interleave
 
 # One thread's working memory. It keeps two decoded blocks, since a stack mostly lies in one or two.
 DECODED = record("memory column block size")
-WORKSPACE = record("coders rows stacks recent decoded")
+WORKSPACE = record("unfinished own_view coders rows stacks recent decoded")
 _DECODED_BYTES = DECODED.itemsize
 _decoded_at, workspace_at = accessor(DECODED), accessor(WORKSPACE)
 
@@ -66,7 +56,7 @@ def _in_file(field: Any, frame: int) -> int:
 def touch_stack(view: Any, field: Any, frame: int, depth: int) -> None:
     """Asks for one more level of what a stack needs: the link, then frames or index entries, then blocks."""
     if depth == 0:
-        if frame & ((1 << field.lease_shift) - 1) < field.stack - 1:
+        if frame >= 0 and frame & ((1 << field.lease_shift) - 1) < field.stack - 1:
             touch(view, locate(view, field.link, _link_row(field, frame)), 8)
         return
     left = field.stack
@@ -127,28 +117,34 @@ def _frame_address(view: Any, workspace: Any, field: Any, frame: int) -> int:
 
 
 @inner
-def _copy_frame(view: Any, workspace: Any, field: Any, frame: int, target: int, position: int) -> int:
-    """Copies one frame of a stack, and returns the row of the frame before it."""
+def _copy_run(view: Any, workspace: Any, field: Any, frame: int, target: int, left: int) -> tuple[int, int]:
+    """Copies the newest of the `left` frames that a stack lacks, as many as lie together.
+
+    Returns the row of the frame before them, and how many are left then.
+    """
     source = _frame_address(view, workspace, field, frame) if frame >= 0 else 0
     if not source:
-        fill(target + position * field.frame_bytes, 0, field.frame_bytes)
-        return -1
-    copy(target + position * field.frame_bytes, source, field.frame_bytes)
-    return _frame_before(view, field, frame) if position else -1
+        fill(target, 0, left * field.frame_bytes)
+        return -1, 0
+    run = min(left, (frame & ((1 << field.lease_shift) - 1)) + 1)
+    left -= run
+    copy(target + left * field.frame_bytes, source - (run - 1) * field.frame_bytes, run * field.frame_bytes)
+    return _frame_before(view, field, frame - run + 1) if left else -1, left
 
 
 @inner
 def copy_stacks(
     view: Any, workspace: Any, field: Any, frame: int, target: int, next_frame: int, next_target: int
 ) -> None:
-    """Fills a value and its `next_obs` in step, so that the blocks they share are decoded once."""
+    """Fills a value and its `next_obs`, newest frames first, so that each block is decoded once."""
     frames = workspace.stacks if field.unit else target
     next_frames = workspace.stacks + field.size if field.unit else next_target
-    for position in range(field.stack - 1, -1, -1):
-        if next_target:
-            next_frame = _copy_frame(view, workspace, field, next_frame, next_frames, position)
-        if target:
-            frame = _copy_frame(view, workspace, field, frame, frames, position)
+    left, next_left = field.stack if target else 0, field.stack if next_target else 0
+    while left or next_left:
+        if not left or (next_left and next_frame > frame):
+            next_frame, next_left = _copy_run(view, workspace, field, next_frame, next_frames, next_left)
+        else:
+            frame, left = _copy_run(view, workspace, field, frame, frames, left)
     if field.unit and target:
         interleave(field, target, frames)
     if field.unit and next_target:

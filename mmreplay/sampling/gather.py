@@ -1,238 +1,227 @@
-"""The kernel that copies rows into a batch."""
+"""The kernel that copies rows into a batch, on the caller's thread and on its helpers'."""
 
+import functools
 from typing import Any
 
-import numpy as np
-
-from mmreplay.sampling.frames import (
-    DECODED,
-    WORKSPACE,
-    copy_stacks,
-    forget_blocks,
-    newest_frame,
-    touch_stack,
-    workspace_at,
-)
-from mmreplay.sampling.steps import is_live, row_of, touch
+from mmreplay.sampling.frames import copy_stacks, forget_blocks, newest_frame, touch_stack, workspace_at
+from mmreplay.sampling.steps import is_live, locate_all, row_of
 from mmreplay.storage import layout
 from mmreplay.storage.chunks import FIELD_BYTES, field_at, locate
-from mmreplay.storage.layout import CODECS, PARTITION_SHIFT, STEP_MASK, Layout
+from mmreplay.storage.compiling import c_function, inner, kernel
+from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
 from mmreplay.storage.native import (
     accessor,
-    address,
     array_data,
+    call,
+    copy,
     copy_value,
     fetch_add,
     fill,
     get,
-    inner,
-    kernel,
     load,
     load_i32,
+    load_u8,
     load_u32,
     put,
     put_8,
     record,
 )
-from mmreplay.storage.shards import Coder
-from mmreplay.storage.view import PART_BYTES, part_at, view_at
+from mmreplay.storage.view import PART_BYTES, VIEW, part_at, view_at
 
-MOST_TILE = 512
+MOST_TILE = 256
 
 # One thing to fill. `out` and `next_out` are positions in the tuple of arrays, or -1.
 ITEM = record("kind field out next_out")
-_ITEM_BYTES = ITEM.itemsize
-_item_at = accessor(ITEM)
 
-OF_HEAD, OF_TAIL, FRAMED = range(3)  # stored fields
-ID, EPISODE, STREAM, TIME = range(3, 7)  # int64
-VALID, IS_FIRST, IS_CUT, FLAG = range(7, 11)  # bool; for FLAG, `field` is the bit
+# Stored fields. The first four have one row to copy; STACKED ones are put together or decoded.
+OF_HEAD, OF_TAIL, REFERENCED, NEXT_REFERENCED, STACKED = range(5)
+ID, EPISODE, STREAM, TIME = range(5, 9)  # int64
+VALID, IS_FIRST, IS_CUT, FLAG = range(9, 13)  # bool; for FLAG, `field` is the bit
 
-
-class Workspace:
-    """One thread's memory for `gather`. Pages that it never needs are never touched."""
-
-    def __init__(self, stored: Layout) -> None:
-        compressed = [column for column in stored.columns if column.is_compressed]
-        self._coders = {column.codec: Coder(column.codec, encodes=False) for column in compressed}
-        block_bytes = max((column.block * column.row_bytes for column in compressed), default=0)
-        stack_bytes = max((p.field.size for p in stored.framed if p.geometry.last_axis), default=0)
-        self._blocks = np.empty((2, block_bytes), np.uint8)
-        self._parts: dict[str, np.ndarray] = {
-            "coders": np.array(
-                [self._coders[c].address if c in self._coders else 0 for c in CODECS], np.int64
-            ),
-            "rows": np.empty(2 * MOST_TILE, np.int64),
-            "stacks": np.empty(2 * stack_bytes, np.uint8),
-            "decoded": np.array([(address(memory), -1, 0, 0) for memory in self._blocks], DECODED),
-        }
-        self._record = np.zeros(1, WORKSPACE)
-        for name, part in self._parts.items():
-            self._record[name] = address(part)
-        self.address = address(self._record)
+# What the caller's thread and its helpers share. They sleep in `read` on a pipe, without ever taking the GIL.
+JOB = record(
+    "main_view items item_count arrays heads tails total tile cursor is_open active is_stopping"
+    " fill_tiles read write sched_yield pipe_out pipe_in message"
+)
+_ITEM_BYTES, _VIEW_BYTES, _TILE_BYTES = ITEM.itemsize, VIEW.itemsize, 8 * MOST_TILE
+_CURSOR, _IS_OPEN, _ACTIVE = (8 * (JOB.names or ()).index(name) for name in ("cursor", "is_open", "active"))
+_item_at, _job_at = accessor(ITEM), accessor(JOB)
 
 
 @inner
-def _frames(view: Any, field: Any, item: Any, rows: int, head: int, tail: int, index: int) -> tuple[int, int]:
-    """The newest frames of the two values that an item wants from a row."""
-    frame = next_frame = -1
-    if item.next_out >= 0 or (field.paired and head < 0):
-        next_frame = newest_frame(view, field, tail, get(rows, MOST_TILE + index), True)
-    if item.out >= 0:
+def _find_frames(
+    view: Any, field: Any, is_next: bool, rows: int, heads: int, tails: int, count: int, frames: int
+) -> None:
+    for index in range(count):
         # Dreamer's final row has no step of its own, and shows where the last one led.
-        frame = newest_frame(view, field, head, get(rows, index), False) if head >= 0 else next_frame
-    return frame, next_frame
+        of_tail = is_next or (field.paired != 0 and get(heads, index) < 0)
+        step = get(tails if of_tail else heads, index)
+        put(frames, index, newest_frame(view, field, step, get(rows, of_tail * MOST_TILE + index), of_tail))
 
 
 @inner
-def _touch_item(view: Any, item: Any, rows: int, heads: int, tails: int, count: int, depth: int) -> None:
-    field = field_at(view.fields + item.field * FIELD_BYTES)
-    if item.kind != FRAMED:
-        steps = heads if item.kind == OF_HEAD else tails
-        for index in range(count if depth == 0 else 0):
-            if get(steps, index) >= 0:
-                touch(view, locate(view, field.column, get(steps, index)), field.size)
-        return
-    if (depth == 0 and field.stack == 1) or (depth == 2 and not field.codec):
+def _copy_rows(sources: int, count: int, size: int, target: int) -> None:
+    for index in range(count):
+        if get(sources, index):
+            copy_value(target + index * size, get(sources, index), size)
+        else:
+            fill(target + index * size, 0, size)
+
+
+@inner
+def _is_cut(view: Any, step: int) -> bool:
+    link = locate(view, layout.NEXT, step)
+    distance = load_i32(link) if link else 0
+    if distance > 0 and is_live(view, step + distance):
+        following = row_of(view, step + distance)
+        return bool(following != 0 and load_u32(following + layout.TIME) == 0)
+    # The next step may also be one that a repair gave up.
+    end = part_at(view.parts + (step >> PARTITION_SHIFT) * PART_BYTES).end
+    return bool(distance != 0 and (step & STEP_MASK) + distance < end)
+
+
+@inner
+def _derive(
+    view: Any, item: Any, rows: int, heads: int, tails: int, count: int, out: int, start: int
+) -> None:
+    kind, bit = item.kind, item.field
+    if kind == ID:
+        copy(out + 8 * start, heads, 8 * count)
         return
     for index in range(count):
-        frame, next_frame = _frames(view, field, item, rows, get(heads, index), get(tails, index), index)
-        if field.stack == 1 and not field.codec:
-            touch(view, locate(view, field.column, frame) if frame >= 0 else 0, field.size)
-            touch(view, locate(view, field.column, next_frame) if next_frame >= 0 else 0, field.size)
-            continue
-        if frame >= 0:
+        is_final = kind == FLAG or get(heads, index) < 0
+        step, row = get(tails if is_final else heads, index), get(rows, is_final * MOST_TILE + index)
+        if not row:
+            value = -1 if kind <= TIME else 0
+        elif kind == FLAG:
+            value = int(load_u8(row + layout.FLAGS) & bit != 0)
+        elif kind == VALID:
+            value = 1
+        elif kind == IS_FIRST:
+            value = int(load_u32(row + layout.TIME) + is_final == 0)
+        elif kind == TIME:
+            value = load_u32(row + layout.TIME) + is_final
+        elif kind == EPISODE:
+            value = step & ~STEP_MASK | load(row + layout.EPISODE)
+        elif kind == STREAM:
+            value = load_u32(row + layout.FLAGS) >> layout.STREAM_SHIFT
+        else:
+            value = int(_is_cut(view, step))
+        if kind <= TIME:
+            put(out, start + index, value)
+        else:
+            put_8(out, start + index, value)
+
+
+@inner
+def _work_on(view: Any, workspace: Any, job: Any, number: int, depth: int, start: int, count: int) -> None:
+    """One pass over one item of a tile. Three ask for what the fourth copies, each a link further on."""
+    item, rows = _item_at(job.items + number * _ITEM_BYTES), workspace.rows
+    heads, tails = job.heads + 8 * start, job.tails + 8 * start
+    out = array_data(job.arrays, item.out) if item.out >= 0 else 0
+    if item.kind > STACKED:
+        if depth == 2:
+            _derive(view, item, rows, heads, tails, count, out, start)
+        return
+    field, sources = field_at(view.fields + item.field * FIELD_BYTES), rows + 2 * (1 + number) * _TILE_BYTES
+    if depth == 0 and item.kind >= REFERENCED:
+        _find_frames(view, field, item.kind == NEXT_REFERENCED, rows, heads, tails, count, sources)
+    if item.kind < STACKED:
+        if depth == 0:
+            wanted = heads if item.kind == OF_HEAD else tails if item.kind == OF_TAIL else sources
+            locate_all(view, field.column, wanted, count, sources)
+        elif depth == 3:
+            _copy_rows(sources, count, field.size, out + start * field.size)
+        return
+    next_out, nexts = (
+        array_data(job.arrays, item.next_out) if item.next_out >= 0 else 0,
+        sources + _TILE_BYTES,
+    )
+    if depth == 0 and next_out:
+        _find_frames(view, field, True, rows, heads, tails, count, nexts)
+    for index in range(count):
+        frame, next_frame = get(sources, index) if out else -1, get(nexts, index) if next_out else -1
+        if depth == 3:
+            offset = (start + index) * field.size
+            copy_stacks(
+                view,
+                workspace,
+                field,
+                frame,
+                out and out + offset,
+                next_frame,
+                next_out and next_out + offset,
+            )
+        else:
             touch_stack(view, field, frame, depth)
-        if next_frame >= 0:
             touch_stack(view, field, next_frame, depth)
 
 
-@inner
-def _copy_row(view: Any, field: Any, row: int, target: int) -> None:
-    source = locate(view, field.column, row) if row >= 0 else 0
-    if source:
-        copy_value(target, source, field.size)
-    else:
-        fill(target, 0, field.size)
+def _fill_tiles(job_address: int, workspace_address: int, start: int) -> int:
+    """Takes tiles of rows from the job's cursor until none is left, and returns -1.
+
+    After a fault it returns that tile's start. Given back as `start`, the tile is done again.
+    """
+    job, workspace = _job_at(job_address), workspace_at(workspace_address)
+    view = view_at(workspace.own_view)
+    forget_blocks(workspace)
+    while True:
+        if start < 0:
+            start, view.advised = fetch_add(job_address + _CURSOR, job.tile), 0
+        if start >= job.total:
+            return -1
+        count, view.touches = min(job.tile, job.total - start), 0
+        locate_all(view, layout.STEPS, job.heads + 8 * start, count, workspace.rows)
+        locate_all(view, layout.STEPS, job.tails + 8 * start, count, workspace.rows + _TILE_BYTES)
+        for depth in range(4):
+            for number in range(job.item_count):
+                if not view.fault:
+                    _work_on(view, workspace, job, number, depth, start, count)
+        if view.fault:
+            return start
+        start = -1
 
 
-@inner
-def _copy_item(
-    view: Any, workspace: Any, item: Any, arrays: int, heads: int, tails: int, start: int, count: int
-) -> None:
-    field = field_at(view.fields + item.field * FIELD_BYTES)
-    out = array_data(arrays, item.out) + start * field.size if item.out >= 0 else 0
-    if item.kind != FRAMED:
-        steps = heads if item.kind == OF_HEAD else tails
-        for index in range(count):
-            _copy_row(view, field, get(steps, index), out + index * field.size)
-        return
-    next_out = array_data(arrays, item.next_out) + start * field.size if item.next_out >= 0 else 0
-    for index in range(count):
-        frame, next_frame = _frames(
-            view, field, item, workspace.rows, get(heads, index), get(tails, index), index
-        )
-        target = out + index * field.size if out else 0
-        next_target = next_out + index * field.size if next_out else 0
-        if field.stack > 1 or field.codec:
-            copy_stacks(view, workspace, field, frame, target, next_frame, next_target)
-            continue
-        if target:
-            _copy_row(view, field, frame, target)
-        if next_target:
-            _copy_row(view, field, next_frame, next_target)
-
-
-@inner
-def _derive(view: Any, kind: int, head: int, head_row: int, tail: int, tail_row: int) -> int:
-    step, row = (head, head_row) if head_row else (tail, tail_row)
-    if not row:
-        return -1 if kind <= TIME else 0
-    if kind == EPISODE:
-        return int(step & ~STEP_MASK | load(row + layout.EPISODE))
-    if kind == STREAM:
-        return int(load_u32(row + layout.FLAGS) >> layout.STREAM_SHIFT)
-    time = load_u32(row + layout.TIME) + (0 if head_row else 1)
-    if kind == TIME:
-        return int(time)
-    if kind == IS_FIRST:
-        return int(time == 0)
-    if kind == IS_CUT:
-        link = locate(view, layout.NEXT, step)
-        distance = load_i32(link) if link else 0
-        if distance > 0 and is_live(view, step + distance):
-            following = row_of(view, step + distance)
-            return int(following != 0 and load_u32(following + layout.TIME) == 0)
-        # The next step may also be one that a repair gave up.
-        end = part_at(view.parts + (step >> PARTITION_SHIFT) * PART_BYTES).end
-        return int(distance != 0 and (step & STEP_MASK) + distance < end)
-    return 1
-
-
-@inner
-def _derive_item(
-    view: Any, item: Any, rows: int, out: int, heads: int, tails: int, start: int, count: int
-) -> None:
-    if item.kind == ID:
-        for index in range(count):
-            put(out, start + index, get(heads, index))
-    elif item.kind == FLAG:
-        for index in range(count):
-            row = get(rows, MOST_TILE + index)
-            put_8(out, start + index, row != 0 and load_u32(row + layout.FLAGS) & item.field != 0)
-    else:
-        for index in range(count):
-            head_row, tail_row = get(rows, index), get(rows, MOST_TILE + index)
-            value = _derive(view, item.kind, get(heads, index), head_row, get(tails, index), tail_row)
-            if item.kind <= TIME:
-                put(out, start + index, value)
-            else:
-                put_8(out, start + index, value)
+@functools.cache
+def tile_function() -> Any:
+    """`_fill_tiles` as a C function, so that it is compiled once for the caller and the helpers."""
+    return c_function(_fill_tiles)
 
 
 @kernel
 def gather(
-    view_address: int, workspace_address: int, items: int, item_count: int, arrays: int,
-    all_heads: int, all_tails: int, total: int, tile: int, cursor: int, start: int,
+    job_address: int, workspace: int, items: int, item_count: int, arrays: int,
+    heads: int, tails: int, total: int, tile: int, helpers: int,
 ) -> int:  # fmt: skip
-    """Fills tiles of rows, taking them from a cursor that threads may share, until none is left.
+    """Does a job, with so many helpers if they come in time. Returns as `_fill_tiles` does."""
+    job = _job_at(job_address)
+    job.items, job.item_count, job.arrays, job.heads, job.tails = items, item_count, arrays, heads, tails
+    job.total, job.tile, job.cursor = total, tile, 0
+    if helpers:
+        fetch_add(job_address + _IS_OPEN, 1)
+        call(job.write, job.pipe_in, job.message, helpers, 0, 0, 0)
+    start = call(job.fill_tiles, job_address, workspace, -1, 0, 0, 0)
+    if helpers:
+        # A helper counts itself active before it looks whether the job is open, so none outstays this.
+        fetch_add(job_address + _IS_OPEN, -1)
+        while fetch_add(job_address + _ACTIVE, 0):
+            call(job.sched_yield, 0, 0, 0, 0, 0, 0)
+    return start
 
-    Returns -1, or the start of a tile that met a fault. Given back as `start`, that tile is done again.
-    """
-    view, workspace = view_at(view_address), workspace_at(workspace_address)
-    forget_blocks(workspace)
-    rows = workspace.rows
-    while True:
-        if start < 0:
-            start, view.advised = fetch_add(cursor, tile), 0
-        if start >= total:
-            return -1
-        count, heads, tails, view.touches = (
-            min(tile, total - start),
-            all_heads + 8 * start,
-            all_tails + 8 * start,
-            0,
-        )
-        for index in range(count):
-            head, tail = get(heads, index), get(tails, index)
-            row = row_of(view, head) if head >= 0 else 0
-            put(rows, index, row)
-            put(rows, MOST_TILE + index, row if tail == head else row_of(view, tail) if tail >= 0 else 0)
-        # Three passes ask for what the fourth copies, each for what the one before made known.
-        for depth in range(4):
-            for number in range(item_count):
-                item = _item_at(items + number * _ITEM_BYTES)
-                if view.fault:
-                    return start
-                if item.kind > FRAMED:
-                    if depth == 3:
-                        _derive_item(
-                            view, item, rows, array_data(arrays, item.out), heads, tails, start, count
-                        )
-                elif depth == 3:
-                    _copy_item(view, workspace, item, arrays, heads, tails, start, count)
-                else:
-                    _touch_item(view, item, rows, heads, tails, count, depth)
-        if view.fault:
-            return start
-        start = -1
+
+@kernel
+def resume(job_address: int, workspace: int, start: int) -> int:
+    return call(_job_at(job_address).fill_tiles, job_address, workspace, start, 0, 0, 0)
+
+
+@kernel
+def serve(job_address: int, workspace_address: int) -> None:
+    """A helper's life. It leaves a tile that met a fault in `unfinished`, for the caller."""
+    job, workspace = _job_at(job_address), workspace_at(workspace_address)
+    while call(job.read, job.pipe_out, job.message + 8, 1, 0, 0, 0) and not job.is_stopping:
+        fetch_add(job_address + _ACTIVE, 1)
+        if fetch_add(job_address + _IS_OPEN, 0) and workspace.unfinished < 0:
+            copy(workspace.own_view, job.main_view, _VIEW_BYTES)
+            view_at(workspace.own_view).fault = 0
+            workspace.unfinished = call(job.fill_tiles, job_address, workspace_address, -1, 0, 0, 0)
+        fetch_add(job_address + _ACTIVE, -1)

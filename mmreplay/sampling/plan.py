@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -72,40 +73,44 @@ class Plan:
             path for path in known if any(path[: len(w)] == w or w[: len(path)] == path for w in wanted)
         }
 
-        self.outputs: list[Output] = []
-        self.summed: list[tuple[Placement, int]] = []
-        self._items: dict[tuple[int, int], list[int]] = {}
-        self._keys = [key for key in keys if (key,) in self._chosen]
-        for key in self._keys:
-            if key in self._spaces:
-                self._add_stored(stored, key, summed)
-            else:
-                self._add_derived(key)
+        self._keys, self._is_summed = [key for key in keys if (key,) in self._chosen], summed
+        self.adopt(stored)
         self._positions = {output.path: position for position, output in enumerate(self.outputs)}
         self.discount, self.weight = (
             self._positions.get(("discount",), -1),
             self._positions.get(("weight",), -1),
         )
-        self._records = np.array([(*key, *outs) for key, outs in self._items.items()], gather.ITEM)
-        self.items, self.item_count = address(self._records), len(self._records)
         self.row_bytes = sum(output.dtype.itemsize * math.prod(output.shape) for output in self.outputs)
         self._has_text = any(output.is_text for output in self.outputs)
         self._is_flat = list(self._positions) == [(key,) for key in self._keys] and not self._has_text
         self._shapes_for: tuple[int, ...] | None = None
 
-    def _add_stored(self, stored: Layout, key: str, summed: bool) -> None:
+    def adopt(self, stored: Layout) -> None:
+        """Works out the items. They depend on the codecs, which a compaction can change."""
+        self.outputs: list[Output] = []
+        self.summed: list[tuple[Placement, int]] = []
+        self._items: dict[tuple[int, int], list[int]] = {}
+        for key in self._keys:
+            if key in self._spaces:
+                self._add_stored(stored, key)
+            else:
+                self._add_derived(key)
+        self._records = np.array([(*key, *outs) for key, outs in self._items.items()], gather.ITEM)
+        self.items, self.item_count, self.layout = address(self._records), len(self._records), stored
+
+    def _add_stored(self, stored: Layout, key: str) -> None:
         for number, placement in enumerate(stored.placements):
             field = placement.field
             path, dtype = (key, *field.path[1:]), field.dtype
             if field.group != key.removeprefix("next_") or path not in self._chosen:
                 continue
-            if key == "reward" and summed:
+            if key == "reward" and self._is_summed:
                 dtype = dtype if dtype.kind == "f" else np.dtype("float64")
                 self.summed.append((placement, len(self.outputs)))
             else:
-                plain = gather.OF_TAIL if key == "reward" else gather.OF_HEAD
-                kind = gather.FRAMED if placement.geometry.framed else plain
-                self._items.setdefault((kind, number), [-1, -1])[key == "next_obs"] = len(self.outputs)
+                kind = _kind(placement, key)
+                is_second = kind == gather.STACKED and key == "next_obs"
+                self._items.setdefault((kind, number), [-1, -1])[is_second] = len(self.outputs)
             self.outputs.append(Output(path, field.shape, dtype, field.is_text))
 
     def _add_derived(self, key: str) -> None:
@@ -130,7 +135,7 @@ class Plan:
         """The memory for kernels to fill: fresh, or the caller's once it is checked."""
         empty = np.empty
         if out is None:
-            return tuple([empty(shape, dtype) for shape, dtype in self._shapes(rows)])
+            return tuple(starmap(empty, self._shapes(rows)))
         arrays = []
         for output, (shape, dtype) in zip(self.outputs, self._shapes(rows), strict=True):
             given = _checked(out, output, *((rows, np.dtype(object)) if output.is_text else (shape, dtype)))
@@ -165,6 +170,15 @@ class Plan:
             if (*path, key) in self._chosen
         }
         return members if space["type"] == "Dict" else tuple(members.get(key) for key, _ in space["members"])
+
+
+def _kind(placement: Placement, key: str) -> int:
+    geometry = placement.geometry
+    if not geometry.framed:
+        return gather.OF_TAIL if key == "reward" else gather.OF_HEAD
+    if geometry.stack > 1 or geometry.codec != "none":
+        return gather.STACKED
+    return gather.NEXT_REFERENCED if key == "next_obs" else gather.REFERENCED
 
 
 def _keep_heap(batch_bytes: int) -> None:

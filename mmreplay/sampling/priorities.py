@@ -6,28 +6,26 @@ from mmreplay.errors import SchemaError
 from mmreplay.sampling import saved_priorities
 from mmreplay.sampling.steps import is_live
 from mmreplay.sampling.tree import (
+    EPSILON,
     SumTree,
+    find_weights,
     largest_priority,
-    look_up_masses,
     slot_of,
     sum_slots,
     sum_steps,
-    to_weights,
     tree_at,
 )
 from mmreplay.storage import control
 from mmreplay.storage.chunks import locate
+from mmreplay.storage.compiling import inner, kernel
 from mmreplay.storage.journal import Journal
 from mmreplay.storage.layout import PARTITION_SHIFT, PRIORITY
 from mmreplay.storage.native import (
-    address,
     array_data,
     float_bits,
     get,
     get_f64,
     get_u8,
-    inner,
-    kernel,
     load_f64,
     prefetch,
     put,
@@ -85,9 +83,9 @@ def _catch_up(view_address: int, tree_address: int) -> int:
 
 @kernel
 def _update(view_address: int, tree_address: int, arrays: int, count: int) -> int:
-    """Takes ids, which it overwrites, and priorities. Returns how many ids were skipped."""
+    """Takes ids, their priorities, and as much scratch memory. Returns how many ids were skipped."""
     view, tree = view_at(view_address), tree_at(tree_address)
-    ids, priorities = array_data(arrays, 0), array_data(arrays, 1)
+    ids, priorities, slots = array_data(arrays, 0), array_data(arrays, 1), array_data(arrays, 2)
     applied = skipped = 0
     for index in range(count):
         step = get(ids, index)
@@ -96,13 +94,13 @@ def _update(view_address: int, tree_address: int, arrays: int, count: int) -> in
             put_f64(tree.leaves, slot, -abs(get_f64(priorities, index)))
             put_8(tree.changed, slot >> 3, get_u8(tree.changed, slot >> 3) | 1 << (slot & 7))
             prefetch(tree.nodes + (slot & ~7))
-            put(ids, applied, slot)
+            put(slots, applied, slot)
             applied += 1
         elif step != -1:
             skipped += 1
     for index in range(applied):
-        tree.top = max(tree.top, -get_f64(tree.leaves, get(ids, index)))
-    sum_slots(tree, ids, applied)
+        tree.top = max(tree.top, -get_f64(tree.leaves, get(slots, index)))
+    sum_slots(tree, slots, applied)
     return skipped
 
 
@@ -115,10 +113,10 @@ def _first_unfit(arrays: int, count: int, largest: float) -> int:
 
 
 @kernel
-def _weigh(masses: int, count: int, beta: float, arrays: int) -> None:
-    to_weights(masses, count, beta)
+def _weigh(tree_address: int, ids: int, count: int, beta: float, scratch: int, arrays: int) -> None:
+    find_weights(tree_at(tree_address), ids, count, beta, scratch)
     for index in range(count):
-        store_f32(array_data(arrays, 0) + 4 * index, get_f64(masses, index))
+        store_f32(array_data(arrays, 0) + 4 * index, get_f64(scratch, index))
 
 
 def check(name: str, priorities: np.ndarray, alpha: float) -> None:
@@ -187,7 +185,7 @@ class Priorities:
         return new
 
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> int:
-        tree, arrays = self.current(), (ids.copy(), priorities)
+        tree, arrays = self.current(), (ids, priorities, np.empty(ids.size))
         self.has_updates = self.is_unsaved = True
         return _update(self._view.address, tree.address, id(arrays), ids.size)
 
@@ -214,12 +212,10 @@ class Priorities:
 
 
 def masses(tree: SumTree, ids: np.ndarray) -> np.ndarray:
-    found = np.empty(len(ids))
-    look_up_masses(tree.address, address(ids), len(ids), address(found))
-    return found
+    """The ids must be live."""
+    return (EPSILON - tree.leaves[tree.slots(ids)]) ** tree.alpha
 
 
 def weigh(tree: SumTree, ids: int, count: int, beta: float, scratch: int, out: np.ndarray) -> None:
     arrays = (out,)
-    look_up_masses(tree.address, ids, count, scratch)
-    _weigh(scratch, count, beta, id(arrays))
+    _weigh(tree.address, ids, count, beta, scratch, id(arrays))

@@ -1,5 +1,6 @@
 """Turns a request into a batch: chooses the windows, then gathers their rows."""
 
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from mmreplay.sampling.draw import Drawer
 from mmreplay.sampling.gatherer import Gatherer
 from mmreplay.sampling.plan import Batch, Plan
 from mmreplay.sampling.priorities import Priorities
+from mmreplay.sampling.warmth import SLOW_SECONDS, Warmth
 from mmreplay.sampling.windows import WITHIN, Rule, Selection
 from mmreplay.storage.native import address
 from mmreplay.storage.view import View
@@ -25,6 +27,7 @@ class Reader:
         self.priorities = Priorities(view)
         self.gatherer = Gatherer(view)
         self._drawer, self._selection = Drawer(view), Selection(view)
+        self._warmth = Warmth(view)
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def plan(
@@ -46,9 +49,12 @@ class Reader:
         self, plan: Plan, rule: Rule, count: int, seed: int, gamma: float, beta: float, out: Batch | None
     ) -> Batch:
         """Prioritized if the plan has a weight."""
+        began = perf_counter()
         tree = self.priorities.current() if plan.weight >= 0 else None
         self._drawer.draw(self._selection, rule, count, tree, seed)
-        arrays = self._fill(plan, (count, rule.length) if rule.kind >= WITHIN else (count,), gamma, out)
+        arrays = self._fill(
+            plan, (count, rule.length) if rule.kind >= WITHIN else (count,), gamma, out, began
+        )
         if tree is not None:
             priorities.weigh(
                 tree, self._selection.starts, count, beta, self._drawer.scratch, arrays[plan.weight]
@@ -56,9 +62,10 @@ class Reader:
         return plan.batch(arrays, out)
 
     def get(self, plan: Plan, rule: Rule, ids: np.ndarray, gamma: float, out: Batch | None) -> Batch:
+        began = perf_counter()
         if self._select(rule, ids) < ids.size:
             self.require_live(ids)
-        return plan.batch(self._fill(plan, ids.shape, gamma, out), out)
+        return plan.batch(self._fill(plan, ids.shape, gamma, out, began), out)
 
     def get_live(
         self,
@@ -70,12 +77,12 @@ class Reader:
         size: int = 0,
     ) -> Batch | None:
         """The steps among `ids` that are still live, if any. `out` has `size` rows."""
-        count = self._select(rule, ids)
+        began, count = perf_counter(), self._select(rule, ids)
         if not count:
             return None
         if out is not None and count < size:
             out = plan.leading(out, size, count)
-        return plan.batch(self._fill(plan, (count,), gamma, out), out)
+        return plan.batch(self._fill(plan, (count,), gamma, out, began), out)
 
     def _select(self, rule: Rule, ids: np.ndarray) -> int:
         self._selection.begin(rule, ids.size, rule.rows)
@@ -83,17 +90,25 @@ class Reader:
         return self._selection.kept
 
     def _fill(
-        self, plan: Plan, rows: tuple[int, ...], gamma: float, out: Batch | None
+        self, plan: Plan, rows: tuple[int, ...], gamma: float, out: Batch | None, began: float
     ) -> tuple[np.ndarray, ...]:
-        selection, arrays = self._selection, plan.arrays(rows, out)
-        self.gatherer.gather(
-            plan, arrays, selection.heads, selection.tails, selection.kept * selection.rule.rows
-        )
+        view, selection = self.view, self._selection
+        if plan.layout is not view.manifest.layout:
+            plan.adopt(view.manifest.layout)
+        arrays, total = plan.arrays(rows, out), selection.kept * selection.rule.rows
+        self.gatherer.gather(plan, arrays, selection.heads, selection.tails, total)
+        if view.is_cold or perf_counter() - began > SLOW_SECONDS:
+            self._warmth.note_batch(selection.kept)
         for placement, position in plan.summed:
             returns.sum_rewards(self.view, placement, selection, gamma, arrays[position])
         if plan.discount >= 0:
             returns.discounts(self.view, selection, gamma, arrays[plan.discount])
         return arrays
+
+    def close(self) -> None:
+        self.gatherer.close()
+        self.view.close()
+        self.priorities.tree = None
 
     def require_live(self, ids: np.ndarray) -> None:
         if (gone := windows.first_gone(self.view, ids)) is not None:

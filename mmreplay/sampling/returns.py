@@ -7,6 +7,7 @@ import numpy as np
 from mmreplay.sampling.steps import successor
 from mmreplay.sampling.windows import Selection
 from mmreplay.storage.chunks import DAMAGED, locate, report
+from mmreplay.storage.compiling import inner, kernel
 from mmreplay.storage.layout import FLAGS, NEXT, STEPS, TERMINATED, Placement
 from mmreplay.storage.native import (
     address,
@@ -14,8 +15,6 @@ from mmreplay.storage.native import (
     bits_float,
     get,
     get_f64,
-    inner,
-    kernel,
     load,
     load_f32,
     load_f64,

@@ -3,9 +3,10 @@
 import mmap
 from typing import Any
 
-from mmreplay.storage.chunks import DAMAGED, locate, report
+from mmreplay.storage.chunks import DAMAGED, locate, locate_rows, report
+from mmreplay.storage.compiling import inline, inner
 from mmreplay.storage.layout import FLAGS, NEXT, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, WRITTEN
-from mmreplay.storage.native import call, get, inline, inner, load_i32, load_u8, load_u32, prefetch
+from mmreplay.storage.native import call, get, load_i32, load_u8, load_u32, prefetch
 from mmreplay.storage.view import PART_BYTES, part_at
 
 _WILL_NEED = mmap.MADV_WILLNEED
@@ -69,19 +70,26 @@ def predecessor(view: Any, step: int, row: int) -> int:
 def _advise(view: Any, at: int, size: int) -> None:
     # After a fault the same bytes are touched again in the same order, and need no second system call.
     view.touches += 1
-    if view.touches > view.advised:
-        view.advised = view.touches
-        skew = at & view.page_mask
-        call(view.madvise, at - skew, size + skew, _WILL_NEED, 0, 0, 0)
+    page, end = at & ~view.page_mask, at + size - 1 | view.page_mask
+    if view.touches > view.advised and (page != view.last_page or end - page > view.page_mask):
+        view.advised, view.last_page = view.touches, page
+        call(view.madvise, page, end + 1 - page, _WILL_NEED, 0, 0, 0)
 
 
-@inline
+@inner
 def touch(view: Any, at: int, size: int) -> None:
     """Asks for bytes that are needed soon, from the disk or from memory, so that the waits overlap."""
-    if not at:
-        return
-    if view.is_cold:
+    if at and view.is_cold:
         _advise(view, at, size)
-    else:
-        prefetch(at)
-        prefetch(at + min(size, 128) - 1)
+    elif at:
+        for line in range(0, size if size <= 4096 else 128, 64):
+            prefetch(at + line)
+
+
+@inner
+def locate_all(view: Any, column: int, rows: int, count: int, addresses: int) -> None:
+    """Finds rows and asks for their bytes. `addresses` may be `rows`."""
+    size = locate_rows(view, column, rows, count, addresses)
+    if view.is_cold and not view.fault:
+        for index in range(count):
+            touch(view, get(addresses, index), size)

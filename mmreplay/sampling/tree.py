@@ -7,11 +7,13 @@ masses of eight leaves are worked out when needed, by a power function that LLVM
 A leaf holds its priority negated. So the sign tells a step from an empty leaf, and fresh memory is empty.
 """
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
+from mmreplay.storage.compiling import inline, inner, kernel
 from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
 from mmreplay.storage.native import (
     accessor,
@@ -21,9 +23,7 @@ from mmreplay.storage.native import (
     float_bits,
     get,
     get_f64,
-    inline,
-    inner,
-    kernel,
+    multiply_add,
     prefetch,
     put,
     put_f64,
@@ -41,8 +41,8 @@ tree_at = accessor(TREE)
 _ROUNDER = 1.5 * 2.0**52  # adding this leaves a float's nearest integer in its low bits
 _ROUNDER_BITS = int(np.float64(_ROUNDER).view(np.int64))
 _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
-_LOG_TERMS = tuple(2 / math.log(2) / odd for odd in range(21, 0, -2))
-_EXP_TERMS = tuple(math.log(2) ** n / math.factorial(n) for n in range(13, -1, -1))
+_LOG_TERMS = tuple(2 / math.log(2) / odd for odd in range(19, 0, -2))
+_EXP_TERMS = tuple(math.log(2) ** n / math.factorial(n) for n in range(12, -1, -1))
 
 
 class SumTree:
@@ -52,7 +52,7 @@ class SumTree:
         sizes = [-(-partitions * ring // 64) * 8]
         while sizes[-1] > 8:
             sizes.append(-(-sizes[-1] // 64) * 8)
-        self.ring = ring
+        self.ring, self.alpha = ring, alpha
         self.leaves, self._nodes = _aligned_zeros(8 * sizes[0]), _aligned_zeros(sum(sizes))
         self.changed = np.zeros(
             sizes[0], np.uint8
@@ -98,6 +98,7 @@ def _aligned_zeros(count: int) -> np.ndarray:
     return memory[-address(memory) % 64 // 8 :][:count]
 
 
+@functools.cache
 def largest_priority(alpha: float) -> float:
     """Beyond this, a sum of masses could overflow."""
     return 2.0 ** (900 / alpha) if alpha > 0.9 else float(np.finfo(float).max)
@@ -110,7 +111,7 @@ def _log2(value: float) -> float:
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     square, series = ratio * ratio, 0.0
     for term in _LOG_TERMS:
-        series = series * square + term
+        series = multiply_add(series, square, term)
     return float(bits_float(_ROUNDER_BITS + exponent) - _ROUNDER + ratio * series)
 
 
@@ -119,17 +120,27 @@ def _exp2(value: float) -> float:
     rounded = value + _ROUNDER
     rest, series = value - (rounded - _ROUNDER), 0.0
     for term in _EXP_TERMS:
-        series = series * rest + term
+        series = multiply_add(series, rest, term)
     return float(bits_float(float_bits(series) + (float_bits(rounded) << 52)))
 
 
 @inner
 def to_masses(values: int, count: int, alpha: float) -> None:
     """Turns copies of leaves into (priority + EPSILON) ** alpha, to about 1e-14, and empty ones into 0."""
+    # In two short loops, the processor overlaps more of the long chains of multiplications.
     for index in range(count):
         leaf = get_f64(values, index)
-        mass = _exp2(alpha * _log2(EPSILON - leaf))
-        put_f64(values, index, mass if float_bits(leaf) < 0 else 0.0)
+        power = alpha * _log2(EPSILON - leaf)
+        put_f64(values, index, power if float_bits(leaf) < 0 else -math.inf)
+    _raise_two(values, count)
+
+
+@inner
+def _raise_two(powers: int, count: int) -> None:
+    for index in range(count):
+        power = get_f64(powers, index)
+        result = _exp2(power)
+        put_f64(powers, index, result if power > -1000.0 else 0.0)
 
 
 @inline
@@ -194,20 +205,26 @@ def _sum_steps(tree_address: int, partition: int, first: int, end: int) -> None:
 
 
 @inline
+def _unless(condition: bool, value: float) -> float:
+    """The value or 0, without a branch, which would be mispredicted half the time."""
+    return bits_float(float_bits(value) & (condition - 1))
+
+
+@inline
 def _choose(masses: int, target: float) -> tuple[int, float]:
     """Which of eight masses holds `target`, and how far into it. Rounding never gives an empty one."""
-    child, passed, running = 0, 0.0, 0.0
-    for index in range(8):
-        running += get_f64(masses, index)
-        is_passed = running <= target
-        child += is_passed
-        passed = running if is_passed else passed
-    if child < 8:
-        return child, target - passed
-    child = 7
+    low = (get_f64(masses, 0) + get_f64(masses, 1)) + (get_f64(masses, 2) + get_f64(masses, 3))
+    child = 4 * (target >= low)
+    target -= _unless(target < low, low)
+    low = get_f64(masses, child) + get_f64(masses, child + 1)
+    child += 2 * (target >= low)
+    target -= _unless(target < low, low)
+    low = get_f64(masses, child)
+    child += target >= low
+    target -= _unless(target < low, low)
     while child and get_f64(masses, child) == 0.0:
-        child -= 1
-    return child, math.inf
+        child, target = child - 1, math.inf
+    return child, target
 
 
 @kernel
@@ -235,7 +252,7 @@ def find(tree_address: int, ids: int, count: int) -> None:
                 put_f64(targets, row, target)
                 prefetch(children + 64 * (8 * node + child if level >= 0 else node))
         for row in range(rows):
-            partition = get(nodes, row) // tree.ring
+            partition = 0 if get(nodes, row) < tree.ring else get(nodes, row) // tree.ring
             first = get(tree.bounds, 2 * partition)
             put(
                 ids, start + row, partition << PARTITION_SHIFT | first + (get(nodes, row) - first) % tree.ring
@@ -249,20 +266,15 @@ def draw_fractions(seed: int, fractions: int, count: int, is_stratified: bool) -
         put_f64(fractions, index, (index + fraction) / count if is_stratified else fraction)
 
 
-@kernel
-def look_up_masses(tree_address: int, ids: int, count: int, masses: int) -> None:
-    tree = tree_at(tree_address)
-    for index in range(count):
-        put_f64(masses, index, get_f64(tree.leaves, slot_of(tree, get(ids, index))))
-    to_masses(masses, count, tree.alpha)
-
-
 @inner
-def to_weights(masses: int, count: int, beta: float) -> None:
-    """Turns masses into mass ** -beta over its maximum."""
+def find_weights(tree: Any, ids: int, count: int, beta: float, weights: int) -> None:
+    """Gives each id's mass ** -beta over the maximum of those."""
     least = math.inf
     for index in range(count):
-        least = min(least, get_f64(masses, index))
-    floor = _log2(least)
+        priority = -get_f64(tree.leaves, slot_of(tree, get(ids, index)))
+        put_f64(weights, index, priority + EPSILON)
+        least = min(least, priority + EPSILON)
+    exponent = min(tree.alpha * beta, 1e300)
     for index in range(count):
-        put_f64(masses, index, _exp2(max(-1000.0, beta * (floor - _log2(get_f64(masses, index))))))
+        put_f64(weights, index, -exponent * _log2(min(get_f64(weights, index) / least, 1e300)))
+    _raise_two(weights, count)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay.sampling.steps import is_live, predecessor, row_of, successor, touch
-from mmreplay.storage.chunks import locate
+from mmreplay.sampling.steps import is_live, locate_all, predecessor, row_of, successor
+from mmreplay.storage.compiling import inner, kernel
 from mmreplay.storage.layout import (
     EPISODE,
     FLAGS,
@@ -21,13 +21,13 @@ from mmreplay.storage.layout import (
     TERMINATED,
     TIME,
 )
-from mmreplay.storage.native import address, get, inner, kernel, load, load_u8, load_u32, put, put_8
+from mmreplay.storage.native import address, get, load, load_u8, load_u32, put, put_8
 from mmreplay.storage.view import View, view_at
 
 # Kinds of window. Any live step starts a LOOKUP; a TRANSITION must also know where it leads.
 LOOKUP, TRANSITION, WITHIN, PAD, CROSS = range(5)
 
-_AHEAD = 1024  # steps whose rows are asked for at once
+_AHEAD = 512  # steps whose rows are asked for at once
 _KEPT_WORDS = 1 << 18  # scratch memory beyond this is given back
 
 
@@ -91,28 +91,21 @@ def _sequence(
 
 
 @kernel
-def _touch_steps(view_address: int, candidates: int, done: int, count: int) -> int:
-    view = view_at(view_address)
-    for index in range(done, count):
-        if is_live(view, get(candidates, index)):
-            view.touches = view.advised = 0
-            touch(view, locate(view, STEPS, get(candidates, index)), 32)
-            if view.fault:
-                return index
-    return count
-
-
-@kernel
 def _select(
     view_address: int, kind: int, length: int, stride: int, observations: int,
-    candidates: int, scratch: int, wanted: int, rows: int, done: int, count: int,
+    candidates: int, ahead: int, scratch: int, wanted: int, rows: int, done: int, count: int,
 ) -> int:  # fmt: skip
     """Appends the eligible candidates to the scratch memory, and returns how many were looked at."""
     view = view_at(view_address)
     kept, starts = load(scratch), scratch + 8
     counts, heads = starts + 8 * wanted, starts + 16 * wanted
     tails = heads + 8 * wanted * rows
-    while done < count and kept < wanted:
+    if not done:  # after a fault here, it starts again with nothing kept
+        for index in range(count):
+            put(ahead, index, get(candidates, index) if is_live(view, get(candidates, index)) else -1)
+        view.touches = view.advised = 0
+        locate_all(view, STEPS, ahead, count, ahead)
+    while done < count and kept < wanted and not view.fault:
         step = get(candidates, done)
         row = row_of(view, step) if is_live(view, step) else 0
         if not row:
@@ -144,6 +137,8 @@ class Selection:
 
     def __init__(self, view: View) -> None:
         self._view = view
+        self._ahead = np.empty(_AHEAD, np.int64)
+        self._ahead_address = address(self._ahead)
         self._allocate(_KEPT_WORDS >> 6)
 
     def _allocate(self, words: int) -> None:
@@ -164,12 +159,12 @@ class Selection:
 
     def offer(self, candidates: int, count: int) -> None:
         """Takes the eligible ones of the ids at an address, in order, until it has enough."""
-        view, output = self._view, (self._address, self._wanted, self._rows)
+        view, output = self._view, (self._ahead_address, self._address, self._wanted, self._rows)
         for start in range(0, count, _AHEAD):
-            if self.kept < self._wanted:
-                view.run(_touch_steps, min(_AHEAD, count - start), candidates + 8 * start)
-                view.run(_select, min(_AHEAD, count - start), *self.rule, candidates + 8 * start, *output)
-                self.kept = self._words[0]
+            view.run(_select, min(_AHEAD, count - start), *self.rule, candidates + 8 * start, *output)
+            self.kept = self._words[0]
+            if self.kept == self._wanted:
+                break
 
     def start_ids(self) -> np.ndarray:
         return self._scratch[1 : 1 + self.kept]

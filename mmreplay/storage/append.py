@@ -4,6 +4,7 @@ from typing import Any
 
 from mmreplay.storage import control
 from mmreplay.storage.chunks import FIELD_BYTES, TABLE_MEMBERS, field_at, locate
+from mmreplay.storage.compiling import inline, inner, kernel
 from mmreplay.storage.layout import (
     EPISODE,
     FLAGS,
@@ -21,16 +22,12 @@ from mmreplay.storage.layout import (
 from mmreplay.storage.native import (
     accessor,
     array_data,
-    copy,
     copy_value,
     equal,
     get,
     get_f64,
     get_u8,
     get_u32,
-    inline,
-    inner,
-    kernel,
     load,
     put,
     put_32,
@@ -62,7 +59,7 @@ _NEW, _SHIFTED, _SAME = range(3)  # how an observation relates to the one before
 
 @inline
 def _relate(field: Any, before: int, after: int) -> int:
-    if equal(before, after, field.size):
+    if (field.size < 8 or load(before) == load(after)) and equal(before, after, field.size):
         return _SAME
     return _SHIFTED if field.stack > 1 and is_shifted(field, before, after) else _NEW
 
@@ -78,12 +75,12 @@ def _is_in_reach(writer: Any, field: Any, row: int, frames: int) -> bool:
     return bool(row >= field.floor)
 
 
-@inner
+@inline
 def _store_frames(writer: Any, field: Any, stream: int, value: int, relation: int) -> int:
     """Stores the frames of `value` that the stream does not have, and returns the row of the newest."""
     row = load(stream + field.cursor)
     shared = field.stack if relation == _SAME else field.stack - 1 if relation == _SHIFTED else 0
-    if shared and not _is_in_reach(writer, field, row, shared):
+    if row < field.floor or (shared > 1 and not _is_in_reach(writer, field, row, shared)):
         shared = 0
     for frame in range(shared, field.stack):
         if row >= field.floor and (row + 1) & ((1 << field.lease_shift) - 1):
@@ -93,18 +90,24 @@ def _store_frames(writer: Any, field: Any, stream: int, value: int, relation: in
                 store(locate(writer, field.link, field.end >> field.lease_shift), row)
             row = field.end
             field.end += 1 << field.lease_shift
-        extract_frame(field, locate(writer, field.column, row), value, frame)
+        target = locate(writer, field.column, row)
+        if field.unit:
+            extract_frame(field, target, value, frame)
+        else:
+            copy_value(target, value + frame * field.frame_bytes, field.frame_bytes)
     store(stream + field.cursor, row)
     return row
 
 
 @inline
-def _has_room(writer: Any) -> bool:
+def _room(writer: Any) -> int:
+    """How many steps surely fit into the mapped files."""
+    steps = writer.room - writer.end
     for number in range(writer.field_count):
         field = field_at(writer.fields + number * FIELD_BYTES)
-        if field.reference >= 0 and field.end + field.margin >= field.room:
-            return False
-    return bool(writer.end < writer.room)
+        if field.reference >= 0:
+            steps = min(steps, (field.room - field.end - 1) // field.margin)
+    return int(steps)
 
 
 @inline
@@ -190,7 +193,7 @@ def _store_fields(writer: Any, stream: int, step: int, arrays: int, row: int, ha
                 has_moved |= relation != _SAME
                 after = _store_frames(writer, field, stream, value, relation)
             store_32(step + field.reference + 8, after - newest)
-            copy(stream + field.kept, value, field.size)
+            copy_value(stream + field.kept, value, field.size)
     return has_moved
 
 
@@ -239,13 +242,15 @@ def append(
     A negative result asks Python to make room or to warn, and then to go on from `writer.done`.
     """
     writer = _writer_at(writer_address)
-    start = writer.end
+    start, room = writer.end, 0
     while done < count:
         given = get_u8(flags, done)
         if not given & SKIPPED:
             stream_address = _find_stream(writer, get(streams, done))
-            if not stream_address or not _has_room(writer):
+            room = room if room > 0 else _room(writer)
+            if not stream_address or room <= 0:
                 break
+            room -= 1
             stream = _stream_at(stream_address)
             distance = _link(writer, stream)
             if writer.fault:

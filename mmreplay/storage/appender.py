@@ -1,5 +1,6 @@
 """The memory that the `append` kernel works in: the streams, and writable maps of the newest files."""
 
+import contextlib
 import mmap
 from collections.abc import Sequence
 
@@ -27,7 +28,9 @@ class Appender:
         self._table = ChunkTable(layout, 1)
         self._framed = [self._table.fields[layout.placements.index(placement)] for placement in layout.framed]
         self._plain = [STEPS, NEXT, *(p.column for p in layout.placements if not p.geometry.framed)]
-        self.retired: list[Mapping] = []  # for another thread to unmap, which takes a while
+        self._retired: list[Mapping] = []
+        self._wanted: dict[int, int] = {}  # for some columns, the chunk to prepare
+        self._prepared: dict[tuple[int, int], Mapping] = {}
 
         head, tails = partition.committed.head, partition.committed.tails
         size = STREAM.itemsize + 8 * len(self._framed)
@@ -106,6 +109,12 @@ class Appender:
     def _map(self, number: int, chunk: int, *, is_new: bool) -> None:
         if (number, chunk) in self._table.held:
             return
+        mapping = self._prepared.pop((number, chunk), None) or self._open(number, chunk, is_new)
+        self._table.put(number, chunk, mapping)
+        if is_new and (number, chunk - 1) in self._table.held:  # so a small store allocates nothing ahead
+            self._wanted[number] = chunk + 1
+
+    def _open(self, number: int, chunk: int, is_new: bool) -> Mapping:
         column, path = self._layout.columns[number], self._partition.files.plain_path(number, chunk)
         if not is_new and (not path.exists() or path.stat().st_size < column.file_bytes):
             raise CorruptError(f"{path} is missing or cut short")
@@ -113,12 +122,22 @@ class Appender:
         mapping = Mapping(path, column.file_bytes, writable=True)
         if hasattr(mmap, "MADV_HUGEPAGE"):
             mapping.advise(mmap.MADV_HUGEPAGE)  # a fault for each 2 MiB, where the file system can
-        self._table.put(number, chunk, mapping)
+        return mapping
+
+    def prepare(self) -> None:
+        """For another thread: makes each column's next file, and takes its page faults for `add`."""
+        self._retired.clear()  # unmapping takes a while too
+        while self._wanted:
+            number, chunk = key = self._wanted.popitem()
+            self._prepared.pop((number, chunk - 1), None)  # it came too late
+            with contextlib.suppress(OSError):  # `make_room` will meet the same, and tell the caller
+                self._prepared[key] = mapping = self._open(number, chunk, True)
+                mapping.populate()
 
     def _retire(self, number: int, below: int) -> None:
         for column, chunk in list(self._table.held):
             if column == number and chunk < below and (mapping := self._table.drop(column, chunk)):
-                self.retired.append(mapping)
+                self._retired.append(mapping)
 
     def finished_shards(self) -> list[int]:
         """For each framed field, how many of its files will take no more rows."""

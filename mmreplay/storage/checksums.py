@@ -7,7 +7,8 @@ import numpy as np
 from numba.core import registry, types
 
 from mmreplay.storage import native
-from mmreplay.storage.native import I8, I32, I64, emit_call, inner, kernel, load, load_u8, load_u32, store_32
+from mmreplay.storage.compiling import inner, kernel
+from mmreplay.storage.native import I8, I32, I64, emit_call, load, load_u8, load_u32, store_32
 
 _POLYNOMIAL = 0x82F63B78
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.storage.compiling import inline, inner
 from mmreplay.storage.layout import CODECS, PARTITION_SHIFT, STEP_MASK, Layout
 from mmreplay.storage.mapping import Mapping
-from mmreplay.storage.native import accessor, address, inline, record
+from mmreplay.storage.native import accessor, address, get, prefetch, put, record
 
 UNMAPPED, DAMAGED = 1, 2  # faults
 
@@ -59,6 +60,32 @@ def locate(table: Any, column: int, row: int) -> int:
         return 0
     entry = _column_at(table.columns + column * _COLUMN_BYTES)
     return slot_at(slot).address + (row & ((1 << entry.shift) - 1)) * entry.row_bytes
+
+
+@inner
+def locate_rows(table: Any, column: int, rows: int, count: int, addresses: int) -> int:
+    """`locate` for many rows, which also prefetches them. A negative row gives 0. Returns a row's size."""
+    entry = _column_at(table.columns + column * _COLUMN_BYTES)
+    shift, row_bytes, slots, mask, partition = entry.shift, entry.row_bytes, entry.slots, entry.mask, 0
+    in_file, middle, last = (1 << shift) - 1, min(row_bytes, 192) >> 1, min(row_bytes, 192) - 1
+    for index in range(count):
+        row, at = get(rows, index), 0
+        if row >= 0:
+            if row >> PARTITION_SHIFT != partition:
+                entry = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
+                slots, mask, partition = entry.slots, entry.mask, row >> PARTITION_SHIFT
+            chunk = (row & STEP_MASK) >> shift
+            slot = slot_at(slots + (chunk & mask) * _SLOT_BYTES)
+            if slot.chunk == chunk:
+                at = slot.address + (row & in_file) * row_bytes
+                prefetch(at)
+                if last > 7:
+                    prefetch(at + middle)
+                    prefetch(at + last)
+            else:
+                report(table, UNMAPPED, column, row)
+        put(addresses, index, at)
+    return row_bytes
 
 
 def _shift(power: int) -> int:

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,12 @@ _libc.mmap.argtypes = [
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-MADVISE = ctypes.cast(_libc.madvise, ctypes.c_void_p).value or 0
+_POPULATE_WRITE, _PIECE = 23, 2 << 20
+
+
+def libc_function(name: str) -> int:
+    """An address for kernels to `call`."""
+    return ctypes.cast(getattr(_libc, name), ctypes.c_void_p).value or 0
 
 
 class Mapping:
@@ -56,6 +62,11 @@ class Mapping:
         _libc.madvise(
             self.address + start - skew, skew + (self.size - start if size is None else size), advice
         )
+
+    def populate(self) -> None:
+        """Takes the faults of a writable map now, in pieces, since no other thread can map meanwhile."""
+        for start in range(0, self.size if sys.platform == "linux" else 0, _PIECE):
+            self.advise(_POPULATE_WRITE, start, min(_PIECE, self.size - start))
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

@@ -1,17 +1,13 @@
-"""What kernels are made of: decorators, records, and operations on raw addresses.
+"""What kernels are made of: records, and operations on raw addresses.
 
 Kernels take addresses as plain integers. So one compilation serves every dtype, and a call costs a
 fraction of a microsecond. Whoever passes an address keeps its owner alive during the call.
 """
 
-import contextlib
 import ctypes
-import functools
 import sys
-import zlib
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numba
 import numpy as np
@@ -19,47 +15,15 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from mmreplay.storage.compiling import inline
+
 if sys.byteorder != "little" or sys.maxsize < 1 << 62:
     raise ImportError("mmreplay needs a 64-bit little-endian machine")
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
 _INT, _FLOAT = types.int64, types.float64
-
-
-def kernel(function: _Function) -> _Function:
-    """Compiles a function that Python calls. It runs without the GIL, and is cached where possible."""
-    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # no folder is writable
-        compiled.enable_caching()
-        with contextlib.suppress(AttributeError):
-            # numba watches only the kernel's own file, and would go on running stale code from the others.
-            compiled._cache._cache_file._source_stamp = _source_stamp()
-    return cast(_Function, compiled)
-
-
-@functools.cache
-def _source_stamp() -> int:
-    package = Path(__file__).parent.parent
-    sources = sorted([*package.glob("storage/*.py"), *package.glob("sampling/*.py")])
-    return zlib.crc32(b"".join(source.read_bytes() for source in sources))
-
-
-def inner(function: _Function, *, forceinline: bool = False) -> _Function:
-    """Marks a function that only kernels may call. It has no entry for Python, which would crash on it."""
-    compiled = numba.njit(no_cpython_wrapper=True, forceinline=forceinline, **_OPTIONS)(function)
-    template = compiled.get_call_template
-    # numba would compile it again for each constant that it is called with.
-    compiled.get_call_template = lambda given, named: template(tuple(map(types.unliteral, given)), named)
-    return cast(_Function, compiled)
-
-
-def inline(function: _Function) -> _Function:
-    """Like `inner`, for a small function in a hot loop."""
-    return inner(function, forceinline=True)
 
 
 def operation(signature: Any, emit: Callable[..., Any]) -> Any:
@@ -145,6 +109,10 @@ float_bits = operation(_INT(_FLOAT), lambda builder, value: builder.bitcast(valu
 bits_float = operation(_FLOAT(_INT), lambda builder, value: builder.bitcast(value, _F64))
 shift_down = operation(_INT(_INT, _INT), lambda builder, value, bits: builder.lshr(value, bits))
 
+multiply_add = operation(
+    _FLOAT(_FLOAT, _FLOAT, _FLOAT), lambda b, *terms: emit_call(b, "llvm.fmuladd.f64", _F64, *terms)
+)
+
 # Whoever sees a value through `acquire` also sees all that was written before its `release`.
 acquire = operation(_INT(_INT), lambda b, at: b.load_atomic(_pointer(b, at, I64), "acquire", 8))
 release = operation(
@@ -222,11 +190,20 @@ array_data = operation(_INT(_INT, _INT), _emit_array_data)
 
 @inline
 def copy_value(target: int, source: int, size: int) -> None:
-    """Like `copy`, but without a call for the sizes of most rewards and actions."""
+    """Like `copy`, but without a call for small sizes."""
     if size == 4:
-        store_32(target, load_u32(source))
-    elif size == 8:
-        store(target, load(source))
+        copy(target, source, 4)
+    elif 8 <= size <= 16:
+        copy(target, source, 8)
+        copy(target + size - 8, source + size - 8, 8)
+    elif 16 < size <= 32:
+        copy(target, source, 16)
+        copy(target + size - 16, source + size - 16, 16)
+    elif 32 < size <= 96:
+        middle = (size >> 1) - 16
+        copy(target, source, 32)
+        copy(target + middle, source + middle, 32)
+        copy(target + size - 32, source + size - 32, 32)
     else:
         copy(target, source, size)
 

@@ -8,15 +8,16 @@ import numpy as np
 from mmreplay.errors import CorruptError
 from mmreplay.storage import codecs
 from mmreplay.storage.checksums import checksum, crc32c
+from mmreplay.storage.compiling import inner, kernel
 from mmreplay.storage.layout import CODECS, Column
+from mmreplay.storage.lz4_frames import LARGEST_BLOCK, SCRATCH_BYTES, encode_frames
 from mmreplay.storage.native import (
     accessor,
     address,
     as_c_int,
     call,
     copy,
-    inner,
-    kernel,
+    equal,
     load,
     load_u8,
     load_u32,
@@ -32,21 +33,25 @@ _LEVELS = {"lz4": (0, 9), "zstd": (3, 13)}  # when sealing, and when compacting
 _BLOSC_START = 2 | 1 << 8 | (1 << 5 | 1 << 4) << 16 | 1 << 24  # versions, LZ4 and unsplit, items of one byte
 _BLOSC_STORED = 2  # a flag: the data did not compress, and follows a shorter header
 _BLOSC_HEADER, _BLOSC_STORED_HEADER = 24, 16
+_PROMISING = 6  # where a block shrinks less than this, a closer search would be slow and gain little
 _GROWTH = 128  # with 1 byte in 128, the most that either codec adds to a block
 
-_CODER = record("codec function context level")
+_CODER = record("codec function context level frame_bytes scratch checker")
 _coder_at = accessor(_CODER)
 
 
 class Coder:
     """What one thread needs to encode or to decode blocks of one codec."""
 
-    def __init__(self, codec: str, *, encodes: bool, hard: bool = False) -> None:
+    def __init__(self, codec: str, *, encodes: bool, hard: bool = False, frame_bytes: int = 0) -> None:
+        """With `frame_bytes`, blocks are runs of frames that `encode_frames` can take."""
         self._context = codecs.ZstdContext("C" if encodes else "D") if codec == "zstd" else None
         verb = "decode" if not encodes else "encode_hard" if hard and codec == "lz4" else "encode"
         context = self._context.address if self._context else 0
+        self._scratch = np.empty(SCRATCH_BYTES if frame_bytes else 0, np.uint8)
         values = (CODECS.index(codec), codecs.function(f"{codec}_{verb}"), context, _LEVELS[codec][hard])
-        self._record = np.array([values], _CODER)
+        checker = codecs.function("lz4_decode") if codec == "lz4" else 0
+        self._record = np.array([(*values, frame_bytes, address(self._scratch), checker)], _CODER)
         self.address = address(self._record)
 
 
@@ -55,12 +60,20 @@ def index_bytes(column: Column) -> int:
 
 
 @inner
-def _encode_block(coder: Any, source: int, size: int, target: int) -> int:
+def _encode_block(coder: Any, source: int, size: int, target: int, is_promising: bool) -> int:
     if coder.codec == _ZSTD:
         return call(
             coder.function, coder.context, target, size + (size >> 7) + _GROWTH, source, size, coder.level
         )
-    packed = as_c_int(call(coder.function, source, target + _BLOSC_HEADER, size, size - 9, coder.level, 0))
+    body, packed = target + _BLOSC_HEADER, 0
+    if coder.frame_bytes and is_promising:
+        packed = encode_frames(source, size, coder.frame_bytes, body, size // _PROMISING, coder.scratch)
+        # The raw frames are about to be deleted, so our own encoder is not taken on trust.
+        decoded = as_c_int(call(coder.checker, body, coder.scratch, packed, size, size, 0)) if packed else 0
+        if decoded != size or not equal(source, coder.scratch, size):
+            packed = 0
+    if not packed:
+        packed = as_c_int(call(coder.function, source, body, size, size - 9, coder.level, 0))
     store_32(target + 4, size)
     store_32(target + 8, size)
     if size > 9 and packed > 0:
@@ -78,14 +91,17 @@ def _encode_block(coder: Any, source: int, size: int, target: int) -> int:
 
 @kernel
 def _encode(coder: int, source: int, block_bytes: int, wanted: int, blocks: int, target: int) -> int:
-    end = 16 * blocks + 4
+    end, is_promising = 16 * blocks + 4, False
     for block in range(blocks):
         offset = size = -1
         if load_u8(wanted + block):
             offset = end
-            size = _encode_block(_coder_at(coder), source + block * block_bytes, block_bytes, target + end)
+            size = _encode_block(
+                _coder_at(coder), source + block * block_bytes, block_bytes, target + end, is_promising
+            )
             if size <= 0:
                 return -1
+            is_promising = size * _PROMISING < block_bytes
             store_32(target + end + size, crc32c(target + end, size, 0))
             size += 4
             end += size
@@ -100,7 +116,10 @@ def encode(column: Column, rows: np.ndarray, wanted: np.ndarray, *, hard: bool =
     blocks, block_bytes = column.rows // column.block, column.block * column.row_bytes
     if rows.nbytes < column.file_bytes or wanted.shape != (blocks,):
         raise IndexError("a shard needs all its rows")
-    coder = Coder(column.codec, encodes=True, hard=hard)
+    has_frames = (
+        column.codec == "lz4" and not hard and column.row_bytes >= 256 and block_bytes <= LARGEST_BLOCK
+    )
+    coder = Coder(column.codec, encodes=True, hard=hard, frame_bytes=column.row_bytes * has_frames)
     shard = np.empty(
         index_bytes(column) + blocks * (block_bytes + (block_bytes >> 7) + _GROWTH + 4), np.uint8
     )

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from mmreplay.storage.native import copy, equal, get_u8, get_u32, inline, inner, put_8, put_32
+from mmreplay.storage.compiling import inline, inner
+from mmreplay.storage.native import equal, get_u8, get_u32, put_8, put_32
 
 
 @inline
@@ -30,9 +31,8 @@ def is_shifted(field: Any, before: int, after: int) -> bool:
 
 @inner
 def extract_frame(field: Any, target: int, value: int, frame: int) -> None:
-    if not field.unit:
-        copy(target, value + frame * field.frame_bytes, field.frame_bytes)
-    elif _is_four_bytes(field):
+    """Of an interleaved stack."""
+    if _is_four_bytes(field):
         for pixel in range(field.frame_bytes):
             put_8(target, pixel, get_u32(value, pixel) >> 8 * frame)
     else:

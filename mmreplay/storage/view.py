@@ -12,17 +12,20 @@ from mmreplay.errors import CorruptError, NotAStoreError
 from mmreplay.storage import codecs, control, store
 from mmreplay.storage.chunks import DAMAGED, TABLE_MEMBERS, ChunkTable
 from mmreplay.storage.commits import Head
+from mmreplay.storage.compiling import kernel
 from mmreplay.storage.control import FILES, WRITERS, Control
 from mmreplay.storage.files import Files
 from mmreplay.storage.layout import STEP_MASK
 from mmreplay.storage.manifest import METADATA, Manifest
-from mmreplay.storage.mapping import MADVISE, Mapping
-from mmreplay.storage.native import accessor, acquire, address, get, kernel, record
+from mmreplay.storage.mapping import Mapping, libc_function
+from mmreplay.storage.native import accessor, acquire, address, get, record
 
 MOST_MAPS = 48_000  # in a process; Linux allows 65,530 by default
 FEWEST_MAPS = 2048  # that a view may keep, however many others have
 
-VIEW = record(f"{TABLE_MEMBERS} parts part_count capacity total is_cold madvise page_mask touches advised")
+VIEW = record(
+    f"{TABLE_MEMBERS} parts part_count capacity total is_cold madvise page_mask last_page touches advised"
+)
 PART = record("slot first end before priorities_from holes hole_count")
 PART_BYTES = PART.itemsize
 view_at, part_at = accessor(VIEW), accessor(PART)
@@ -54,6 +57,7 @@ class View:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.history = 0  # goes up when ids may have changed their meaning or their files
+        self.is_cold = False
         self.total = 0  # of live ids, counting holes
         self.record = np.zeros(1, VIEW)
         self.address = address(self.record)
@@ -164,7 +168,7 @@ class View:
         self.table.attach(view)
         view["parts"], view["part_count"] = address(self.parts), len(standings)
         view["capacity"] = manifest.settings.partition_capacity or STEP_MASK
-        view["madvise"], view["page_mask"] = MADVISE, mmap.PAGESIZE - 1
+        view["madvise"], view["page_mask"] = libc_function("madvise"), mmap.PAGESIZE - 1
         self.total = _read_heads(self.address)
 
     def live_ranges(self, partition: int) -> list[tuple[int, int]]:
@@ -172,6 +176,9 @@ class View:
         first, end = int(self.parts["first"][partition]), int(self.parts["end"][partition])
         edges = [first, *np.clip(self._holes[partition].ravel(), first, end).tolist(), end]
         return [(low, high) for low, high in zip(edges[::2], edges[1::2], strict=True) if low < high]
+
+    def set_cold(self, is_cold: bool) -> None:
+        self.is_cold = self.record["is_cold"] = is_cold
 
     def head(self, partition: int) -> Head:
         return control.read_head(self._slots[partition], self.manifest)
@@ -198,12 +205,12 @@ class View:
         while (done := resumable(self.address, *arguments, done, count)) < count:
             self.resolve(done)
 
-    def resolve(self, progress: int, faulted: np.ndarray | None = None) -> None:
+    def resolve(self, progress: int) -> None:
         """Maps the file that a kernel stopped for, or raises. No kernel may be running on this view.
 
         What was mapped since `progress` last changed stays, so that a kernel gets past any one piece of work.
         """
-        state = (self.record if faulted is None else faulted)[0]
+        state = self.record[0]
         fault, key = state["fault"], (int(state["fault_column"]), int(state["fault_chunk"]))
         state["fault"] = 0
         partition, number = divmod(key[0], len(self.manifest.layout.columns))
@@ -213,8 +220,6 @@ class View:
             if self._reload():
                 raise Stale
             raise CorruptError(f"{files.path(number, key[1])} is damaged; `mmreplay verify` names the steps")
-        if key in self.table.held:
-            return  # two threads stopped for the same file
         try:
             mapping, is_sealed = files.map(number, key[1])
         except FileNotFoundError:

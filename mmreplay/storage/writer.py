@@ -126,10 +126,11 @@ class Writer:
 
     def _seal(self) -> None:
         try:
-            self.appender.retired.clear()
+            self.appender.prepare()
             while self._partition.sealing_lag(self._finished) > 0 and not self.failure:
                 self._partition.seal_one_each(self._finished)
                 self._shared.announce(control.FILES)
+                self.appender.prepare()
         except BaseException as error:
             self.failure = self.failure or error
 

@@ -1,0 +1,31 @@
+"""Tells whether batches come from the disk. Only then does it pay to ask the kernel for each row's pages."""
+
+import resource
+
+from mmreplay.storage.view import View
+
+SLOW_SECONDS = 300e-6  # a faster batch cannot have waited for a disk, so nothing need be asked
+_QUIET_BATCHES = 4
+_ROWS_A_PAGE = 8  # with fewer misses than this, the system calls cost more than the waits that they overlap
+_WHO = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+
+def _pages_read() -> int:
+    usage = resource.getrusage(_WHO)
+    return max(usage.ru_inblock // 8, usage.ru_majflt)
+
+
+class Warmth:
+    """A view starts cold: guessing wrong that way costs microseconds, the other way tenths of a second."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._pages, self._quiet = _pages_read(), 0
+        view.set_cold(True)
+
+    def note_batch(self, rows: int) -> None:
+        pages = _pages_read()
+        is_loud, self._pages = (pages - self._pages) * _ROWS_A_PAGE > rows, pages
+        self._quiet = 0 if is_loud else self._quiet + 1
+        if self._view.is_cold != (self._quiet < _QUIET_BATCHES):
+            self._view.set_cold(not self._view.is_cold)

@@ -1,0 +1,119 @@
+"""An LZ4 encoder for blocks of frames that resemble each other. Any LZ4 decoder reads its output.
+
+liblz4's fast encoder takes the first match that it finds, and its thorough one is ten times too slow to
+keep up with a writer. This one first tries the same place in the frame before, then a few earlier places
+with the same bytes. On Atari that comes close to the thorough encoder: fewer matches, which decode faster.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+
+from mmreplay.storage.compiling import inline, inner
+from mmreplay.storage.native import (
+    I8,
+    I32,
+    I64,
+    copy,
+    fill,
+    get_u32,
+    load,
+    load_u8,
+    operation,
+    put_32,
+    random_bits,
+    store_8,
+    store_32,
+)
+
+LARGEST_BLOCK = 1 << 16  # so that every match is within LZ4's reach
+_HASHES = 4096
+SCRATCH_BYTES = 4 * (_HASHES + LARGEST_BLOCK)
+
+_CANDIDATES = 4  # earlier places tried at each position
+_LOOKAHEAD = 3  # positions tried before a short match is taken
+_SHORTEST, _LONG_ENOUGH = 4, 64
+_LAST_LITERALS, _LAST_MATCH_START = 5, 12  # the format's rules for the end of a block
+
+
+def _emit_same_bytes(builder: Any, one: Any, other: Any) -> Any:
+    vector = ir.VectorType(I8, 32).as_pointer()
+    one, other = (builder.load(builder.inttoptr(at, vector), align=1) for at in (one, other))
+    differences = builder.bitcast(builder.icmp_unsigned("!=", one, other), I32)
+    return builder.zext(builder.cttz(differences, ir.IntType(1)(0)), I64)
+
+
+_same_bytes = operation(types.int64(types.int64, types.int64), _emit_same_bytes)  # leading ones, of 32
+
+
+@inline
+def _match_length(at: int, earlier: int, end: int) -> int:
+    length = 0
+    while at + length + 32 <= end:
+        same = _same_bytes(at + length, earlier + length)
+        length += same
+        if same < 32:
+            return length
+    while at + length < end and load_u8(at + length) == load_u8(earlier + length):
+        length += 1
+    return length
+
+
+@inline
+def _put_length(out: int, length: int) -> int:
+    """Writes what a token's four bits cannot hold."""
+    if length < 15:
+        return out
+    full = (length - 15) // 255
+    fill(out, 255, full)
+    store_8(out + full, (length - 15) % 255)
+    return out + full + 1
+
+
+@inner
+def encode_frames(source: int, size: int, frame_bytes: int, target: int, most: int, scratch: int) -> int:
+    """Returns the size of the result, or 0 if that would exceed `most`."""
+    newest, older = scratch, scratch + 4 * _HASHES  # chains of the positions that were tried, by hash
+    fill(newest, 0, 4 * _HASHES)
+    out, done, position, end = target, 0, 1, source + size - _LAST_LITERALS
+    while True:
+        length = distance = 0
+        start = position
+        for tried in range(position, min(position + _LOOKAHEAD, size - _LAST_MATCH_START)):
+            key = random_bits(load(source + tried) << 16, 0) & (_HASHES - 1)
+            candidate = get_u32(newest, key)
+            put_32(older, tried, candidate)
+            put_32(newest, key, tried)
+            earlier = tried - frame_bytes
+            for _ in range(1 + _CANDIDATES):
+                if earlier >= 0:
+                    found = _match_length(source + tried, source + earlier, end)
+                    if found >= _SHORTEST and found > length + 2 * (tried - start):
+                        length, distance, start = found, tried - earlier, tried
+                if not candidate:
+                    break
+                earlier, candidate = candidate, get_u32(older, candidate)
+            if not length or length > _LONG_ENOUGH:
+                break
+        if position >= size - _LAST_MATCH_START:
+            start = size
+        while length and start > max(done, distance):
+            if load_u8(source + start - 1) != load_u8(source + start - 1 - distance):
+                break
+            start, length = start - 1, length + 1
+        literals = start - done
+        if out - target + literals + ((literals + length) >> 7) + 8 > most:
+            return 0
+        if not length and start < size:
+            position += 1
+            continue
+        store_8(out, min(literals, 15) << 4 | (min(length - _SHORTEST, 15) if length else 0))
+        out = _put_length(out + 1, literals)
+        copy(out, source + done, literals)
+        out += literals
+        if not length:
+            return out - target
+        store_32(out, distance)
+        out = _put_length(out + 2, length - _SHORTEST)
+        done = position = start + length
