@@ -10,7 +10,7 @@ import numpy as np
 
 from mmreplay import spaces
 from mmreplay.adding import Adder
-from mmreplay.arguments import integers, one_of, real, whole
+from mmreplay.arguments import as_array, integers, one_of, real, whole
 from mmreplay.episodes import Episodes
 from mmreplay.errors import SchemaError
 from mmreplay.handle import Handle
@@ -22,6 +22,7 @@ from mmreplay.sampling.plan import Batch, Plan
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.windows import CROSS, LOOKUP, PAD, TRANSITION, WITHIN, Rule
 from mmreplay.schema import MAX_STREAMS
+from mmreplay.storage import checkpoints
 from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
 
 Fields = Iterable[str | tuple[str | int, ...]] | None
@@ -185,7 +186,7 @@ class ReplayBuffer:
             self._handle.claim_writer().appender.cut(stream)
 
     def set_episode_info(self, episode_id: int, info: Any) -> None:
-        self._handle.set_episode_info(whole("episode_id", episode_id, 0, 1 << 62), info)
+        self._handle.set_episode_info(self._id("episode_id", episode_id, 1 << 62), info)
 
     # Sampling
 
@@ -264,7 +265,7 @@ class ReplayBuffer:
 
     def update_priorities(self, ids: Any, priorities: Any) -> int:
         """Sets the priorities of steps, and returns how many ids were skipped because their step is gone."""
-        ids, handle = integers("ids", ids), self._handle
+        ids, handle = self._ids(ids), self._handle
         values = convert("priorities", priorities, _FLOAT64, ids.shape)
         priority_checks.check("priorities", values, self._settings.alpha)
         with handle.reading:
@@ -273,8 +274,22 @@ class ReplayBuffer:
             handle.check_open()
             return self._reader.view.read(self._reader.priorities.update, ids, values)
 
+    def _id(self, name: str, value: Any, largest: int) -> int:
+        if hasattr(value, "dtype"):
+            self._ids(value)
+        return whole(name, value, 0, largest)
+
+    def _ids(self, ids: Any) -> np.ndarray:
+        array = as_array("ids", ids)
+        if array.dtype.itemsize < 8 and array.dtype.kind in "iu" and array.size:
+            if self.writers > 1 or self.total_added > 1 << 31:
+                raise SchemaError(
+                    f"ids must stay int64: as {array.dtype}, those of this store lose their high bits"
+                )
+        return integers("ids", array)
+
     def priorities(self, ids: Any) -> np.ndarray:
-        return self._handle.read(self._reader.look_up_priorities, integers("ids", ids))
+        return self._handle.read(self._reader.look_up_priorities, self._ids(ids))
 
     # Reading by id
 
@@ -294,11 +309,11 @@ class ReplayBuffer:
     ) -> Batch:
         """The transitions that start at ids of any shape. Raises KeyError if one is gone."""
         plan, rule, gamma = self._transitions(LOOKUP, n_step, gamma, fields)
-        return self._handle.read(self._reader.get, plan, rule, integers("ids", ids), gamma, out)
+        return self._handle.read(self._reader.get, plan, rule, self._ids(ids), gamma, out)
 
     def shift(self, ids: Any, offsets: Any) -> tuple[np.ndarray, np.ndarray]:
         """Moves ids within their episodes' live steps. Returns them, and whether each went the whole way."""
-        pair = integers("ids", ids), integers("offsets", offsets)
+        pair = self._ids(ids), integers("offsets", offsets)
         try:
             ids, offsets = (array.copy() for array in np.broadcast_arrays(*pair))
         except ValueError:
@@ -356,8 +371,28 @@ class ReplayBuffer:
 
     def trim(self, before_id: int) -> None:
         """Evicts the steps below `before_id`, in that id's partition."""
-        before_id = whole("before_id", before_id, 0, (self.writers << PARTITION_SHIFT) - 1)
+        before_id = self._id("before_id", before_id, (self.writers << PARTITION_SHIFT) - 1)
         self._handle.trim([before_id >> PARTITION_SHIFT], before_id & STEP_MASK, cut=False)
+
+    def checkpoint(self, name: str) -> None:
+        """Keeps the steps, priorities, random state and info as they are now. It copies almost nothing."""
+        self._handle.prepare_to_save()
+        self.flush()
+        checkpoints.make(self.path, name)
+
+    def restore(self, name: str) -> None:
+        """Goes back to a checkpoint. What was added since is lost, and its ids are issued again."""
+        self._handle.restore(name)
+
+    @property
+    def checkpoints(self) -> list[str]:
+        """Their names, oldest first."""
+        self._handle.check_open()
+        return checkpoints.names(self.path)
+
+    def delete_checkpoint(self, name: str) -> None:
+        self._handle.prepare_to_save()
+        checkpoints.delete(self.path, name)
 
     def close(self) -> None:
         """Commits, seals the newest frames and gives up the locks. Closing twice is harmless."""

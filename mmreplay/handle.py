@@ -4,21 +4,20 @@ Locks between threads are taken in this order: `_saving`, `adding`, `reading`.
 """
 
 import contextlib
-import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from numba.core.compiler_lock import global_compiler_lock
+import numpy as np
 
+from mmreplay import forking
 from mmreplay.errors import ClosedError, GoneError, LockedError, ReadOnlyError, SchemaError
 from mmreplay.info import Info
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.reader import Reader
-from mmreplay.storage import control, store
+from mmreplay.storage import checkpoints, control, store
 from mmreplay.storage.background import Background, is_background_thread
 from mmreplay.storage.control import Control
 from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
@@ -30,7 +29,7 @@ from mmreplay.storage.writer import Writer, ended
 
 _Result = TypeVar("_Result")
 _RETRY_SECONDS = 0.02
-_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_RESUMED_AT_ONCE = 64
 
 
 def _is_mine(lock: Any) -> bool:
@@ -55,7 +54,7 @@ class Handle:
             store.tidy(
                 root, [number for number, standing in enumerate(standings) if not standing.commit.closed]
             )
-        _handles.add(self)
+        forking.handles.add(self)
 
     def _reset_writing(self) -> None:
         self._saving, self.adding, self.reading = threading.RLock(), threading.RLock(), threading.RLock()
@@ -84,6 +83,8 @@ class Handle:
             )
         if self._failure:
             self._is_failure_known = True
+            if self.writer is not None:
+                self.writer.is_failure_known = True
             raise ended(self._failure, self.root)
         self._keep_committing()
 
@@ -104,10 +105,42 @@ class Handle:
         """The caller holds `adding`."""
         self.prepare_to_save()
         if self.writer is None:
-            writer = Writer(self.root, self.manifest.partitions, to_add=True)
+            self.writer = writer = Writer(self.root, self.manifest.partitions, to_add=True)
             writer.ask_for_commit = self._keep_committing().wake
-            self.writer = writer
+            for start in range(0, len(writer.tails) * writer.resumes, _RESUMED_AT_ONCE):
+                self._resume(writer, writer.tails[start : start + _RESUMED_AT_ONCE])
         return self.writer
+
+    def _resume(self, writer: Writer, tails: np.ndarray) -> None:
+        """After a restore, episodes go on as they would have from the checkpoint."""
+        plan = self.reader.plan(("next_obs", "episode", "t", "has_next_obs", "is_last"), ("is_cut",))
+        *next_obs, episodes, times, is_known, is_last, is_cut = self.read(
+            self.reader.stored_arrays, plan, writer.first_id + tails[:, 1]
+        )
+        for row in np.flatnonzero(~(is_last | is_cut)):
+            values = [array[row : row + 1] for array in next_obs] if is_known[row] else None
+            writer.appender.resume(tails[row, 0], episodes[row] & STEP_MASK, times[row], values)
+
+    def restore(self, name: str) -> None:
+        self.prepare_to_save()
+        checkpoints.find(self.root, name)
+        with self._saving, self.adding, self.reading, contextlib.ExitStack() as locks:
+            self._save(closing=False, is_asked=True)  # so that nothing is lost if it fails
+            writer, owned = self.writer, self._priorities_lock
+            number = writer.number if writer else -1
+            current = locks.enter_context(
+                store.exclusive(self.manifest, has_writer=number, has_priorities=bool(owned))
+            )
+            for lock in filter(None, (writer and writer.lock, owned)):
+                locks.enter_context(lock)
+            self.writer = self._priorities_lock = None
+            self.reader.priorities.has_updates = False
+            if writer is not None:
+                writer.finish()
+            checkpoints.restore(current, name)
+            self.random = Randomness.load(Manifest.read(self.root).journal("random"))
+            self._saved_draws = self.random.draws
+            self.info()
 
     def claim_priorities(self) -> None:
         """The caller holds `reading`."""
@@ -215,6 +248,7 @@ class Handle:
             with self._holding(self.reading, is_asked):
                 journal = self.reader.priorities.stage(closing=closing)
             if journal is not None:
+                store.settle(self.root)
                 journal.sync()
                 self._shared.announce(control.PRIORITIES)
 
@@ -223,6 +257,7 @@ class Handle:
         random = Randomness(self.random.key, self.random.draws)
         if random.draws != self._saved_draws or self._notes.needs_saving(closing=closing):
             with store.notes_lock(self.root, wait=is_asked):
+                store.settle(self.root)
                 manifest = Manifest.read(self.root)
                 if self._notes.needs_saving(closing=closing):
                     self._notes.save(manifest, closing=closing)
@@ -264,37 +299,10 @@ class Handle:
                 self._priorities_lock.release()
                 self._priorities_lock = None
 
-    def _become_child(self) -> None:
+    def become_child(self) -> None:
         if self.mode == "a":  # from now on it follows what the parent commits
             self.reader.priorities.has_updates = False
         self.mode, self.random = "r", Randomness.seeded(None)
         self.reader.gatherer.work_alone()
         self._inherited = self.writer  # it must never be closed from here
         self._reset_writing()
-
-
-_forking = threading.local()
-
-
-def _before_fork() -> None:
-    # The child keeps the readers, so no other thread may be halfway through one, or through loading a kernel.
-    _forking.locks = []
-    for lock in [*(handle.reading for handle in sorted(_handles, key=id)), global_compiler_lock]:
-        lock.acquire()
-        _forking.locks.append(lock)
-
-
-def _after_fork_in_parent() -> None:
-    while _forking.locks:
-        _forking.locks.pop().release()
-
-
-def _after_fork_in_child() -> None:
-    _after_fork_in_parent()
-    for handle in _handles:
-        handle._become_child()
-
-
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-)

@@ -12,7 +12,7 @@ from mmreplay.errors import SchemaError, StoreExistsError
 from mmreplay.handle import Handle
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.schema import GROUPS, Schema
-from mmreplay.storage import layout, store
+from mmreplay.storage import checkpoints, layout, store
 from mmreplay.storage.manifest import Manifest, Settings
 
 
@@ -60,9 +60,18 @@ def create(
     return ReplayBuffer(handle)
 
 
-def open(path: str | os.PathLike[str], mode: str = "r", *, seed: int | None = None) -> ReplayBuffer:
-    """Opens a store. Mode "r" writes no byte; mode "a" may add steps and save priorities."""
-    return ReplayBuffer(Handle(Path(path).absolute(), arguments.one_of("mode", mode, ("r", "a")), seed))
+def open(
+    path: str | os.PathLike[str], mode: str = "r", *, checkpoint: str | None = None, seed: int | None = None
+) -> ReplayBuffer:
+    """Opens a store or a checkpoint. Mode "r" writes no byte; mode "a" may add steps and save priorities."""
+    root, mode = Path(path).absolute(), arguments.one_of("mode", mode, ("r", "a"))
+    if checkpoint is not None:
+        root = checkpoints.find(root, checkpoint)
+    if mode != "r" and checkpoints.is_one(root):
+        raise SchemaError(
+            f'{root} is a checkpoint, which opens only with mode "r"; `restore` goes back to it'
+        )
+    return ReplayBuffer(Handle(root, mode, seed))
 
 
 def _schema(observation_space: Any, action_space: Any, reward_space: Any, extras: Any) -> Schema:

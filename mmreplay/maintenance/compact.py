@@ -9,18 +9,17 @@ import numpy as np
 
 from mmreplay import arguments
 from mmreplay.errors import CorruptError
-from mmreplay.maintenance import generation
-from mmreplay.maintenance.damage import Examination, frame_rows, step_rows, without
 from mmreplay.maintenance.inspect import bytes_on_disk
 from mmreplay.maintenance.verify import Counter, Progress
 from mmreplay.sampling import saved_priorities
 from mmreplay.sampling.priorities import Priorities
-from mmreplay.storage import disk, shards, store
+from mmreplay.storage import disk, generation, shards, store
 from mmreplay.storage.commits import Commit, Extent
 from mmreplay.storage.control import Control
-from mmreplay.storage.files import Files
+from mmreplay.storage.damage import Examination, frame_rows
+from mmreplay.storage.files import Files, episodes, step_rows
 from mmreplay.storage.journal import Entry
-from mmreplay.storage.layout import COMPRESSIONS, EPISODE
+from mmreplay.storage.layout import COMPRESSIONS
 from mmreplay.storage.manifest import Manifest
 from mmreplay.storage.notes import Notes
 from mmreplay.storage.view import View
@@ -33,7 +32,7 @@ def compact(
     root = Path(path).absolute()
     if compression is not None:
         arguments.one_of("compression", compression, COMPRESSIONS)
-    with store.exclusive(root) as old:
+    with store.exclusive(Manifest.read(root)) as old:
         before = bytes_on_disk(root)
         for partition in old.partitions:
             store.close_abandoned(old, Control(old, writable=True), partition)
@@ -47,8 +46,8 @@ def compact(
                 # Rows that are written again get new checksums, which would hide their damage for good.
                 for fault in examination.faults(counter.advance):
                     raise CorruptError(f"{fault.path} {fault.problem}; run `mmreplay verify --repair` first")
-            episodes = [_rewrite(old, new, p, view.standings[p].commit, counter) for p in old.partitions]
-            new.journal("notes").write(Notes().folded(old, episodes), whole=True)
+            oldest = [_rewrite(old, new, p, view.standings[p].commit, counter) for p in old.partitions]
+            new.journal("notes").write(Notes().folded(old, oldest), whole=True)
             new.journal("priorities").write(_folded_priorities(view), whole=True)
             generation.copy_journal(old, new, "random")
         after = bytes_on_disk(root)
@@ -89,9 +88,8 @@ def _rewrite(old: Manifest, new: Manifest, partition: int, commit: Commit, count
 
 def _oldest_in_use(manifest: Manifest, files: Files, commit: Commit) -> tuple[list[int], int]:
     first_frames, oldest_episode = list(commit.head.frame_ends), commit.head.episodes
-    for _, steps in step_rows(files, without([(commit.head.first, commit.head.end)], list(commit.holes))):
-        episodes = np.ascontiguousarray(steps[:, EPISODE // 4 :][:, :2]).view(np.int64)
-        oldest_episode = min(oldest_episode, int(episodes.min()))
+    for _, steps in step_rows(files, commit.live):
+        oldest_episode = min(oldest_episode, int(episodes(steps).min()))
         for position, placement in enumerate(manifest.layout.framed):
             links = commit.extents[placement.link]
             frames, _ = frame_rows(files, placement, steps, [(links.first, links.end)])

@@ -12,6 +12,7 @@ import numpy as np
 
 from mmreplay.episodes import Episodes
 from mmreplay.handle import Handle
+from mmreplay.storage import checkpoints
 from mmreplay.storage.manifest import FORMAT, JOURNAL, Manifest
 
 
@@ -32,6 +33,7 @@ def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
             "alpha": manifest.settings.alpha,
             "compression": manifest.compression,
             "info": dict(handle.info()),
+            "checkpoints": checkpoints.names(manifest.root),
             "fields": _fields(manifest),
             "episodes": _episodes(Episodes(None, handle).table()),
             "priorities": handle.read(_priorities, handle),

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import CorruptError
-from mmreplay.maintenance.damage import Examination, Fault, merged, without
-from mmreplay.storage import commits, metadata, store
-from mmreplay.storage.journal import Journal
+from mmreplay.maintenance import repair as repairs
+from mmreplay.storage import commits
+from mmreplay.storage.damage import Examination, Fault, check_shared_files
 from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.manifest import JOURNAL, METADATA, Manifest
+from mmreplay.storage.manifest import METADATA, Manifest
+from mmreplay.storage.ranges import merged
 
 Progress = Callable[[int, int], None]
 
@@ -27,56 +28,59 @@ class Counter:
             self._progress(min(self._done, self._total), self._total)
 
 
-def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) -> dict[str, Any]:
-    """Checks every committed byte and link. Damage is reported, not raised. It works beside a live writer."""
+def verify(
+    path: str | os.PathLike[str], *, repair: bool = False, progress: Progress | None = None
+) -> dict[str, Any]:
+    """Checks every committed byte and link, even beside a live writer. Damage is reported, not raised.
+
+    With `repair`, it takes every lock and keeps all that is intact.
+    """
     root = Path(path).absolute()
+    if not repair:
+        return _check(root, progress)
+    done = repairs.repair(root)
+    report = _check(root, progress)
+    return {
+        **report,
+        "faults": _entries(root, done.faults) + report["faults"],
+        "lost": [list(ids) for ids in done.lost],
+        "set_aside": done.set_aside and str(done.set_aside.relative_to(root)),
+        "notes": done.notes,
+    }
+
+
+def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
+    examinations, steps = {}, 0
     try:
         manifest = Manifest.read(root)
     except CorruptError as error:
-        return _report(root, 0, 1, [(0, _fault(root / METADATA, error))])
+        return {
+            "ok": False,
+            "steps": 0,
+            "files": 1,
+            "faults": _entries(root, [(0, Fault.of(root / METADATA, error))]),
+        }
     faults = [(0, fault) for fault in check_shared_files(manifest)]
-    examinations, steps = {}, 0
     for partition in manifest.partitions:
         journal = manifest.journal("commits", partition)
         try:
             commit = commits.read(journal, manifest.layout)
         except CorruptError as error:
-            faults.append((partition, _fault(journal.path, error)))
+            faults.append((partition, Fault.of(journal.path, error)))
             continue
         examinations[partition] = Examination(manifest, partition, commit)
-        steps += sum(
-            high - low for low, high in without([(commit.head.first, commit.head.end)], list(commit.holes))
-        )
+        steps += sum(high - low for low, high in commit.live)
     files = sum(len(examination.chunks) for examination in examinations.values())
     counter = Counter(progress, files)
     for partition, examination in examinations.items():
         faults += [(partition, fault) for fault in examination.faults(counter.advance)]
-    return _report(root, steps, files, faults)
+    return {"ok": not faults, "steps": steps, "files": files, "faults": _entries(root, faults)}
 
 
-def check_shared_files(manifest: Manifest) -> list[Fault]:
-    faults = [fault for name in store.SHARED_JOURNALS for fault in _check_journal(manifest.journal(name))]
-    if not metadata.matches(manifest.root / JOURNAL, metadata.JOURNAL_FOLDER):
-        faults.append(Fault(manifest.root / JOURNAL / METADATA, "is missing or damaged"))
-    return faults
-
-
-def _check_journal(journal: Journal) -> list[Fault]:
-    try:
-        journal.read()
-    except CorruptError as error:
-        return [_fault(journal.path, error)]
-    return []
-
-
-def _fault(path: Path, error: CorruptError) -> Fault:
-    return Fault(path, str(error).removeprefix(f"{path} "))
-
-
-def _report(root: Path, steps: int, files: int, faults: list[tuple[int, Fault]]) -> dict[str, Any]:
+def _entries(root: Path, faults: list[tuple[int, Fault]]) -> list[dict[str, Any]]:
     entries = []
     for partition, fault in faults:
         lost = [[partition << PARTITION_SHIFT | edge for edge in run] for run in merged(fault.steps)]
         span = [lost[0][0], lost[-1][1]] if lost else None
         entries.append({"file": str(fault.path.relative_to(root)), "problem": fault.problem, "steps": span})
-    return {"ok": not faults, "steps": steps, "files": files, "faults": entries}
+    return entries

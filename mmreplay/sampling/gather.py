@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from mmreplay.sampling.frames import copy_stacks, forget_blocks, newest_frame, touch_stack, workspace_at
-from mmreplay.sampling.steps import is_live, locate_all, row_of
+from mmreplay.sampling.steps import is_live, locate_all, row_of, send_advice
 from mmreplay.storage import layout
 from mmreplay.storage.chunks import FIELD_BYTES, field_at, locate
 from mmreplay.storage.compiling import c_function, inner, kernel
@@ -102,7 +102,7 @@ def _derive(
         elif kind == TIME:
             value = load_u32(row + layout.TIME) + is_final
         elif kind == EPISODE:
-            value = step & ~STEP_MASK | load(row + layout.EPISODE)
+            value = step & ~STEP_MASK | load(row + layout.EPISODE) & STEP_MASK
         elif kind == STREAM:
             value = load_u32(row + layout.FLAGS) >> layout.STREAM_SHIFT
         else:
@@ -155,6 +155,9 @@ def _work_on(view: Any, workspace: Any, job: Any, number: int, depth: int, start
         else:
             touch_stack(view, field, frame, depth)
             touch_stack(view, field, next_frame, depth)
+    if view.fault:
+        view.wanted_end = 0  # its file may be unmapped before the tile is done again
+    send_advice(view)
 
 
 def _fill_tiles(job_address: int, workspace_address: int, start: int) -> int:

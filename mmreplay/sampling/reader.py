@@ -67,6 +67,11 @@ class Reader:
             self.require_live(ids)
         return plan.batch(self._fill(plan, ids.shape, gamma, out, began), out)
 
+    def stored_arrays(self, plan: Plan, ids: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The plan's outputs for live ids, with text as it is stored."""
+        self._select(Rule(windows.LOOKUP), ids)
+        return self._fill(plan, ids.shape, 1.0, None, perf_counter())
+
     def get_live(
         self,
         plan: Plan,

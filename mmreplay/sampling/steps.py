@@ -10,6 +10,7 @@ from mmreplay.storage.native import call, get, load_i32, load_u8, load_u32, pref
 from mmreplay.storage.view import PART_BYTES, part_at
 
 _WILL_NEED = mmap.MADV_WILLNEED
+_MOST_ASKED = 128 << 10  # the system cuts a request off at its read-ahead size, which is at least this
 
 
 @inner
@@ -67,13 +68,27 @@ def predecessor(view: Any, step: int, row: int) -> int:
 
 
 @inner
+def send_advice(view: Any) -> None:
+    """Asks the system for the pages that `touch` has gathered."""
+    if view.wanted_end:
+        # After a fault the same pages are wanted again in the same order, and need no second call.
+        view.touches += 1
+        if view.touches > view.advised:
+            view.advised = view.touches
+            for start in range(view.wanted_start, view.wanted_end, _MOST_ASKED):
+                call(view.madvise, start, min(_MOST_ASKED, view.wanted_end - start), _WILL_NEED, 0, 0, 0)
+        view.wanted_end = 0
+
+
+@inner
 def _advise(view: Any, at: int, size: int) -> None:
-    # After a fault the same bytes are touched again in the same order, and need no second system call.
-    view.touches += 1
-    page, end = at & ~view.page_mask, at + size - 1 | view.page_mask
-    if view.touches > view.advised and (page != view.last_page or end - page > view.page_mask):
-        view.advised, view.last_page = view.touches, page
-        call(view.madvise, page, end + 1 - page, _WILL_NEED, 0, 0, 0)
+    """Neighbouring bytes, such as those of `obs` and `next_obs`, become one request to the disk."""
+    start, end = at & ~view.page_mask, (at + size - 1 | view.page_mask) + 1
+    if start <= view.wanted_end and end >= view.wanted_start:
+        view.wanted_start, view.wanted_end = min(start, view.wanted_start), max(end, view.wanted_end)
+    else:
+        send_advice(view)
+        view.wanted_start, view.wanted_end = start, end
 
 
 @inner
@@ -93,3 +108,4 @@ def locate_all(view: Any, column: int, rows: int, count: int, addresses: int) ->
     if view.is_cold and not view.fault:
         for index in range(count):
             touch(view, get(addresses, index), size)
+        send_advice(view)

@@ -178,11 +178,11 @@ class Appender:
     def progress(self) -> Progress:
         """What a commit now would cover."""
         streams = self._streams[: self.state["stream_count"]]
-        settled = []
-        for number, field in enumerate(self._framed):
-            following = streams[:, _STREAM_WORDS + number] + 1
-            is_open = (following > field["floor"]) & (following % (1 << field["lease_shift"]) != 0)
-            settled.append(int(following[is_open].min(initial=field["end"])))
+        unfilled = {}
+        for number, (placement, field) in enumerate(zip(self._layout.framed, self._framed, strict=True)):
+            following, lease = streams[:, _STREAM_WORDS + number] + 1, placement.geometry.lease
+            starts = np.sort(following[(following > field["floor"]) & (following % lease != 0)])
+            unfilled[placement.column] = [(start, start + -start % lease) for start in starts.tolist()]
         head = control.read_head(self._slot, self._partition.manifest)
         touched, self.state["touched"] = int(self.state["touched"]), STEP_MASK
-        return Progress(head, streams[streams[:, 1] >= head.first, :2], tuple(settled), touched)
+        return Progress(head, streams[streams[:, 1] >= head.first, :2], unfilled, touched)

@@ -8,6 +8,7 @@ import numpy as np
 from mmreplay.schema import MAX_STREAMS
 from mmreplay.storage.journal import Entry, Journal, Record, decoding
 from mmreplay.storage.layout import STEP_MASK, Layout
+from mmreplay.storage.ranges import Ranges, without
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Extent:
     settled: int = 0
     first_sum: int = 0  # the span that `sums` begins with
     sums: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))
+    # Above `settled`: the rows that were not filled yet, and by chunk a checksum of the others.
+    unfilled: tuple[tuple[int, int], ...] = ()
+    open_sums: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class Commit:
     rollbacks: tuple[tuple[int, int], ...] = ()  # from which step and episode on ids were issued again
     holes: tuple[tuple[int, int], ...] = ()  # ranges of steps that a repair gave up
     home: int = 0  # the inode of the journal's folder, which tells a copy from the original
+
+    @property
+    def live(self) -> Ranges:
+        return without([(self.head.first, self.head.end)], self.holes)
 
     @classmethod
     def empty(cls, layout: Layout) -> "Commit":
@@ -64,6 +72,7 @@ def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry
         **{part.name: getattr(commit.head, part.name) for part in fields(Head)},
         **{name: getattr(commit, name) for name in ("closed", "resumes", "rollbacks", "holes", "home")},
         "extents": extents,
+        "open": [[extent.unfilled, extent.open_sums] for extent in commit.extents],
         "tails": len(commit.tails),
     }
     return Entry(body, blob, sum(piece.nbytes for piece in blob))
@@ -89,11 +98,24 @@ def replay(journal: Journal, records: list[Record], layout: Layout) -> Commit:
         return replace(commit, tails=commit.tails[commit.tails[:, 1] >= commit.head.first])
 
 
+def read_alone(journal: Journal, record: Record, layout: Layout, earlier: Commit) -> Commit:
+    """The commit of a record whose forerunners are lost. It has only the checksums of an `earlier` one."""
+    with decoding(journal.path):
+        commit = _decode(record, [extent.sums for extent in earlier.extents])
+        pairs = zip(commit.extents, earlier.extents, strict=True)
+        extents = tuple(
+            Extent(new.first, new.end, old.settled, old.first_sum, old.sums) for new, old in pairs
+        )
+        commit = replace(commit, extents=extents)
+        _check(commit, layout)
+        return commit
+
+
 def _decode(record: Record, sums: list[np.ndarray]) -> Commit:
     body = record.body
 
-    def pairs(name: str) -> tuple[tuple[int, int], ...]:
-        return tuple((_count(one), _count(other)) for one, other in body[name])
+    def pairs(values: Any) -> tuple[tuple[int, int], ...]:
+        return tuple((_count(one), _count(other)) for one, other in values)
 
     head = Head(
         _count(body["first"]),
@@ -104,13 +126,28 @@ def _decode(record: Record, sums: list[np.ndarray]) -> Commit:
         tuple(map(_count, body["frame_ends"])),
     )
     extents = tuple(
-        Extent(_count(row[0]), _count(row[1]), _count(row[2]), _count(row[3]), known)
-        for row, known in zip(body["extents"], sums, strict=True)
+        Extent(
+            _count(row[0]),
+            _count(row[1]),
+            _count(row[2]),
+            _count(row[3]),
+            known,
+            pairs(rest[0]),
+            pairs(rest[1]),
+        )
+        for row, known, rest in zip(body["extents"], sums, body["open"], strict=True)
     )
     tails = np.frombuffer(record.blob[: 16 * _count(body["tails"])].tobytes(), np.int64).reshape(-1, 2)
     closed, resumes = bool(body["closed"]), bool(body["resumes"])
     return Commit(
-        head, extents, tails, closed, resumes, pairs("rollbacks"), pairs("holes"), int(body["home"])
+        head,
+        extents,
+        tails,
+        closed,
+        resumes,
+        pairs(body["rollbacks"]),
+        pairs(body["holes"]),
+        int(body["home"]),
     )
 
 

@@ -7,13 +7,18 @@ import numpy as np
 
 from mmreplay.errors import CorruptError
 from mmreplay.storage import shards
-from mmreplay.storage.layout import STEPS, Placement
+from mmreplay.storage.checksums import checksum
+from mmreplay.storage.commits import Extent
+from mmreplay.storage.layout import EPISODE, STEPS, Column, Placement
 from mmreplay.storage.manifest import Manifest
 from mmreplay.storage.mapping import Mapping
+from mmreplay.storage.ranges import Ranges, without
 
 
 class Files:
-    def __init__(self, manifest: Manifest, partition: int) -> None:
+    def __init__(self, manifest: Manifest, partition: int, *, pads: bool = False) -> None:
+        """With `pads`, a file that is cut short reads as if it went on with zeros."""
+        self._pads = pads
         self.columns = manifest.layout.columns
         self.folders = [manifest.column_folder(partition, number) for number in range(len(self.columns))]
 
@@ -37,19 +42,19 @@ class Files:
         except FileNotFoundError:  # sealed since the first look
             return Mapping(self.path(number, chunk), shards.index_bytes(column)), True
 
-    def plain_bytes(self, number: int, chunk: int, *, writable: bool = False) -> np.ndarray:
+    def plain_bytes(self, number: int, chunk: int) -> np.ndarray:
         path, size = self.plain_path(number, chunk), self.columns[number].file_bytes
         try:
-            return Mapping(path, size, writable=writable).bytes()[:size]
+            if self._pads and path.stat().st_size < size:
+                return np.frombuffer(path.read_bytes().ljust(size, b"\0"), np.uint8)
+            return Mapping(path, size).bytes()[:size]
         except FileNotFoundError:
             raise CorruptError(f"{path} is missing") from None
 
-    def rows(self, number: int, chunk: int, *, writable: bool = False) -> np.ndarray:
+    def rows(self, number: int, chunk: int) -> np.ndarray:
         """All the rows of an uncompressed file."""
         column = self.columns[number]
-        return (
-            self.plain_bytes(number, chunk, writable=writable).view(column.dtype).reshape(-1, *column.shape)
-        )
+        return self.plain_bytes(number, chunk).view(column.dtype).reshape(-1, *column.shape)
 
     def pieces(self, number: int, first: int, end: int) -> Iterator[tuple[int, np.ndarray]]:
         """The rows from `first` to `end`, a file at a time, each with the number of its first row."""
@@ -76,7 +81,26 @@ class Files:
         return int(references(self.take(STEPS, np.array([step])), placement)[0])
 
 
+def step_rows(files: Files, ranges: Ranges) -> Iterator[tuple[int, np.ndarray]]:
+    return (piece for first, end in ranges for piece in files.pieces(STEPS, first, end))
+
+
+def open_sum(column: Column, data: np.ndarray, chunk: int, extent: Extent) -> int:
+    """The checksum of a file's filled rows above the settled ones."""
+    start, so_far = chunk * column.rows, 0
+    for low, high in without([(max(start, extent.settled), start + column.rows)], extent.unfilled):
+        so_far = checksum(data[(low - start) * column.row_bytes : (high - start) * column.row_bytes], so_far)
+    return so_far
+
+
+def episodes(steps: np.ndarray) -> np.ndarray:
+    return _int64_at(steps, EPISODE)
+
+
+def _int64_at(steps: np.ndarray, offset: int) -> np.ndarray:
+    return np.ascontiguousarray(steps[:, offset // 4 :][:, :2]).view(np.int64)[:, 0]
+
+
 def references(steps: np.ndarray, placement: Placement) -> np.ndarray:
     """From rows of `steps`, the row of the newest frame of a field's value."""
-    word = placement.reference // 4
-    return np.ascontiguousarray(steps[:, word : word + 2]).view(np.int64)[:, 0]
+    return _int64_at(steps, placement.reference)

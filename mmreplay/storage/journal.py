@@ -64,13 +64,19 @@ class Journal:
         self._size = self._whole_size = 0
         self._is_rewrite = False
 
-    def read(self) -> list[Record]:
-        return self._records(self._map())
+    def read(self, *, despite_damage: bool = False) -> list[Record]:
+        """With `despite_damage`, the records before the damage, if there are any."""
+        return self._records(self._map(), despite_damage)
 
-    def intact_bytes(self) -> np.ndarray:
+    def intact_bytes(self, *, despite_damage: bool = False) -> np.ndarray:
         """The file without its torn tail."""
-        data = self._map()
-        return data[: self._records(data)[-1].end]
+        try:
+            data = self._map()
+            return data[: self._records(data, despite_damage)[-1].end]
+        except CorruptError:
+            if despite_damage:
+                return np.zeros(0, np.uint8)
+            raise
 
     def _map(self) -> np.ndarray:
         try:
@@ -78,7 +84,7 @@ class Journal:
         except FileNotFoundError:
             raise CorruptError(f"{self.path} is missing") from None
 
-    def _records(self, data: np.ndarray) -> list[Record]:
+    def _records(self, data: np.ndarray, despite_damage: bool) -> list[Record]:
         records: list[Record] = []
         offset = 0
         while record := self._parse(data, offset):
@@ -86,7 +92,7 @@ class Journal:
                 break
             records.append(record)
             offset = record.end
-        if not records or self._has_record_after(data, offset, records[-1].sequence):
+        if not records or (not despite_damage and self._has_record_after(data, offset, records[-1].sequence)):
             raise CorruptError(f"{self.path} is damaged at byte {offset:,}")
         self.sequence, self.torn = records[-1].sequence, offset < len(data)
         self._size, self._whole_size = offset, records[0].end
@@ -113,14 +119,22 @@ class Journal:
 
     def _has_record_after(self, data: np.ndarray, offset: int, sequence: int) -> bool:
         """A later record proves that the bad one was synced once: it is damaged, not torn."""
+        return any(record.sequence > sequence + 1 for record in self._search(data, offset))
+
+    def _search(self, data: np.ndarray, offset: int) -> Iterator[Record]:
         for start in range(offset, len(data), _SEARCH_BYTES):
             piece = data[start : start + _SEARCH_BYTES + len(_MAGIC)].tobytes()
             found = -1
             while (found := piece.find(_MAGIC, found + 1)) >= 0:
-                record = self._parse(data, start + found)
-                if record and record.sequence > sequence + 1:
-                    return True
-        return False
+                if record := self._parse(data, start + found):
+                    yield record
+
+    def newest_intact(self) -> Record | None:
+        """Of all the records, whatever damage lies before it."""
+        try:
+            return max(self._search(self._map(), 0), key=lambda record: record.sequence, default=None)
+        except CorruptError:
+            return None
 
     def _encode(self, entry: Entry) -> Iterator[Any]:
         body = json.dumps(entry.body, separators=(",", ":")).encode()

@@ -245,6 +245,7 @@ def _check(field: Field, geometry: Geometry, step_rows: int) -> None:
         all(type(power) is int and 0 < power <= 1 << 24 and power == _power_below(power) for power in powers)
         and type(geometry.stack) is int
         and geometry.stack > 0
+        and type(geometry.framed) is type(geometry.last_axis) is bool
         and geometry.codec in CODECS
         and geometry.lease <= geometry.block <= geometry.rows
         and (geometry.stack == 1 or field.group == "obs")

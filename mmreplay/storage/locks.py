@@ -4,6 +4,7 @@ import fcntl
 import os
 import threading
 import time
+import weakref
 from pathlib import Path
 from typing import Self
 
@@ -11,16 +12,18 @@ from mmreplay.errors import LockedError
 
 # A fork must not fall between opening a lock's file and listing it here, or the child would keep it.
 _listing = threading.RLock()
-_open: set["Lock"] = set()
+_open: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 class Lock:
-    """Held from construction until `release`."""
+    """Held from construction until `release`, or until it is dropped, as after an ill-timed interrupt."""
+
+    _descriptor: int | None = None
 
     def __init__(self, path: Path, refusal: str, patience: float = 0.0) -> None:
         with _listing:
-            self._descriptor: int | None = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
             _open.add(self)
+            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             deadline = time.monotonic() + patience
             while not _try(self._descriptor, fcntl.LOCK_EX):
@@ -37,6 +40,8 @@ class Lock:
                 # Closing is not enough while a child between fork and exec has a copy.
                 fcntl.flock(self._descriptor, fcntl.LOCK_UN)
                 self._forget()
+
+    __del__ = release
 
     def _forget(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

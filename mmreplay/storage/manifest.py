@@ -15,6 +15,8 @@ from mmreplay.storage.layout import COMPRESSIONS, Layout
 FORMAT = 1
 METADATA = "zarr.json"
 JOURNAL = "journal"
+SHARED_JOURNALS = ("priorities", "notes", "random")
+SPARE = "manifest"
 _FEATURES: frozenset[str] = frozenset()  # required features that this release knows
 
 
@@ -61,6 +63,11 @@ class Manifest:
     def folder(self, partition: int) -> Path:
         return self.root / (f"{partition}.{self.generation}" if self.generation else str(partition))
 
+    @property
+    def spare_path(self) -> Path:
+        """A second copy, from which a repair can restore the first."""
+        return self.folder(0) / JOURNAL / SPARE
+
     def column_folder(self, partition: int, column: int) -> Path:
         return self.folder(partition) / self.layout.columns[column].name
 
@@ -83,8 +90,8 @@ class Manifest:
         return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
 
     @classmethod
-    def read(cls, root: Path) -> "Manifest":
-        content = _read_content(root)
+    def read(cls, root: Path, spare: Path | None = None) -> "Manifest":
+        content = _read_content(root, spare or root / METADATA)
         with decoding(root / METADATA):
             version, unknown = content["format"] + 0, sorted(set(content["features"]) - _FEATURES)
         if version > FORMAT or unknown:
@@ -103,8 +110,7 @@ class Manifest:
             )
 
 
-def _read_content(root: Path) -> Any:
-    path = root / METADATA
+def _read_content(root: Path, path: Path) -> Any:
     looks_like_store = (root / JOURNAL / METADATA).exists() if root.is_dir() else False
     try:
         document = json.loads(path.read_bytes())

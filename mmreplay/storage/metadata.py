@@ -1,6 +1,7 @@
 """The `zarr.json` files below the root. They are for Zarr's readers: mmreplay itself goes by the journal."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
 
 
-def array(column: Column, first: int, end: int) -> dict[str, Any]:
+def array(column: Column, first: int, end: int, holes: Sequence[tuple[int, int]] = ()) -> dict[str, Any]:
+    lost = {"holes": [list(hole) for hole in holes]} if holes and column.name == "steps" else {}
     return {
         "zarr_format": 3,
         "node_type": "array",
@@ -25,7 +27,7 @@ def array(column: Column, first: int, end: int) -> dict[str, Any]:
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "fill_value": column.dtype.type(0).item(),
         "codecs": [_sharding(column) if column.is_compressed else _BYTES],
-        "attributes": {"first": first, "end": end},
+        "attributes": {"first": first, "end": end, **lost},
     }
 
 

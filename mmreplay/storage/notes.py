@@ -63,6 +63,8 @@ class Notes:
     def _apply(self, journal: Journal, record: Record) -> None:
         with decoding(journal.path):
             self._info |= record.body.get("info", {})
+            for text in filter(lambda text: text is not None, record.body.get("info", {}).values()):
+                json.loads(text)  # here, where nonsense counts as damage
             self._info = {key: text for key, text in self._info.items() if text is not None}
             self._episodes |= {
                 int(key): (int(epoch), text) for key, epoch, text in record.body.get("episodes", [])

@@ -1,5 +1,6 @@
 """Keeps one partition durable: recovers it, seals its shards, commits, and deletes what was evicted."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,10 +9,11 @@ from mmreplay.errors import CorruptError
 from mmreplay.storage import commits, disk, metadata, shards
 from mmreplay.storage.checksums import continue_sums
 from mmreplay.storage.commits import Commit, Extent, Head
-from mmreplay.storage.files import Files
+from mmreplay.storage.files import Files, open_sum, step_rows
 from mmreplay.storage.journal import Journal
-from mmreplay.storage.layout import CUT, NEXT, PRIORITY, STEP_MASK, STEPS, STREAM_SHIFT, WRITTEN
-from mmreplay.storage.manifest import METADATA, Manifest
+from mmreplay.storage.layout import CUT, NEXT, PRIORITY, STEP_MASK, STEPS, STREAM_SHIFT, WRITTEN, Layout
+from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.ranges import Ranges
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Progress:
 
     head: Head
     tails: np.ndarray
-    settled_frames: tuple[int, ...]  # for each framed field, the first row that a stream may still fill
+    unfilled: dict[int, Ranges]  # by column, the rows that streams have leased and may still fill
     touched: int = STEP_MASK  # the oldest step whose `next` changed since the last commit
 
 
@@ -45,14 +47,17 @@ class Partition:
     def recover(self, head: Head, *, cut: bool) -> Progress:
         """Makes the files fit `head`, which is the last commit's or a later one, ready for a commit."""
         old = self.committed
-        ranges = self._ranges(
-            head, [old.extents[placement.column].first for placement in self._layout.framed]
+        ranges = column_ranges(
+            self._layout, head, [old.extents[placement.column].first for placement in self._layout.framed]
         )
         for number, (_, end) in enumerate(ranges):
-            self._remove_strays(number, old.extents[number].first, end)
+            # The oldest files wait for the commit: the one that evicted them may never have been synced.
+            self._remove_strays(number, 0, end)
             if not old.closed and not self._layout.columns[number].is_compressed:
-                self._rewrite(number, max(old.extents[number].settled, ranges[number][0]), end)
-        tails = self._find_tails(head)
+                oldest = ranges[number][0] - ranges[number][0] % self._layout.columns[number].rows
+                self._rewrite(number, max(old.extents[number].settled, oldest), end)
+        tails = find_tails(self.files, old.tails, [(max(old.head.end, head.first), head.end)])
+        tails = tails[tails[:, 1] >= head.first]
         # Links from the old tails were written after the last commit, and those from the new lead nowhere.
         changed = np.union1d(tails[:, 1], old.tails[old.tails[:, 1] >= head.first, 1])
         for chunk, mask, positions in self.files.by_chunk(NEXT, changed):
@@ -66,19 +71,19 @@ class Partition:
             self._seal_leftovers(number, old.extents[number].first, frame_ends[position])
             frame_ends[position] += -frame_ends[position] % rows  # a sealed shard takes no more
         head = replace(head, frame_ends=tuple(frame_ends))
-        return Progress(head, tails, head.frame_ends, int(changed.min(initial=STEP_MASK)))
+        return Progress(head, tails, {}, int(changed.min(initial=STEP_MASK)))
 
     def _remove_strays(self, number: int, first: int, end: int) -> None:
-        column = self._layout.columns[number]
-        chunks = column.chunks(first, end)
-        wanted = {METADATA, *map(column.key, chunks), *map(column.plain_key, chunks)}
+        """Deletes unfinished files, and those without rows from `first` to `end`."""
+        chunks = self._layout.columns[number].chunks(first, end)
         try:
-            names = [path.name for path in self.files.folders[number].iterdir()]
+            paths = list(self.files.folders[number].iterdir())
         except FileNotFoundError:
             raise CorruptError(f"{self.files.folders[number]} is missing") from None
-        for name in names:
-            if name not in wanted and name.startswith(("c.", "raw.", METADATA)):
-                disk.remove(self.files.folders[number] / name)
+        for path in paths:
+            found = re.match(r"(?:c|raw)\.(\d+)", path.name)
+            if path.name.endswith(disk.UNFINISHED) or (found and int(found[1]) not in chunks):
+                disk.remove(path)
 
     def _rewrite(self, number: int, start: int, end: int) -> None:
         """Writes the uncommitted rows again, and clears what lies beyond them.
@@ -92,15 +97,6 @@ class Partition:
             disk.write_at(path, low, [data[low:high].copy()])
             if data[high:].any():
                 disk.write_at(path, high, disk.zeros(len(data) - high))
-
-    def _find_tails(self, head: Head) -> np.ndarray:
-        tails = dict(self.committed.tails.tolist())
-        for start, steps in self.files.pieces(STEPS, max(self.committed.head.end, head.first), head.end):
-            if not (steps[:, 0] & WRITTEN).all():
-                raise CorruptError(f"{self.files.path(STEPS, start // self._layout.step_rows)} lacks steps")
-            streams, from_end = np.unique(steps[::-1, 0] >> STREAM_SHIFT, return_index=True)
-            tails.update(zip(streams.tolist(), (start + len(steps) - 1 - from_end).tolist(), strict=True))
-        return np.array([tail for tail in tails.items() if tail[1] >= head.first], np.int64).reshape(-1, 2)
 
     def _seal_leftovers(self, number: int, first: int, end: int) -> None:
         names = {path.name for path in self.files.folders[number].iterdir()}
@@ -137,31 +133,42 @@ class Partition:
             end = progress.head.frame_ends[position]
             for chunk in range(self._sealed[number], self._layout.columns[number].chunks(0, end).stop):
                 self._seal(number, chunk, end)
-        self.commit(replace(progress, settled_frames=progress.head.frame_ends), closed=True, whole=True)
+        self.commit(replace(progress, unfilled={}), closed=True, whole=True)
 
     def commit(self, progress: Progress, *, closed: bool = False, whole: bool = False) -> None:
-        """Syncs the data, then the record that lists it, and only then deletes what that record drops."""
+        """Syncs the data, then the record that lists it, and only then deletes what that record drops.
+
+        `whole` starts a new journal and clears strays. No other thread may be at work on the files then.
+        """
         old, head = self.committed, progress.head
-        ranges = self._ranges(head, self._first_frames(head))
-        settled = {
-            p.column: rows for p, rows in zip(self._layout.framed, progress.settled_frames, strict=True)
-        }
-        extents = []
+        ranges = column_ranges(self._layout, head, self._first_frames(head))
+        extents, holes = [], tuple(hole for hole in old.holes if hole[1] > head.first)
         for number, (first, end) in enumerate(ranges):
             changed = min(old.extents[number].settled, progress.touched if number == NEXT else STEP_MASK)
             self._sync(number, max(first, changed), end)
-            extents.append(self._extend(number, first, end, settled.get(number, end)))
+            extents.append(self._extend(number, first, end, progress.unfilled.get(number, [])))
             if closed:
-                self._remove_strays(number, old.extents[number].first, end)
+                self._remove_strays(number, 0, end)
                 metadata.write(
-                    self.files.folders[number], metadata.array(self.files.columns[number], first, end)
+                    self.files.folders[number], metadata.array(self.files.columns[number], first, end, holes)
                 )
         home = self.journal.path.parent.stat().st_ino
-        new = replace(old, head=head, extents=tuple(extents), tails=progress.tails, closed=closed, home=home)
-        whole = whole or self.journal.is_due()
+        new = replace(
+            old,
+            head=head,
+            extents=tuple(extents),
+            tails=progress.tails,
+            closed=closed,
+            home=home,
+            holes=holes,
+        )
+        is_thorough, whole = whole, whole or self.journal.is_due()
         self.journal.write(commits.encode(new, self._layout, None if whole else old), whole=whole)
         self.committed = new
         for number, column in enumerate(self._layout.columns):
+            if is_thorough:
+                self._remove_strays(number, *ranges[number])
+                continue
             oldest = max(old.extents[number].first, head.priorities_from if number == PRIORITY else 0)
             for chunk in range(oldest // column.rows, new.extents[number].first // column.rows):
                 disk.remove(self.files.path(number, chunk))
@@ -177,17 +184,6 @@ class Partition:
             firsts.append(max(chunk * rows, self.committed.extents[placement.column].first))
         return firsts
 
-    def _ranges(self, head: Head, first_frames: list[int]) -> list[tuple[int, int]]:
-        ranges = [(head.first, head.end)] * len(self._layout.columns)
-        ranges[PRIORITY] = (
-            (max(head.first, head.priorities_from), head.end) if head.priorities_from >= 0 else (0, 0)
-        )
-        for placement, first, end in zip(self._layout.framed, first_frames, head.frame_ends, strict=True):
-            ranges[placement.column] = (first, end)
-            if placement.link >= 0:
-                ranges[placement.link] = (first // placement.geometry.lease, end // placement.geometry.lease)
-        return ranges
-
     def _sync(self, number: int, start: int, end: int) -> None:
         column = self._layout.columns[number]
         chunks = column.chunks(start, end)
@@ -201,8 +197,9 @@ class Partition:
         if chunks.stop > column.chunks(0, self.committed.extents[number].end).stop:
             disk.sync(self.files.folders[number])  # or a new file could lose its name
 
-    def _extend(self, number: int, first: int, end: int, settled: int) -> Extent:
-        """The column's new extent, with checksums for the rows that settled since the last commit."""
+    def _extend(self, number: int, first: int, end: int, unfilled: Ranges) -> Extent:
+        """The column's new extent, with checksums for the rows that were filled since the last commit."""
+        settled = min((low for low, _ in unfilled), default=end)
         if number == NEXT:  # links change late, so `verify` checks them against the steps instead
             return Extent(first, end, settled)
         column, old = self._layout.columns[number], self.committed.extents[number]
@@ -210,14 +207,42 @@ class Partition:
         sums = np.zeros(max(0, -(-settled // column.span) - first_sum), np.uint32)
         kept = old.sums[first_sum - old.first_sum :][: len(sums)]
         sums[: len(kept)] = kept
-        start = max(old.settled, first_sum * column.span)
+        start, size = max(old.settled, first_sum * column.span), column.row_bytes
+        extent = Extent(
+            first, end, settled, first_sum, sums, (*unfilled, (end, STEP_MASK)) if unfilled else ()
+        )
         try:
             for row, rows in self.files.pieces(number, start, settled):
                 span, into_span = divmod(row, column.span)
-                size = column.row_bytes
                 continue_sums(rows, column.span * size, into_span * size, sums[span - first_sum :])
+            chunks = column.chunks(max(settled, first_sum * column.span), end) if unfilled else ()
+            found = tuple((c, open_sum(column, self.files.plain_bytes(number, c), c, extent)) for c in chunks)
         except CorruptError:
-            if self._sealed.get(number, 0) * column.rows <= start:
+            if self._sealed.get(number, 0) * column.rows <= first_sum * column.span:
                 raise
-            return self._extend(number, first, end, settled)  # sealed meanwhile; its blocks have checksums
-        return Extent(first, end, settled, first_sum, sums)
+            return self._extend(number, first, end, unfilled)  # sealed meanwhile; its blocks have checksums
+        return replace(extent, open_sums=found)
+
+
+def column_ranges(layout: Layout, head: Head, first_frames: list[int]) -> Ranges:
+    """The rows that each column has at a head."""
+    ranges = [(head.first, head.end)] * len(layout.columns)
+    ranges[PRIORITY] = (
+        (max(head.first, head.priorities_from), head.end) if head.priorities_from >= 0 else (0, 0)
+    )
+    for placement, first, end in zip(layout.framed, first_frames, head.frame_ends, strict=True):
+        ranges[placement.column] = (first, end)
+        if placement.link >= 0:
+            ranges[placement.link] = (first // placement.geometry.lease, end // placement.geometry.lease)
+    return ranges
+
+
+def find_tails(files: Files, known: np.ndarray, later: Ranges) -> np.ndarray:
+    """Each stream's newest step, from those known and the steps that came later."""
+    tails = dict(known.tolist())
+    for start, steps in step_rows(files, later):
+        if not (steps[:, 0] & WRITTEN).all():
+            raise CorruptError(f"{files.path(STEPS, start // files.columns[STEPS].rows)} lacks steps")
+        streams, from_end = np.unique(steps[::-1, 0] >> STREAM_SHIFT, return_index=True)
+        tails.update(zip(streams.tolist(), (start + len(steps) - 1 - from_end).tolist(), strict=True))
+    return np.array(list(tails.items()), np.int64).reshape(-1, 2)

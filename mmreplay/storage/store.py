@@ -8,15 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmreplay.errors import LockedError, StoreExistsError
-from mmreplay.storage import commits, control, disk, metadata
+from mmreplay.storage import commits, control, copies, disk, metadata
 from mmreplay.storage.commits import Commit, Head
 from mmreplay.storage.control import Control
 from mmreplay.storage.journal import Entry, Journal
 from mmreplay.storage.locks import Lock, is_held
-from mmreplay.storage.manifest import JOURNAL, METADATA, Manifest, is_unfinished
+from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest, is_unfinished
 from mmreplay.storage.partition import Partition, Progress
 
-SHARED_JOURNALS = ("priorities", "notes", "random")
 _GATE = "gate.lock"
 _PATIENCE = 60.0  # for locks that are only ever held for one short task
 
@@ -24,6 +23,11 @@ _PATIENCE = 60.0  # for locks that are only ever held for one short task
 def gate(root: Path) -> Lock:
     """Held while taking the other locks, so that a handle which only tidies up turns nobody away."""
     return Lock(root / JOURNAL / _GATE, f"{root} is busy: another process is stuck opening it", _PATIENCE)
+
+
+def settle(root: Path) -> None:
+    """Comes before writing to a generation: whoever published it may have died before its sync."""
+    disk.sync(root)
 
 
 def notes_lock(root: Path, *, wait: bool = True) -> Lock:
@@ -53,17 +57,21 @@ def lock_any(root: Path, partitions: Iterable[int]) -> tuple[int, Lock]:
 
 
 @contextlib.contextmanager
-def exclusive(root: Path) -> Iterator[Manifest]:
-    """Takes every lock of a store."""
-    manifest = Manifest.read(root)
+def exclusive(
+    manifest: Manifest, *, has_writer: int = -1, has_priorities: bool = False, is_readable: bool = True
+) -> Iterator[Manifest]:
+    """Takes every lock of a store that the caller does not have, and gives the manifest as it is then."""
+    root = manifest.root
     with contextlib.ExitStack() as locks:
         # The gate stays shut for no longer than this, so that others get their refusal at once.
         with gate(root):
             for partition in manifest.partitions:
-                locks.enter_context(lock_any(root, [partition])[1])
-            locks.enter_context(priorities_lock(root))
+                if partition != has_writer:
+                    locks.enter_context(lock_any(root, [partition])[1])
+            if not has_priorities:
+                locks.enter_context(priorities_lock(root))
         locks.enter_context(notes_lock(root))
-        manifest = Manifest.read(root)
+        manifest = Manifest.read(root) if is_readable else manifest
         remove_other_generations(manifest)
         yield manifest
 
@@ -76,8 +84,7 @@ def remove_other_generations(manifest: Manifest) -> None:
         for path in manifest.root.iterdir()
         if re.fullmatch(r"\d+(\.\d+)?", path.name) and path.name not in current
     ]
-    if others:
-        disk.sync(manifest.root)  # or a power cut could bring back a manifest that names them
+    settle(manifest.root)
     for path in others:
         disk.remove_tree(path)
 
@@ -102,6 +109,7 @@ def create(manifest: Manifest, random: Entry) -> bool:
     for folder in [*reversed(root.parents), root]:
         if not folder.exists():
             disk.make_folder(folder)
+        with contextlib.suppress(OSError):  # folders above may be unreadable, or of a kind that cannot sync
             disk.sync(folder.parent)  # or a power cut could lose the whole store
     disk.make_folder(root / JOURNAL)
     with gate(root):
@@ -117,11 +125,12 @@ def create(manifest: Manifest, random: Entry) -> bool:
             manifest.journal("commits", partition).write(empty, whole=True)
         for name in SHARED_JOURNALS:
             manifest.journal(name).write(random if name == "random" else Entry({}), whole=True)
+        disk.publish(manifest.spare_path, [manifest.encode()])
         disk.remove(root / JOURNAL / "control")
         Control(manifest, writable=True)
         disk.sync(root)  # or the manifest could outlive the folders that it names
         disk.rename(draft, root / METADATA)
-        disk.sync(root)  # or a power cut could lose the store after its first commits
+        disk.sync(root)  # now the store exists
     return True
 
 
@@ -149,7 +158,9 @@ class Standing:
     is_live: bool
 
 
-def survey(manifest: Manifest, shared: Control, partition: int, *, has_lock: bool = False) -> Standing:
+def survey(
+    manifest: Manifest, shared: Control, partition: int, *, has_lock: bool = False, checks_copies: bool = True
+) -> Standing:
     slot, journal = shared.slot(partition), manifest.journal("commits", partition)
     sequence_before = int(slot[control.SEQUENCE])
     commit = commits.read(journal, manifest.layout)
@@ -167,9 +178,15 @@ def survey(manifest: Manifest, shared: Control, partition: int, *, has_lock: boo
         and head.first >= commit.head.first
     )
     if not is_live:
+        if checks_copies and not commit.closed and is_copy(commit, journal):
+            commit = copies.newest_whole_commit(manifest, partition, journal)
         return Standing(journal, commit, commit.head, False)
     frame_ends = tuple(map(max, head.frame_ends, commit.head.frame_ends))
     return Standing(journal, commit, replace(head, frame_ends=frame_ends), True)
+
+
+def is_copy(commit: Commit, journal: Journal) -> bool:
+    return commit.home != journal.path.parent.stat().st_ino
 
 
 def take_over(
@@ -203,13 +220,3 @@ def tidy(root: Path, partitions: Iterable[int]) -> None:
         with gate(root), contextlib.suppress(LockedError), Lock(_writer_lock_path(root, number), ""):
             manifest = Manifest.read(root)
             close_abandoned(manifest, Control(manifest, writable=True), number)
-
-
-def publish_generation(manifest: Manifest) -> None:
-    """Makes a generation whose folders are complete the store's current one, by a single rename."""
-    shared = Control(manifest, writable=True)
-    shared.words[control.GENERATION] = manifest.generation  # readers now watch the manifest until it agrees
-    shared.announce(control.WRITERS)
-    disk.sync(manifest.root)  # or the manifest could outlive the folders that it names
-    disk.publish(manifest.root / METADATA, [manifest.encode()])
-    remove_other_generations(manifest)

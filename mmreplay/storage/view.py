@@ -24,7 +24,8 @@ MOST_MAPS = 48_000  # in a process; Linux allows 65,530 by default
 FEWEST_MAPS = 2048  # that a view may keep, however many others have
 
 VIEW = record(
-    f"{TABLE_MEMBERS} parts part_count capacity total is_cold madvise page_mask last_page touches advised"
+    f"{TABLE_MEMBERS} parts part_count capacity total"
+    " is_cold madvise page_mask wanted_start wanted_end touches advised"
 )
 PART = record("slot first end before priorities_from holes hole_count")
 PART_BYTES = PART.itemsize

@@ -38,21 +38,20 @@ class Writer:
         self.failure: BaseException | None = None
         self.is_failure_known = False
         self.ask_for_commit: Callable[[], None] = lambda: None
-        with store.gate(root):
-            self.number, self._lock = store.lock_any(root, partitions)
-            try:
+        try:
+            with store.gate(root):
+                self.number, self.lock = store.lock_any(root, partitions)
                 manifest = Manifest.read(root)
                 store.remove_other_generations(manifest)
                 self._recover(manifest, to_add)
-            except BaseException:
-                self._lock.release()
-                raise
-        self.first_id = self.number << PARTITION_SHIFT
-        self._row_bytes = sum(
-            column.row_bytes for column in manifest.layout.columns if not column.is_compressed
-        )
-        self._finished = self.appender.finished_shards()
-        self._sealer = Background("sealer", self._seal)
+            self.first_id = self.number << PARTITION_SHIFT
+            self._row_bytes = sum(c.row_bytes for c in manifest.layout.columns if not c.is_compressed)
+            self._finished = self.appender.finished_shards()
+            self._sealer = Background("sealer", self._seal)
+        except BaseException:
+            if hasattr(self, "lock"):
+                self.lock.release()
+            raise
 
     def _recover(self, manifest: Manifest, to_add: bool) -> None:
         self._shared = shared = Control(manifest, writable=True)
@@ -154,16 +153,17 @@ class Writer:
             self.failure, self.is_failure_known = error, not is_background_thread()
             raise
 
+    def finish(self) -> None:
+        """Closes the partition, but keeps its lock. After a failure it leaves all to the next writer."""
+        self._sealer.stop()
+        if not self.is_failure_known:
+            self.check()
+            self._partition.close(self.appender.progress())
+            self._shared.announce(control.WRITERS)
+
     def close(self) -> None:
-        """After a failure this only lets go; the next writer recovers."""
-        try:
-            self._sealer.stop()
-            if not self.is_failure_known:
-                self.check()
-                self._partition.close(self.appender.progress())
-                self._shared.announce(control.WRITERS)
-        finally:
-            self._lock.release()
+        with self.lock:
+            self.finish()
 
 
 def ended(failure: BaseException, root: Path) -> OSError:

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mmreplay.storage import disk, store
+from mmreplay.errors import CorruptError
+from mmreplay.storage import control, disk, store
 from mmreplay.storage.commits import Commit, Head
-from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.control import Control
+from mmreplay.storage.manifest import JOURNAL, METADATA, SPARE, Manifest
 from mmreplay.storage.mapping import Mapping
 from mmreplay.storage.partition import Partition
 
@@ -26,11 +28,32 @@ def building(manifest: Manifest) -> Iterator[Manifest]:
         for partition in new.partitions:
             store.make_partition_folders(new, partition)
         yield new
+        disk.publish(new.spare_path, [new.encode()])  # last, so that it marks a complete generation
     except BaseException:
         with contextlib.suppress(OSError):
             store.remove_other_generations(manifest)
         raise
-    store.publish_generation(new)
+    _publish(new)
+
+
+def _publish(manifest: Manifest) -> None:
+    shared = Control(manifest, writable=True)
+    shared.words[control.GENERATION] = manifest.generation  # readers now watch the manifest until it agrees
+    shared.announce(control.WRITERS)
+    disk.sync(manifest.root)  # or the manifest could outlive the folders that it names
+    disk.publish(manifest.root / METADATA, [manifest.encode()])
+    store.remove_other_generations(manifest)
+
+
+def spare_manifest(root: Path) -> Manifest:
+    """That of the newest complete generation, for when the root's is damaged."""
+    found = []
+    for path in root.glob(f"0*/{JOURNAL}/{SPARE}"):
+        with contextlib.suppress(CorruptError):
+            found.append(Manifest.read(root, path))
+    if not found:
+        raise CorruptError(f"{root / METADATA} is damaged and so is its spare copy; nothing can be repaired")
+    return max(found, key=lambda manifest: manifest.generation)
 
 
 def copy(source: Path, target: Path) -> None:

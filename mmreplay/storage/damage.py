@@ -1,6 +1,6 @@
 """Finds what is damaged in one partition, and which steps that costs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,11 +10,10 @@ from mmreplay.errors import CorruptError
 from mmreplay.storage import commits, metadata, shards
 from mmreplay.storage.checksums import continue_sums
 from mmreplay.storage.commits import Commit
-from mmreplay.storage.files import Files, references
-from mmreplay.storage.layout import CUT, FLAGS, NEXT, PREVIOUS, PRIORITY, STEPS, WRITTEN, Placement
-from mmreplay.storage.manifest import JOURNAL, METADATA, Manifest
-
-Ranges = list[tuple[int, int]]
+from mmreplay.storage.files import Files, open_sum, references, step_rows
+from mmreplay.storage.layout import CUT, FLAGS, NEXT, PREVIOUS, PRIORITY, STEPS, WRITTEN, Column, Placement
+from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
+from mmreplay.storage.ranges import Ranges, merged, runs, within, without
 
 
 @dataclass
@@ -26,35 +25,31 @@ class Fault:
     rows: Ranges = field(default_factory=list)  # of its column, which cannot be trusted
     steps: Ranges = field(default_factory=list)  # the live ones that need those rows
 
-
-def runs(mask: np.ndarray, start: int = 0, width: int = 1) -> Ranges:
-    """The ranges in which a mask is true, where each item stands for `width` numbers."""
-    edges = start + width * np.flatnonzero(np.diff(mask, prepend=False, append=False))
-    return list(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True))
+    @classmethod
+    def of(cls, path: Path, error: CorruptError) -> "Fault":
+        return cls(path, str(error).removeprefix(f"{path} "))
 
 
-def merged(ranges: Ranges) -> Ranges:
-    joined: Ranges = []
-    for low, high in sorted(ranges):
-        if joined and low <= joined[-1][1]:
-            joined[-1] = (joined[-1][0], max(high, joined[-1][1]))
-        elif low < high:
-            joined.append((low, high))
-    return joined
+def check_shared_files(manifest: Manifest) -> list[Fault]:
+    faults = []
+    for name in SHARED_JOURNALS:
+        try:
+            manifest.journal(name).read()
+        except CorruptError as error:
+            faults.append(Fault.of(manifest.journal(name).path, error))
+    if not metadata.matches(manifest.root / JOURNAL, metadata.JOURNAL_FOLDER):
+        faults.append(Fault(manifest.root / JOURNAL / METADATA, "is missing or damaged"))
+    if not manifest.spare_path.is_file() or manifest.spare_path.read_bytes() != manifest.encode():
+        faults.append(Fault(manifest.spare_path, "is missing or damaged"))
+    return faults
 
 
-def within(numbers: np.ndarray, ranges: Ranges) -> np.ndarray:
-    return np.searchsorted(np.array(merged(ranges), np.int64).ravel(), numbers, "right") % 2 == 1
-
-
-def without(ranges: Ranges, removed: Ranges) -> Ranges:
-    edges = np.unique(np.array([*ranges, *removed], np.int64))
-    kept = within(edges[:-1], ranges) & ~within(edges[:-1], removed)
-    return merged(list(zip(edges[:-1][kept].tolist(), edges[1:][kept].tolist(), strict=True)))
-
-
-def step_rows(files: Files, ranges: Ranges) -> Iterator[tuple[int, np.ndarray]]:
-    return (piece for first, end in ranges for piece in files.pieces(STEPS, first, end))
+def span_sums(column: Column, data: np.ndarray, settled: int) -> np.ndarray:
+    """The checksums of a file's first `settled` rows. `data` may lack some of them."""
+    settled = min(column.rows, max(0, settled))
+    sums = np.zeros(-(-settled // column.span), np.uint32)
+    continue_sums(data[: settled * column.row_bytes], column.span * column.row_bytes, 0, sums)
+    return sums
 
 
 def frame_rows(
@@ -80,19 +75,23 @@ class Examination:
 
     def __init__(self, manifest: Manifest, partition: int, commit: Commit) -> None:
         self._manifest, self._partition, self._commit = manifest, partition, commit
-        self._layout, self._files = manifest.layout, Files(manifest, partition)
-        self._live = without([(commit.head.first, commit.head.end)], list(commit.holes))
+        self._layout, self._files = manifest.layout, Files(manifest, partition, pads=True)
+        self._live = commit.live
         self.chunks = [
             (number, chunk)
             for number, (column, extent) in enumerate(zip(self._layout.columns, commit.extents, strict=True))
             for chunk in column.chunks(extent.first, extent.end)
         ]
 
-    def faults(self, advance: Callable[[], None] = lambda: None) -> list[Fault]:
+    def faults(
+        self, advance: Callable[[], None] = lambda: None, *, beside_writer: bool = True
+    ) -> list[Fault]:
         faults = []
         for number, chunk in self.chunks:
             faults += self._check_chunk(number, chunk)
             advance()
+        if not beside_writer:
+            return faults + self._trace(faults) + self._check_metadata()
         faults = self._still_listed(faults)
         while True:
             try:
@@ -155,18 +154,19 @@ class Examination:
         column, extent = self._layout.columns[number], self._commit.extents[number]
         data, start = np.fromfile(self._files.plain_path(number, chunk), np.uint8), chunk * column.rows
         present = min(column.rows, len(data) // column.row_bytes)
-        settled = 0 if number == NEXT else min(column.rows, max(0, extent.settled - start))
-        sums = np.zeros(-(-settled // column.span), np.uint32)
-        continue_sums(
-            data[: min(present, settled) * column.row_bytes], column.span * column.row_bytes, 0, sums
-        )
+        sums = span_sums(column, data, 0 if number == NEXT else extent.settled - start)
         expected = extent.sums[max(0, start // column.span - extent.first_sum) :][: len(sums)]
         is_bad = np.ones(len(sums), bool)
         is_bad[: len(expected)] = sums[: len(expected)] != expected
         bad = runs(is_bad, start, column.span)
         if len(data) != column.file_bytes:
             problem = f"has {len(data):,} bytes, not {column.file_bytes:,}"
-            return problem, merged([*bad, (start + present, start + column.rows)])
+            unchecked = max(start, extent.settled) if chunk in dict(extent.open_sums) else start + present
+            return problem, merged([*bad, (min(unchecked, start + present), start + column.rows)])
+        if chunk in dict(extent.open_sums) and dict(extent.open_sums)[chunk] != open_sum(
+            column, data, chunk, extent
+        ):
+            bad.append((max(start, extent.settled), start + column.rows))
         if bad:
             return "fails its checksums", bad
         has_litter = self._commit.closed and data[(extent.end - start) * column.row_bytes :].any()
@@ -231,7 +231,7 @@ class Examination:
             for path, column, extent in zip(
                 self._files.folders, self._layout.columns, self._commit.extents, strict=True
             ):
-                documents[path] = metadata.array(column, extent.first, extent.end)
+                documents[path] = metadata.array(column, extent.first, extent.end, self._commit.holes)
         wrong = [
             path / METADATA for path, document in documents.items() if not metadata.matches(path, document)
         ]

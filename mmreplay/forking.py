@@ -1,0 +1,35 @@
+"""What happens to open buffers when a process forks."""
+
+import os
+import threading
+import weakref
+from typing import Any
+
+from numba.core.compiler_lock import global_compiler_lock
+
+handles: "weakref.WeakSet[Any]" = weakref.WeakSet()  # each has the lock `reading`, and `become_child`
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    # The child keeps the readers, so no other thread may be halfway through one, or through loading a kernel.
+    _forking.locks = []
+    for lock in [*(handle.reading for handle in sorted(handles, key=id)), global_compiler_lock]:
+        lock.acquire()
+        _forking.locks.append(lock)
+
+
+def _after_fork_in_parent() -> None:
+    while _forking.locks:
+        _forking.locks.pop().release()
+
+
+def _after_fork_in_child() -> None:
+    _after_fork_in_parent()
+    for handle in handles:
+        handle.become_child()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,88 @@
+"""Working out where a partition stands when its journal of commits is damaged."""
+
+import contextlib
+import json
+from dataclasses import replace
+
+import numpy as np
+
+from mmreplay import arguments
+from mmreplay.errors import CorruptError
+from mmreplay.storage import commits, control
+from mmreplay.storage.commits import Commit, Extent, Head
+from mmreplay.storage.control import Control
+from mmreplay.storage.files import Files, episodes
+from mmreplay.storage.journal import decoding
+from mmreplay.storage.layout import PRIORITY, STEPS
+from mmreplay.storage.manifest import METADATA, Manifest
+from mmreplay.storage.partition import column_ranges
+
+
+def extended(manifest: Manifest, commit: Commit, head: Head) -> Commit:
+    """The commit as far as a later head. The rows between have no checksums."""
+    first_frames = [commit.extents[placement.column].first for placement in manifest.layout.framed]
+    ranges = zip(commit.extents, column_ranges(manifest.layout, head, first_frames), strict=True)
+    return replace(
+        commit, head=head, extents=tuple(replace(e, first=low, end=high) for e, (low, high) in ranges)
+    )
+
+
+def reconstruct(manifest: Manifest, shared: Control, partition: int) -> tuple[Commit, Head, str]:
+    """A commit, the head that it reaches, and a sentence on what that cost."""
+    journal, folder = manifest.journal("commits", partition), manifest.folder(partition).name
+    earlier = Commit.empty(manifest.layout)
+    with contextlib.suppress(CorruptError):
+        earlier = commits.replay(journal, journal.read(despite_damage=True), manifest.layout)
+    try:
+        if (record := journal.newest_intact()) is None:
+            raise CorruptError
+        commit = commits.read_alone(journal, record, manifest.layout, earlier)
+        head, source = commit.head, "its newest intact commit"
+    except CorruptError:
+        commit, head = _from_metadata(manifest, partition)
+        source = "the metadata of its last close"
+    slot = shared.slot(partition)
+    if shared.is_signed(manifest, partition) and slot[control.END] > head.end:
+        head = control.read_head(slot, manifest)
+        extents = list(commit.extents)
+        for position, placement in enumerate(manifest.layout.framed):
+            first = int(slot[control.FRAMES + 2 * position + 1])
+            extents[placement.column] = replace(extents[placement.column], first=first)
+        commit = replace(commit, extents=tuple(extents))
+    # Steps beyond the head may have existed, and their ids will be issued again.
+    commit = replace(commit, closed=False, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
+    return (
+        commit,
+        head,
+        f"Partition {folder} was rebuilt from {source}, so some uncompressed rows went unchecked. "
+        f"Any steps from {head.end:,} on are lost.",
+    )
+
+
+def _from_metadata(manifest: Manifest, partition: int) -> tuple[Commit, Head]:
+    layout, files = manifest.layout, Files(manifest, partition)
+
+    def attributes(number: int) -> tuple[int, int, tuple[tuple[int, int], ...]]:
+        path = files.folders[number] / METADATA
+        try:
+            text = path.read_bytes()
+        except OSError:
+            raise CorruptError(f"{path} is gone as well as the journal, so nothing can be repaired") from None
+        with decoding(path):
+            found = json.loads(text)["attributes"]
+            end = arguments.whole("end", found["end"], 0)
+            holes = tuple((int(low), int(high)) for low, high in found.get("holes", ()))
+            return arguments.whole("first", found["first"], 0, end), end, holes
+
+    first, end, holes = attributes(STEPS)
+    priorities_from, priorities_end, _ = attributes(PRIORITY)
+    extents, count, top = list(Commit.empty(layout).extents), 0, 1.0
+    for placement in layout.framed:
+        extents[placement.column] = Extent(*attributes(placement.column)[:2])
+    for chunk in layout.columns[STEPS].chunks(first, end):
+        with contextlib.suppress(CorruptError):  # the examination reports it
+            count = max(count, min(end, int(episodes(files.rows(STEPS, chunk)).max()) + 1))
+            top = max(top, float(np.abs(files.rows(PRIORITY, chunk)).max()))
+    frame_ends = tuple(extents[placement.column].end for placement in layout.framed)
+    head = Head(first, end, count, top, priorities_from if priorities_end else -1, frame_ends)
+    return replace(Commit.empty(layout), extents=tuple(extents), holes=holes), head

@@ -1,0 +1,183 @@
+"""`verify(repair=True)`: a new generation with every intact step under its old id, and holes for the rest."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.maintenance import lost_commits
+from mmreplay.sampling.randomness import Randomness
+from mmreplay.storage import disk, generation, metadata, shards, store
+from mmreplay.storage.commits import Commit, Extent
+from mmreplay.storage.control import Control
+from mmreplay.storage.damage import Examination, Fault, check_shared_files, span_sums
+from mmreplay.storage.files import Files, step_rows
+from mmreplay.storage.journal import Entry
+from mmreplay.storage.layout import CUT, NEXT, PARTITION_SHIFT, PREVIOUS, PRIORITY
+from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
+from mmreplay.storage.partition import find_tails
+from mmreplay.storage.ranges import Ranges, merged, within
+
+_LOST_WITH = {
+    "priorities": "Updates of priorities were lost",
+    "notes": "Changes to info and to the infos of episodes were lost",
+    "random": "The random state was lost",
+}
+
+
+@dataclass
+class Repair:
+    faults: list[tuple[int, Fault]] = field(default_factory=list)  # each with its partition
+    lost: Ranges = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    set_aside: Path | None = None
+
+
+def repair(root: Path) -> Repair:
+    done = Repair()
+    try:
+        manifest = Manifest.read(root)
+        disk.make_folder(root / JOURNAL)
+    except CorruptError as error:
+        manifest = generation.spare_manifest(root)
+        done.faults.append((0, Fault.of(root / METADATA, error)))
+    with store.exclusive(manifest, is_readable=not done.faults) as old:
+        done.faults += [(0, fault) for fault in check_shared_files(old)]
+        commits = [_examine(old, partition, done) for partition in old.partitions]
+        if done.faults:
+            done.set_aside = _set_aside(root, [fault.path for _, fault in done.faults])
+            metadata.write(root / JOURNAL, metadata.JOURNAL_FOLDER)
+            with generation.building(old) as new:
+                for partition, commit in enumerate(commits):
+                    faults = [fault for number, fault in done.faults if number == partition]
+                    _rebuild(old, new, partition, commit, faults)
+                for name in SHARED_JOURNALS:
+                    _salvage_journal(old, new, name, done)
+    return done
+
+
+def _examine(manifest: Manifest, partition: int, done: Repair) -> Commit:
+    """Notes a partition's faults. Returns a commit of all its steps, with holes for the lost ones."""
+    shared = Control(manifest, writable=False)
+    try:
+        standing = store.survey(manifest, shared, partition, has_lock=True, checks_copies=False)
+        commit, head = standing.commit, standing.head
+        if not (commit.closed or standing.is_live):
+            commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
+    except CorruptError as error:
+        done.faults.append((partition, Fault.of(manifest.journal("commits", partition).path, error)))
+        commit, head, note = lost_commits.reconstruct(manifest, shared, partition)
+        done.notes.append(note)
+    known_end, commit = commit.head.end, lost_commits.extended(manifest, commit, head)
+    faults = Examination(manifest, partition, commit).faults(beside_writer=False)
+    done.faults += [(partition, fault) for fault in faults]
+    lost = merged([steps for fault in faults for steps in fault.steps])
+    done.lost += [
+        (partition << PARTITION_SHIFT | low, partition << PARTITION_SHIFT | high) for low, high in lost
+    ]
+    if any(fault.column == PRIORITY and fault.rows for fault in faults):
+        done.notes.append(
+            "Some priorities that were given to add were lost; those steps count as given none."
+        )
+    commit = replace(commit, holes=tuple(merged([*commit.holes, *lost])), resumes=commit.resumes and not lost)
+    files = Files(manifest, partition, pads=True)
+    tails = find_tails(files, commit.tails, [(max(low, known_end), high) for low, high in commit.live])
+    return replace(commit, tails=tails[within(tails[:, 1], commit.live)])
+
+
+def _set_aside(root: Path, paths: list[Path]) -> Path:
+    """Gives the damaged files a second name, which outlives their generation."""
+    folder = next(path for n in itertools.count(1) if not (path := root / JOURNAL / f"damaged-{n}").exists())
+    disk.make_folder(folder)
+    for path in set(paths):
+        with contextlib.suppress(FileNotFoundError, CorruptError):  # it is missing, or empty
+            generation.link_or_copy(path, folder / "_".join(path.relative_to(root).parts))
+    disk.sync(folder)  # their old names are about to be deleted
+    disk.sync(folder.parent)
+    return folder
+
+
+def _rebuild(old: Manifest, new: Manifest, partition: int, commit: Commit, faults: list[Fault]) -> None:
+    source, target = Files(old, partition, pads=True), Files(new, partition)
+    extents = [replace(extent, sums=extent.sums.copy()) for extent in commit.extents]
+    for number, (column, extent) in enumerate(zip(source.columns, extents, strict=True)):
+        for chunk in column.chunks(extent.first, extent.end):
+            own = [fault for fault in faults if (fault.column, fault.chunk) == (number, chunk)]
+            is_sealed = column.is_compressed and not source.plain_path(number, chunk).exists()
+            is_sealed |= column.is_compressed and source.path(number, chunk).exists()
+            old_path, path = (
+                f.path(number, chunk) if is_sealed else f.plain_path(number, chunk) for f in (source, target)
+            )
+            if not own:
+                generation.link_or_copy(old_path, path)
+                continue
+            if is_sealed:
+                data = _intact_blocks(source, number, chunk)
+            elif number == NEXT:
+                data = _links(source, chunk, commit)
+            else:
+                data = _intact_rows(source, number, chunk, extent, [rows for f in own for rows in f.rows])
+            disk.write_new(path, [data])
+            disk.sync(path)  # the old generation is deleted once this one is published
+    generation.finish_partition(new, partition, replace(commit, extents=tuple(extents)), commit.head)
+
+
+def _intact_blocks(files: Files, number: int, chunk: int) -> np.ndarray:
+    column = files.columns[number]
+    try:
+        rows, intact, _ = shards.decode(column, files.path(number, chunk))
+    except OSError:
+        rows, intact = np.zeros(column.file_bytes, np.uint8), np.zeros(column.rows // column.block, bool)
+    return shards.encode(column, rows, intact)
+
+
+def _intact_rows(files: Files, number: int, chunk: int, extent: Extent, bad: Ranges) -> np.ndarray:
+    """The file with its bad rows blank. The extent's checksums are set to match."""
+    column = files.columns[number]
+    try:
+        data = files.plain_bytes(number, chunk).copy()
+    except OSError:
+        data = np.zeros(column.file_bytes, np.uint8)
+    rows, numbers = (
+        data.view(column.dtype).reshape(column.rows, -1),
+        chunk * column.rows + np.arange(column.rows),
+    )
+    rows[within(numbers, bad)] = -1 if number == PRIORITY else 0
+    rows[numbers >= extent.end] = 0
+    sums, start = (
+        span_sums(column, data, extent.settled - numbers[0]),
+        numbers[0] // column.span - extent.first_sum,
+    )
+    if start >= 0:
+        extent.sums[start : start + len(sums)] = sums[: max(0, len(extent.sums) - start)]
+    return data
+
+
+def _links(files: Files, chunk: int, commit: Commit) -> np.ndarray:
+    """A file of `next`, made anew from the links that point back."""
+    size = files.columns[NEXT].rows
+    links = np.zeros(size, np.int32)
+    links[: commit.head.end - chunk * size] = CUT
+    for start, steps in step_rows(files, commit.live):
+        distances = steps[:, PREVIOUS // 4].astype(np.int64)
+        sources = np.arange(start, start + len(steps)) - distances - chunk * size
+        is_here = (distances > 0) & (sources >= 0) & (sources < size)
+        links[sources[is_here]] = distances[is_here]
+    return links
+
+
+def _salvage_journal(old: Manifest, new: Manifest, name: str, done: Repair) -> None:
+    journal = old.journal(name)
+    if all(fault.path != journal.path for _, fault in done.faults):
+        return generation.copy_journal(old, new, name)
+    if len(intact := journal.intact_bytes(despite_damage=True)):
+        disk.publish(new.journal(name).path, [intact])
+        done.notes.append(f"{_LOST_WITH[name]}, back to an earlier commit.")
+    else:
+        new.journal(name).write(
+            Randomness.seeded(None).entry() if name == "random" else Entry({}), whole=True
+        )
+        done.notes.append(f"{_LOST_WITH[name]}.")
