@@ -144,5 +144,5 @@ def test_helpers_and_cold_reads_give_the_same_batches(make, atari_play, monkeypa
                 batch = reader.sample(128)
                 assert np.array_equal(batch["obs"], [steps[i][0] for i in batch["id"]])
                 assert np.array_equal(batch["next_obs"], [steps[i][3] for i in batch["id"]])
-            assert len(reader._reader.gatherer._helpers) == (0 if is_cold else 3)
+            assert len(reader._reader.gatherer._helpers) == 3
     assert "mmreplay-gather" not in [thread.name for thread in threading.enumerate()]

@@ -72,10 +72,11 @@ class Gatherer:
         view, tile, helpers = self._view, MOST_TILE, 0
         if self._history != view.history:  # the codecs may have changed
             self._prepare()
-        # From a cold disk, all that counts is to ask for much at once.
-        if plan.row_bytes * MOST_TILE > _TILE_BYTES and not view.is_cold:
-            tile = _TILE_BYTES // plan.row_bytes + 1
+        if plan.row_bytes * MOST_TILE > _TILE_BYTES:
             helpers = min(self._most_helpers, max(0, total * plan.row_bytes // _BYTES_A_THREAD - 1))
+            # From a cold disk, all that counts is to ask for much at once.
+            tile = total // (helpers + 1) if view.is_cold else _TILE_BYTES // plan.row_bytes
+            tile = min(MOST_TILE, tile + 1)
             if helpers > len(self._helpers):
                 self._start_helper()
         job, workspace = self._job_address, self._workspace.address

@@ -6,7 +6,7 @@ from mmreplay.storage.view import View
 
 SLOW_SECONDS = 300e-6  # a faster batch cannot have waited for a disk, so nothing need be asked
 _QUIET_BATCHES = 4
-_ROWS_A_PAGE = 8  # with fewer misses than this, the system calls cost more than the waits that they overlap
+_ROWS_A_PAGE = 64  # with fewer misses than this, the system calls cost more than the waits that they overlap
 _WHO = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
