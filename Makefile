@@ -4,13 +4,17 @@ PYTEST_ARGS ?=
 BENCH_ARGS ?=
 RUN := .venv/bin/python
 
-.PHONY: demo test lint bench bench-scale
+.PHONY: demo test torture lint bench bench-scale
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
 
 test: .venv/installed-dev
 	$(RUN) -m pytest $(PYTEST_ARGS)
+
+torture: .venv/installed-dev
+	MMREPLAY_TORTURE=1 PYTHONPATH=tests $(RUN) -m pytest -p tally -n auto --timeout 1800 \
+		tests/test_power_loss.py tests/test_kill.py $(PYTEST_ARGS)
 
 lint: .venv/installed-dev
 	$(RUN) -m ruff check .
