@@ -5,13 +5,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from mmreplay.errors import CorruptError, NotAStoreError, SchemaError, StoreExistsError
+from mmreplay.errors import CorruptError, LockedError, NotAStoreError, SchemaError, StoreExistsError
 from mmreplay.storage import disk, generation, metadata, store
 from mmreplay.storage.commits import Commit
 from mmreplay.storage.control import Control
 from mmreplay.storage.files import Files
 from mmreplay.storage.layout import NEXT
 from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
+from mmreplay.storage.mapping import Mapping
 from mmreplay.storage.partition import column_ranges
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -98,17 +99,8 @@ def delete(root: Path, name: str) -> None:
 
 def _copy_store(source: Manifest, target: Manifest, *, is_restore: bool) -> None:
     for partition in source.partitions:
-        for tries_left in reversed(range(_TRIES)):
-            standing = store.survey(source, Control(source, writable=False), partition)
-            if tries_left < _TRIES - 1:
-                disk.remove_tree(target.folder(partition))
-            store.make_partition_folders(target, partition)
-            try:
-                _copy_files(source, target, partition, standing)
-                break
-            except FileNotFoundError as error:
-                if not tries_left or standing.commit.closed:
-                    raise CorruptError(f"{error.filename} is missing") from None
+        store.make_partition_folders(target, partition)
+        standing = _copy_partition(source, target, partition)
         commit, head = standing.commit, standing.head
         rollbacks = commit.rollbacks + ((head.end, head.episodes),) * is_restore
         # Not closed, because the copies may hold rows that a writer added after `head`.
@@ -120,33 +112,57 @@ def _copy_store(source: Manifest, target: Manifest, *, is_restore: bool) -> None
         generation.copy_journal(source, target, name)
 
 
-def _copy_files(source: Manifest, target: Manifest, partition: int, standing: store.Standing) -> None:
-    old, new, commit = Files(source, partition), Files(target, partition), standing.commit
+def _copy_partition(source: Manifest, target: Manifest, partition: int) -> store.Standing:
+    old, new = Files(source, partition), Files(target, partition)
+    for _ in range(_TRIES):
+        standing = store.survey(source, Control(source, writable=False), partition)
+        try:
+            changing = _link_final_files(source, old, new, standing)
+            break
+        except FileNotFoundError as error:
+            if (
+                store.survey(source, Control(source, writable=False), partition).commit.head
+                == standing.commit.head
+            ):
+                raise CorruptError(f"{error.filename} is missing") from None
+            for path in [path for folder in new.folders for path in folder.glob("c.*")]:
+                disk.remove(path)
+    else:
+        raise LockedError(
+            f"the writer of {source.folder(partition)} evicts faster than a checkpoint can follow"
+        )
     if not is_one(source.root):
         # Its writer may not have synced this commit. Were it lost, recovery would change shared files.
         disk.sync(standing.journal.path)
         disk.sync(standing.journal.path.parent)
-    first_frames = [commit.extents[placement.column].first for placement in source.layout.framed]
-    for number, (first, end) in enumerate(column_ranges(source.layout, standing.head, first_frames)):
+    for (number, chunk), mapping in changing.items():
+        disk.write_new(new.plain_path(number, chunk), [mapping.bytes()])
+        if not new.columns[number].is_compressed:  # else it is only there to be sealed
+            disk.sync(new.plain_path(number, chunk))
+    return standing
+
+
+def _link_final_files(
+    source: Manifest, old: Files, new: Files, standing: store.Standing
+) -> dict[tuple[int, int], Mapping]:
+    """Maps the others, to be copied. It races a writer's deletions, so the oldest files go first."""
+    first_frames = [standing.commit.extents[placement.column].first for placement in source.layout.framed]
+    ranges = column_ranges(source.layout, standing.head, first_frames)
+    chunks = [column.chunks(*rows) for column, rows in zip(old.columns, ranges, strict=True)]
+    by_age = sorted((age, number, c) for number, own in enumerate(chunks) for age, c in enumerate(own))
+    changing = {}
+    for _, number, chunk in by_age:
         column = old.columns[number]
-        for chunk in column.chunks(first, end):
-            if column.is_compressed:
-                _copy_shard(old, new, number, chunk)
-            elif _is_final(commit, number, chunk, column.rows):
-                generation.link_or_copy(old.path(number, chunk), new.path(number, chunk))
-            else:
-                generation.copy(old.path(number, chunk), new.path(number, chunk))
+        if column.is_compressed or not _is_final(standing.commit, number, chunk, column.rows):
+            mapping, is_sealed = old.map(number, chunk)
+            if not is_sealed:
+                changing[number, chunk] = mapping
+                continue
+        generation.link_or_copy(old.path(number, chunk), new.path(number, chunk))
+    return changing
 
 
 def _is_final(commit: Commit, number: int, chunk: int, rows: int) -> bool:
     if number == NEXT and (commit.tails[:, 1] // rows == chunk).any():
         return False
     return (chunk + 1) * rows <= commit.extents[number].settled
-
-
-def _copy_shard(old: Files, new: Files, number: int, chunk: int) -> None:
-    mapping, is_sealed = old.map(number, chunk)
-    if is_sealed:
-        generation.link_or_copy(old.path(number, chunk), new.path(number, chunk))
-    else:
-        disk.write_new(new.plain_path(number, chunk), [mapping.bytes()])  # only to be sealed, so not synced

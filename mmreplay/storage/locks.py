@@ -22,6 +22,7 @@ class Lock:
 
     def __init__(self, path: Path, refusal: str, patience: float = 0.0) -> None:
         with _listing:
+            self._owner = os.getpid()
             _open.add(self)
             self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -38,16 +39,12 @@ class Lock:
         with _listing:
             if self._descriptor is not None:
                 # Closing is not enough while a child between fork and exec has a copy.
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-                self._forget()
+                if self._owner == os.getpid():  # a forked child would unlock its parent
+                    fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+                descriptor, self._descriptor = self._descriptor, None
+                os.close(descriptor)
 
     __del__ = release
-
-    def _forget(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        _open.discard(self)
-        if descriptor is not None:
-            os.close(descriptor)
 
     def __enter__(self) -> Self:
         return self
@@ -78,9 +75,9 @@ def is_held(path: Path) -> bool:
 
 
 def _after_fork_in_child() -> None:
-    # These copies would keep the locks alive after the parent's death. Unlocking would free the parent's.
+    # These copies would keep the locks alive after the parent's death.
     for lock in list(_open):
-        lock._forget()
+        lock.release()
     _listing.release()
 
 
