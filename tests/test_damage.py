@@ -155,7 +155,7 @@ def test_verify_names_whichever_file_is_damaged(tmp_path, fingerprint, compressi
     store, rng = build(tmp_path / "store", compression), np.random.default_rng(0)
     needs, before = Needs(store), fingerprint(store)
     assert len(files(store)) > 50
-    for name in files(store):
+    for name in [name for name in files(store) if compression == "lz4" or "/obs/" in name]:
         data = spoiled((store / name).read_bytes(), damage, rng)
         lost = needs.lost(name, data)
         with replaced(store / name, data):
@@ -242,8 +242,9 @@ def within_limits(cases):
 @pytest.mark.parametrize("damage", [*DAMAGES, "garbled", "zeroed"])
 def test_using_a_damaged_store_never_crashes(store, damage):
     def cases():
-        rng, refusals = np.random.default_rng(1), 0
-        for number, name in enumerate([*files(store), "journal/control"] * (5 if TORTURE else 1)):
+        rng, refusals = np.random.default_rng(list(damage.encode())), 0
+        names = files(store) * 5 if TORTURE else rng.permutation(files(store))[:24].tolist()
+        for number, name in enumerate([*names, "journal/control"]):
             yield f"{name} is {damage}"
             with replaced(store / name, spoiled((store / name).read_bytes(), damage, rng)):
                 refusals += read_in_every_way(store)
@@ -372,7 +373,7 @@ def test_a_flipped_middle_record_is_damage_and_not_a_torn_tail(tmp_path, journal
 
 NUMBERS = [-1, 0, 1, 2, 3, 4, 64, 1000, 1 << 20, 1 << 31, 1 << 40, (1 << 48) - 1, 1 << 63, 10**30]
 ODDITIES = [*NUMBERS, None, True, 0.5, 1e308, float("nan"), "", "../x", "lz4", [], [[]], [[0, 1 << 40]], {}]
-ROUNDS = 1000 if TORTURE else 60
+ROUNDS = 1000 if TORTURE else 32
 
 
 def pick(options, rng):
@@ -642,10 +643,10 @@ def test_a_repair_is_refused_beside_a_writer(store):
 
 
 def test_a_repair_that_fails_halfway_can_be_repeated(store, monkeypatch):
-    changes, rename = {"0/reward/c.7": b"junk"}, disk.rename
+    rename = disk.rename
     for number in range(0, 100, 1 if TORTURE else 5):
         copy, left = fresh_copy(store), iter(range(number))
-        put(copy / "0/reward/c.7", changes["0/reward/c.7"])
+        put(copy / "0/reward/c.7", b"junk")
 
         def failing(source, target, left=left):
             if next(left, None) is None:

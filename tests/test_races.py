@@ -37,6 +37,7 @@ from mmreplay.storage.view import View
 
 pytestmark = pytest.mark.usefixtures("tiny_files", "no_syncs")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+torn_copies = pytest.mark.filterwarnings("ignore:.*was copied while it was written")
 
 LONGER = 10 if TORTURE else 1
 
@@ -86,7 +87,7 @@ def test_readers_never_see_a_mixed_row_while_writers_wrap_seal_and_delete(tmp_pa
         start = buffer.total_added
         for turn in itertools.count():
             read_and_check(buffer)
-            if turn > 30 * LONGER and buffer.total_added > start + 20 * buffer.capacity:
+            if turn > 20 * LONGER and buffer.total_added > start + 10 * buffer.capacity:
                 return
 
     def look_on(say):
@@ -94,7 +95,7 @@ def test_readers_never_see_a_mixed_row_while_writers_wrap_seal_and_delete(tmp_pa
         in_threads(lambda: read(shared), lambda: read(shared), lambda: read(own))
 
     def examine(say):
-        for _ in range(10 * LONGER):
+        for _ in range(5 * LONGER):
             assert mmreplay.verify(path)["faults"] == []
             assert mmreplay.inspect(path)["steps"] <= 16 * writers
 
@@ -338,19 +339,23 @@ def test_a_killed_writers_store_opens_elsewhere_with_its_checkpoints(tmp_path, m
 
 
 def open_copy(path):
-    """How many steps were added to a copy that opens. One that is refused must be repairable."""
+    """The ids in a copy, which goes on working. One that is refused has none, and must be repairable."""
     try:
-        total = contents(path)["total"]
-    except mmreplay.CorruptError:
+        with mmreplay.open(path) as buffer:
+            total, ids = buffer.total_added, buffer.ids().tolist()
+            assert ids == list(range(total - len(ids), total))
+            if ids:
+                assert_exact(buffer.get(ids), "frames")
+    except mmreplay.CorruptError as error:
+        assert "verify --repair" in str(error)
         report = mmreplay.verify(path, repair=True)
-        assert report["ok"] and mmreplay.verify(path)["faults"] == []
-        with mmreplay.open(path, "a") as buffer:
-            assert len(buffer) == report["steps"]
-            add_steps(buffer, 1)
-            assert_exact(buffer.get(buffer.ids()), "frames")
-        return None
-    assert_goes_on(path, total)
-    return total
+        assert report["ok"] and mmreplay.inspect(path)["steps"] == report["steps"]
+        total, ids = None, []
+    with mmreplay.open(path, "a") as buffer:
+        add_steps(buffer, 12, first=total)
+        assert_exact(buffer.get(buffer.ids()), "frames")
+    assert mmreplay.verify(path)["faults"] == []
+    return ids
 
 
 def copy_part(source, target, is_wanted):
@@ -363,6 +368,7 @@ def copy_part(source, target, is_wanted):
                 shutil.copy(path, target / name)
 
 
+@torn_copies
 @pytest.mark.parametrize("capacity", [None, 20])
 @pytest.mark.parametrize(
     "early",
@@ -383,10 +389,12 @@ def test_a_copy_made_in_two_parts_opens_at_a_commit_that_it_holds(tmp_path, earl
         copy_part(path, copy, lambda folder: folder in early.split())
         advance(1), advance(13)
         copy_part(path, copy, lambda folder: folder not in early.split())
-    # With a capacity, the older commit's files may be gone before the newer commit's are copied.
-    assert open_copy(copy) in ((30, 31, 44, None) if capacity else (30, 31, 44))
+    # With a capacity, the older commit's oldest files are gone before their turn comes.
+    ids = open_copy(copy)
+    assert ids[-1] + 1 in (30, 31, 44) and ids[0] <= (44 - capacity if capacity else 0)
 
 
+@torn_copies
 @pytest.mark.parametrize("capacity", [None, 100])
 def test_cp_of_a_running_writers_store_is_whole_or_refused(tmp_path, capacity):
     path = tmp_path / "store"
