@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mmreplay.maintenance.inspect import inspect
     from mmreplay.maintenance.verify import verify
     from mmreplay.opening import create, open
+    from mmreplay.pacing import Pace
     from mmreplay.prefetching import prefetch
     from mmreplay.record import Record
 
@@ -25,6 +26,7 @@ __all__ = [
     "Error",
     "LockedError",
     "NotEnoughData",
+    "Pace",
     "Record",
     "ReplayBuffer",
     "SchemaError",
@@ -37,6 +39,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Pace": "pacing",
     "Record": "record",
     "ReplayBuffer": "buffer",
     "compact": "maintenance.compact",

@@ -1,0 +1,143 @@
+"""`Pace`: holds learners and actors to each other's speed, through one shared word and no server.
+
+The steps added are the store's own count, and the samples drawn are a word of the control file. The *balance*
+is the samples that the steps have earned, less those drawn. Nobody holds a lock, so a kill blocks nobody.
+"""
+
+import time
+from collections.abc import Callable
+
+from mmreplay.arguments import real, whole
+from mmreplay.buffer import ReplayBuffer
+from mmreplay.errors import Error, SchemaError
+from mmreplay.storage.compiling import kernel
+from mmreplay.storage.control import SAMPLED, Control
+from mmreplay.storage.native import acquire, address, fetch_add, release
+
+_SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.005
+# The default tolerance leaves room for a batch of this many samples, and for one add of this many steps.
+_USUAL_SAMPLES, _USUAL_STEPS = 1024, 256
+
+
+class WaitError(Error, TimeoutError):
+    """The other side did not catch up in time."""
+
+
+@kernel
+def _count(word: int, samples: int) -> None:
+    fetch_add(word, samples)
+
+
+@kernel
+def _replace(word: int, seen: int, value: int) -> bool:
+    """A store rather than an addition, so that two processes which rebase at once do not do it twice."""
+    if acquire(word) != seen:
+        return False
+    release(word, value)
+    return True
+
+
+class Pace:
+    """Makes a learner wait for `min_steps`, and both sides wait to keep to `samples_per_insert`.
+
+    Each process makes its own, with the same settings. `tolerance` is how many samples either side may be
+    ahead, and `timeout` is in seconds.
+    """
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        *,
+        min_steps: int = 1,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
+        timeout: float = 60.0,
+    ) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise SchemaError(f"buffer must be a ReplayBuffer, not {type(buffer).__name__}")
+        self._buffer, self._timeout = buffer, real("timeout", timeout, 0)
+        self._min_steps = whole("min_steps", min_steps, 1)
+        if buffer.capacity is not None and self._min_steps > buffer.capacity:
+            raise SchemaError(f"min_steps is {self._min_steps:,}, above the capacity of {buffer.capacity:,}")
+        self._ratio = self._tolerance = 0.0
+        self._history = -1  # the view's, as of the last look at the balance
+        if samples_per_insert is not None:
+            self._ratio = real("samples_per_insert", samples_per_insert, 1e-6, 1e6)
+            usual = max(_USUAL_SAMPLES, _USUAL_STEPS * self._ratio)
+            self._tolerance = real("tolerance", usual if tolerance is None else tolerance, 1)
+            self._check_fits("one step earns", self._ratio)
+            buffer._handle.prepare_to_save()
+            self._word = Control(buffer._handle.manifest, writable=True).words[SAMPLED:]
+        elif tolerance is not None:
+            raise SchemaError("tolerance has no meaning without samples_per_insert")
+
+    def wait_to_sample(self, count: int, *, timeout: float | None = None) -> None:
+        """Returns once `count` samples may be drawn, and counts them as drawn."""
+        count = whole("count", count, 1)
+        self._check_fits("this call draws", count)
+
+        def obstacle() -> str | None:
+            steps, balance = self._look()
+            if steps < self._min_steps:
+                return (
+                    f"the buffer to hold {self._min_steps:,} steps, and it has {steps:,}; is an actor adding?"
+                )
+            if self._ratio and (excess := count - balance - self._tolerance) > 0:
+                return f"actors to add {-(-excess // self._ratio):,.0f} more steps; is one still adding?"
+            return None
+
+        self._wait(obstacle, timeout)
+        if self._ratio:
+            _count(address(self._word), count)
+
+    def wait_to_add(self, count: int = 1, *, timeout: float | None = None) -> None:
+        """Returns once `count` steps may be added. They count when they are in the store."""
+        earned = whole("count", count, 1) * self._ratio
+        self._check_fits(f"{count} steps earn", earned)
+
+        def obstacle() -> str | None:
+            steps, balance = self._look()
+            if steps >= self._min_steps and (excess := balance + earned - self._tolerance) > 0:
+                return f"a learner to draw {-(-excess // 1):,.0f} more samples; is it still sampling?"
+            return None
+
+        self._wait(obstacle, timeout)
+
+    def _check_fits(self, what: str, samples: float) -> None:
+        # Then a balance of 0 or more lets any learner go on, and one of 0 or less any actor.
+        if self._ratio and samples > self._tolerance:
+            raise SchemaError(
+                f"{what} {samples:,.10g} samples, so both sides could wait for ever with a tolerance of "
+                f"{self._tolerance:,.10g}; raise tolerance to at least that many in every process"
+            )
+
+    def _wait(self, obstacle: Callable[[], str | None], timeout: float | None) -> None:
+        seconds = self._timeout if timeout is None else real("timeout", timeout, 0)
+        deadline, nap = time.monotonic() + seconds, _SHORTEST_NAP
+        while awaited := obstacle():
+            if time.monotonic() >= deadline:
+                raise WaitError(f"{self._buffer.path}: waited {seconds:g} s for {awaited}")
+            time.sleep(nap)
+            nap = min(2 * nap, _LONGEST_NAP)
+
+    def _look(self) -> tuple[int, float]:
+        """The live steps and the balance, rid of any history that paced calls cannot have made."""
+        if not self._ratio:
+            return len(self._buffer), 0.0
+        self._buffer._handle.prepare_to_save()  # a fork or a pickle may have made the buffer read-only
+        while True:
+            # The word is read first: if it is unchanged when it is replaced, the heads were read meanwhile.
+            seen = sampled = int(self._word[0])
+            steps, added, history = self._buffer._handle.read(self._heads)
+            earned = self._ratio * (added - self._min_steps)
+            if steps < self._min_steps:
+                sampled = round(self._ratio * (added - steps))  # the balance will be 0 at `min_steps`
+            elif history != self._history and abs(earned - seen) > 2 * self._tolerance:
+                sampled = round(earned)
+            if sampled == seen or _replace(address(self._word), seen, sampled):
+                self._history = history
+                return steps, earned - sampled
+
+    def _heads(self) -> tuple[int, int, int]:
+        view = self._buffer._handle.reader.view
+        return view.count(), sum(view.parts["end"].tolist()), view.history
