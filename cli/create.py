@@ -45,6 +45,7 @@ class Shape(click.ParamType):
 @click.option("--frame-stack", type=COUNT, help="Frames in an observation.  [default: guessed]")
 @click.option("--compression", type=COMPRESSION, default="auto", show_default=True, help="The codec.")
 @click.option("--alpha", type=float, default=0.6, show_default=True, help="The exponent of priorities.")
+@click.option("--writers", type=COUNT, default=1, show_default=True, help="Processes that may add at once.")
 @click.option("--seed", type=SEED, help="Seed the store's sampler.")
 @click.option("--exist-ok", is_flag=True, help="Accept a store that is already there, if it matches.")
 def create(

@@ -63,6 +63,10 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
     if report["steps"]:
         rows.append(("bytes a step", f"{disk['per_step']:,.1f}"))
         rows.append(("compression ratio", f"{disk['ratio']:,.2f} ({size(disk['raw'])} as plain arrays)"))
+    if report["writers"] > 1:
+        rows.append(("writers", f"up to {report['writers']:,} at once"))
+    if report["checkpoints"]:
+        rows.append(("checkpoints", ", ".join(report["checkpoints"])))
     if report["info"]:
         rows.append(("info", json.dumps(report["info"], ensure_ascii=False)))
     return rows

@@ -8,6 +8,7 @@ import click
 
 import mmreplay
 
+from .checkpoint import checkpoint
 from .compact import compact
 from .create import create
 from .inspect import inspect
@@ -33,7 +34,7 @@ class Commands(click.Group):
 @click.group(
     "mmreplay",
     cls=Commands,
-    commands=[create, record, inspect, verify, compact],
+    commands=[create, record, inspect, verify, compact, checkpoint],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="mmreplay", prog_name="mmreplay")

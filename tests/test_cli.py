@@ -136,6 +136,11 @@ def test_counts_may_be_typed_in_several_ways(typed, count):
         f"record store {CARTPOLE} --steps 5 --policy no_colon",
         f"record store {CARTPOLE} --steps 5 --seed -1",
         "compact store --compression zip",
+        f"create store {VECTORS} --writers 0",
+        "checkpoint store --restore",
+        "checkpoint store --delete",
+        "checkpoint store a --list",
+        "checkpoint store a --restore --delete",
         "inspect",
         "frobnicate",
     ],
@@ -155,6 +160,15 @@ def test_create_takes_explicit_shapes_and_dtypes():
         assert (b.action_space, b.alpha) == (spaces.Box(-np.inf, np.inf, (2, 3), np.float64), 0.5)
     (obs,) = (field for field in report("inspect a")["fields"] if field["name"] == "obs")
     assert (obs["frame_stack"], obs["compression"]) == (3, "zstd")
+
+
+def test_create_makes_room_for_several_writers():
+    run(f"create store {CARTPOLE} --writers 2")
+    with mmreplay.open("store", "a") as other:
+        other.end_episode()  # which claims the first partition
+        run(f"record store {CARTPOLE} --steps 3")
+    assert (everything("store")["id"] >> 48).tolist() == [1, 1, 1]
+    assert "up to 2 at once" in run("inspect store").stdout
 
 
 def test_create_never_overwrites(fingerprint):
@@ -279,6 +293,12 @@ def test_beside_a_live_writer_inspect_works_and_writing_is_refused():
         assert "not closed" in run("inspect store").stdout
         assert "writ" in fault(f"record store {CARTPOLE} --steps 5")
         assert "writ" in fault("compact store")
+        assert "writ" in fault("verify store --repair")
+        run("checkpoint store live")
+        with mmreplay.open("store", checkpoint="live") as saved:
+            assert len(saved) >= first["steps"]
+        assert "writ" in fault("checkpoint store live --restore")
+        assert report("checkpoint store live --delete")["checkpoints"] == []
         wait_for_steps("store", first["steps"] + 1, writer)
         assert report("inspect store")["steps"] > first["steps"]
 
@@ -306,7 +326,10 @@ def test_every_command_takes_an_empty_store():
     assert "compression auto" in run("compact store").stdout
 
 
-@pytest.mark.parametrize("command", ["inspect", "verify", "compact", f"record {CARTPOLE} --steps 1"])
+@pytest.mark.parametrize(
+    "command",
+    ["inspect", "verify", "verify --repair", "compact", "checkpoint", f"record {CARTPOLE} --steps 1"],
+)
 @pytest.mark.parametrize("path", ["folder", "folder/notes.txt"])
 def test_what_is_no_store_is_named_and_left_alone(fingerprint, command, path):
     Path("folder").mkdir()
@@ -330,6 +353,69 @@ def test_verify_names_the_damaged_file_and_its_steps():
     assert damage["file"] == name and 0 <= first < end <= 200
     result = run("verify store", code=1)
     assert name in result.stderr and f"{first} to {end - 1}" in result.stdout
+
+
+def test_repair_says_exactly_what_was_lost_and_where_the_damaged_files_are(tiny_files):
+    run(f"record store {CARTPOLE} --steps 30")
+    before = everything("store")
+    Path("store/0/reward/c.1").write_bytes(b"cut")
+    Path("store/0/action/c.5").unlink()
+    Path("store/0/journal/priorities").write_bytes(b"rubbish")
+    shutil.copytree("store", "twin")
+
+    found = report("verify twin --repair")
+    assert (found["ok"], found["steps"], found["lost"]) == (True, 22, [[4, 8], [20, 24]])
+    lines = [" ".join(line.split()) for line in run("verify store --repair").stdout.splitlines()]
+    assert lines[lines.index("lost ids steps") + 1 :][:3] == ["4 to 7 4", "20 to 23 4", ""]
+    assert found["notes"] and set(found["notes"]) <= set(lines)
+    assert lines[-1] == "store: repaired, 22 steps kept and 8 lost"
+    folder = Path(lines[-2].removeprefix("The damaged files are in "))
+    assert {file.read_bytes() for file in folder.rglob("*") if file.is_file()} == {b"cut", b"rubbish"}
+
+    assert "ok, 22 steps" in run("verify store").stdout
+    kept = np.r_[0:4, 8:20, 24:30]
+    np.testing.assert_equal(everything("store"), {key: values[kept] for key, values in before.items()})
+
+
+def test_repair_leaves_a_whole_store_as_it_is(fingerprint):
+    run(f"record store {CARTPOLE} --steps 30")
+    before = fingerprint(Path("store/0"))
+    assert "ok, 30 steps" in run("verify store --repair").stdout
+    assert report("verify store --repair")["set_aside"] is None
+    assert fingerprint(Path("store/0")) == before
+
+
+def test_checkpoints_are_made_listed_restored_and_deleted():
+    run(f"record store {CARTPOLE} --steps 20")
+    early = everything("store")
+    assert run("checkpoint store").stdout == ""
+    assert "made checkpoint early" in run("checkpoint store early").stdout
+    run(f"record store {CARTPOLE} --steps 30")
+    assert report("checkpoint store after") == {
+        "path": "store",
+        "steps": 50,
+        "checkpoints": ["early", "after"],
+    }
+    assert run("checkpoint store").stdout == run("checkpoint store --list").stdout == "early\nafter\n"
+    assert "early, after" in run("inspect store").stdout
+
+    assert "holds 20 steps" in run("checkpoint store early --restore").stdout
+    np.testing.assert_equal(everything("store"), early)
+    assert "deleted checkpoint early" in run("checkpoint store early --delete").stdout
+    assert report("checkpoint store after --restore") == {
+        "path": "store",
+        "steps": 50,
+        "checkpoints": ["after"],
+    }
+
+
+@pytest.mark.parametrize("line", ["taken", "../up", "absent --restore", "absent --delete", ".. --delete"])
+def test_a_wrong_checkpoint_name_is_named_and_changes_nothing(fingerprint, line):
+    run(f"record store {CARTPOLE} --steps 5")
+    run("checkpoint store taken")
+    before = fingerprint(Path())
+    assert repr(line.split()[0]) in fault(f"checkpoint store {line}")
+    assert fingerprint(Path()) == before
 
 
 def test_compact_saves_space_and_keeps_ids_and_priorities():
