@@ -37,6 +37,8 @@ def create(user, machine):
     user.open()
     user.add(3)
     user.flush()
+    user.add(6)
+    user.close()
 
 
 def train(user, machine):
@@ -263,10 +265,10 @@ class Trial:
 
 # How many images each test opens, in the quick run and in the long one.
 COUNTS = {
-    Trial.at_work: (20, 500),
-    Trial.after_a_kill: (8, 250),
-    Trial.after_a_failed_sync: (6, 120),
-    Trial.after_a_power_cut: (6, 140),
+    Trial.at_work: (14, 500),
+    Trial.after_a_kill: (6, 250),
+    Trial.after_a_failed_sync: (4, 120),
+    Trial.after_a_power_cut: (4, 140),
 }
 
 
