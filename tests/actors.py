@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import time
 
 import numpy as np
@@ -31,6 +32,13 @@ def assert_exact(batch):
     assert (batch["terminated"] == ((t + 1) % EPISODE_LENGTH == 0)).all()
 
 
+def look_on(buffer, rounds):
+    assert buffer.mode == "r"
+    for _ in range(rounds):
+        assert_exact(buffer.sample(64, prioritized=True))
+        assert (np.diff(buffer.sample_sequences(8, 4)["obs"]) == 1).all()
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -39,9 +47,13 @@ def wait_until(condition):
 
 
 def _act(path, number, shared, pace):
+    os.fsync = lambda descriptor: None  # as `no_syncs`, which a spawned process does not inherit
+    parent = os.getppid()
     with mmreplay.open(path, "a") as buffer:
         wait = mmreplay.Pace(buffer, **pace).wait_to_add if pace else lambda: time.sleep(0.0002)
-        for t in itertools.takewhile(lambda _: not shared[_STOP], itertools.count()):
+        for t in itertools.takewhile(
+            lambda _: not shared[_STOP] and os.getppid() == parent, itertools.count()
+        ):
             wait()
             shared[_LAST_ID] = buffer.add(*step(number, t))
 
