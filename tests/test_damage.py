@@ -676,3 +676,12 @@ def test_a_flipped_bit_in_files_of_real_size_costs_one_span(make, fill, monkeypa
     with mmreplay.open(buffer.path) as repaired:
         batch = repaired.get(repaired.ids())
         assert batch["id"].tolist() == batch["reward"].tolist() == [*range(2048), *range(3072, 5000)]
+
+
+def test_a_commit_that_lists_billions_of_files_is_damage(store):
+    journal = Manifest.read(store).journal("commits")
+    (record,) = journal.read()
+    record.body["extents"][1][1] = 1 << 40
+    blob = record.blob.tobytes()
+    journal.write(Entry(record.body, [blob], len(blob)), whole=True)
+    assert named(mmreplay.verify(store)) == {"0/journal/commits"}

@@ -13,7 +13,7 @@ from mmreplay.maintenance.inspect import bytes_on_disk
 from mmreplay.maintenance.verify import Counter, Progress
 from mmreplay.sampling import saved_priorities
 from mmreplay.sampling.priorities import Priorities
-from mmreplay.storage import disk, generation, shards, store
+from mmreplay.storage import generation, shards, store
 from mmreplay.storage.commits import Commit, Extent
 from mmreplay.storage.control import Control
 from mmreplay.storage.damage import Examination, frame_rows
@@ -108,5 +108,4 @@ def _encode_again(source: Files, target: Files, number: int, chunk: int, extent:
         rows = source.plain_bytes(number, chunk).copy()
     rows.reshape(len(wanted), -1)[~wanted] = 0
     encoded = shards.encode(column, rows, wanted, hard=True) if column.is_compressed else rows
-    disk.write_new(target.path(number, chunk), [encoded])
-    disk.sync(target.path(number, chunk))  # the old generation is deleted once this one is published
+    generation.write(target.path(number, chunk), encoded)

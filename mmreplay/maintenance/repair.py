@@ -120,8 +120,7 @@ def _rebuild(old: Manifest, new: Manifest, partition: int, commit: Commit, fault
                 data = _links(source, chunk, commit)
             else:
                 data = _intact_rows(source, number, chunk, extent, [rows for f in own for rows in f.rows])
-            disk.write_new(path, [data])
-            disk.sync(path)  # the old generation is deleted once this one is published
+            generation.write(path, data)
     generation.finish_partition(new, partition, replace(commit, extents=tuple(extents)), commit.head)
 
 
@@ -174,7 +173,7 @@ def _salvage_journal(old: Manifest, new: Manifest, name: str, done: Repair) -> N
     if all(fault.path != journal.path for _, fault in done.faults):
         return generation.copy_journal(old, new, name)
     if len(intact := journal.intact_bytes(despite_damage=True)):
-        disk.publish(new.journal(name).path, [intact])
+        generation.write(new.journal(name).path, intact)
         done.notes.append(f"{_LOST_WITH[name]}, back to an earlier commit.")
     else:
         new.journal(name).write(

@@ -65,10 +65,10 @@ def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
         journal = manifest.journal("commits", partition)
         try:
             commit = commits.read(journal, manifest.layout)
+            examinations[partition] = Examination(manifest, partition, commit)
         except CorruptError as error:
             faults.append((partition, Fault.of(journal.path, error)))
             continue
-        examinations[partition] = Examination(manifest, partition, commit)
         steps += sum(high - low for low, high in commit.live)
     files = sum(len(examination.chunks) for examination in examinations.values())
     counter = Counter(progress, files)

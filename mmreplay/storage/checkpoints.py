@@ -136,9 +136,7 @@ def _copy_partition(source: Manifest, target: Manifest, partition: int) -> store
         disk.sync(standing.journal.path)
         disk.sync(standing.journal.path.parent)
     for (number, chunk), mapping in changing.items():
-        disk.write_new(new.plain_path(number, chunk), [mapping.bytes()])
-        if not new.columns[number].is_compressed:  # else it is only there to be sealed
-            disk.sync(new.plain_path(number, chunk))
+        disk.write_new(new.plain_path(number, chunk), [mapping.bytes()])  # closing it will sync or seal it
     return standing
 
 

@@ -15,6 +15,8 @@ from mmreplay.storage.layout import CUT, FLAGS, NEXT, PREVIOUS, PRIORITY, STEPS,
 from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
 from mmreplay.storage.ranges import Ranges, merged, runs, within, without
 
+_MOST_MISSING = 100_000  # files; beyond this it is the list that is wrong, and too long to go through
+
 
 @dataclass
 class Fault:
@@ -77,11 +79,14 @@ class Examination:
         self._manifest, self._partition, self._commit = manifest, partition, commit
         self._layout, self._files = manifest.layout, Files(manifest, partition, pads=True)
         self._live = commit.live
-        self.chunks = [
-            (number, chunk)
-            for number, (column, extent) in enumerate(zip(self._layout.columns, commit.extents, strict=True))
-            for chunk in column.chunks(extent.first, extent.end)
-        ]
+        chunks = [c.chunks(e.first, e.end) for c, e in zip(self._layout.columns, commit.extents, strict=True)]
+        listed = sum(map(len, chunks))
+        if listed > _MOST_MISSING and listed > _MOST_MISSING + len(
+            list(manifest.folder(partition).glob("*/*"))
+        ):
+            path = manifest.journal("commits", partition).path
+            raise CorruptError(f"{path} lists {listed:,} files, far more than there are")
+        self.chunks = [(number, chunk) for number, own in enumerate(chunks) for chunk in own]
 
     def faults(
         self, advance: Callable[[], None] = lambda: None, *, beside_writer: bool = True

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from mmreplay.errors import CorruptError
 from mmreplay.storage import control, disk, store
 from mmreplay.storage.commits import Commit, Head
@@ -56,9 +58,10 @@ def spare_manifest(root: Path) -> Manifest:
     return max(found, key=lambda manifest: manifest.generation)
 
 
-def copy(source: Path, target: Path) -> None:
-    disk.write_new(target, [Mapping(source).bytes()])
-    disk.sync(target)  # or the generation could be published without it
+def write(path: Path, data: np.ndarray) -> None:
+    """Its name becomes durable later, with its folder's metadata or the spare manifest."""
+    disk.write_new(path, [data])
+    disk.sync(path)  # or the generation could be published without it
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -68,17 +71,14 @@ def link_or_copy(source: Path, target: Path) -> None:
     except OSError as error:
         if error.errno not in _NO_LINKS:
             raise
-        copy(source, target)
+        write(target, Mapping(source).bytes())
 
 
 def copy_journal(source: Manifest, target: Manifest, name: str) -> None:
-    journal = source.journal(name)
-    disk.publish(target.journal(name).path, [journal.intact_bytes()])
+    write(target.journal(name).path, source.journal(name).intact_bytes())
 
 
 def finish_partition(manifest: Manifest, number: int, commit: Commit, head: Head) -> None:
     """Closes a partition whose files were put in place, as a writer would that recovered it."""
     partition = Partition(manifest, number, manifest.journal("commits", number), commit)
-    for folder in partition.files.folders:
-        disk.sync(folder)  # or the files could lose their names
     partition.close(partition.recover(head, cut=False))

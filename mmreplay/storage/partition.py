@@ -71,7 +71,7 @@ class Partition:
             self._seal_leftovers(number, old.extents[number].first, frame_ends[position])
             frame_ends[position] += -frame_ends[position] % rows  # a sealed shard takes no more
         head = replace(head, frame_ends=tuple(frame_ends))
-        return Progress(head, tails, {}, int(changed.min(initial=STEP_MASK)))
+        return Progress(head, tails, {}, int(np.append(changed, old.tails[:, 1]).min(initial=STEP_MASK)))
 
     def _remove_strays(self, number: int, first: int, end: int) -> None:
         """Deletes unfinished files, and those without rows from `first` to `end`."""

@@ -72,6 +72,7 @@ def exclusive(
                 locks.enter_context(priorities_lock(root))
         locks.enter_context(notes_lock(root))
         manifest = Manifest.read(root) if is_readable else manifest
+        settle(root)
         remove_other_generations(manifest)
         yield manifest
 
@@ -84,7 +85,6 @@ def remove_other_generations(manifest: Manifest) -> None:
         for path in manifest.root.iterdir()
         if re.fullmatch(r"\d+(\.\d+)?", path.name) and path.name not in current
     ]
-    settle(manifest.root)
     for path in others:
         disk.remove_tree(path)
 

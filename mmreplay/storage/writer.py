@@ -42,6 +42,7 @@ class Writer:
             with store.gate(root):
                 self.number, self.lock = store.lock_any(root, partitions)
                 manifest = Manifest.read(root)
+                store.settle(root)
                 store.remove_other_generations(manifest)
                 self._recover(manifest, to_add)
             self.first_id = self.number << PARTITION_SHIFT
