@@ -28,6 +28,7 @@ bench-scale: .venv/installed-bench
 	$(RUN) benchmarks/scale.py
 	$(RUN) benchmarks/stalls.py
 	$(RUN) benchmarks/training.py
+	$(RUN) benchmarks/checkpoint.py
 
 # One stamp for each extra, so that the demo does not wait for the test tools.
 .venv/installed-%: pyproject.toml

@@ -37,6 +37,10 @@ class ClosedError(Error, ValueError):
     """The handle is closed."""
 
 
+class WaitError(Error, TimeoutError):
+    """The other side did not catch up in time."""
+
+
 class GoneError(Error, KeyError):
     """An id names nothing that is live."""
 

@@ -131,7 +131,7 @@ class Handle:
             current = locks.enter_context(
                 store.exclusive(self.manifest, has_writer=number, has_priorities=bool(owned))
             )
-            for lock in filter(None, (writer and writer.lock, owned)):
+            for lock in filter(None, (writer.lock if writer else None, owned)):
                 locks.enter_context(lock)
             self.writer = self._priorities_lock = None
             self.reader.priorities.has_updates = False

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from mmreplay.arguments import real, whole
 from mmreplay.buffer import ReplayBuffer
-from mmreplay.errors import Error, SchemaError
+from mmreplay.errors import SchemaError, WaitError
 from mmreplay.storage.compiling import kernel
 from mmreplay.storage.control import SAMPLED, Control
 from mmreplay.storage.native import acquire, address, fetch_add, release
@@ -17,10 +17,6 @@ from mmreplay.storage.native import acquire, address, fetch_add, release
 _SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.005
 # The default tolerance leaves room for a batch of this many samples, and for one add of this many steps.
 _USUAL_SAMPLES, _USUAL_STEPS = 1024, 256
-
-
-class WaitError(Error, TimeoutError):
-    """The other side did not catch up in time."""
 
 
 @kernel

@@ -76,8 +76,8 @@ def _without_evicted(manifest: Manifest, partition: int, commit: Commit) -> Comm
             # No step refers more than one file further back than an earlier step does.
             safe = (-(-oldest // rows) + 1) * rows
             pieces = files.pieces(STEPS, first, commit.head.end)
-            found = (start + (references(steps, placement) >= safe).nonzero()[0] for start, steps in pieces)
-            first = next((int(steps[0]) for steps in found if len(steps)), commit.head.end)
+            later = (start + (references(steps, placement) >= safe).nonzero()[0] for start, steps in pieces)
+            first = next((int(steps[0]) for steps in later if len(steps)), commit.head.end)
     head = replace(commit.head, first=first)
     ranges = zip(commit.extents, column_ranges(layout, head, first_frames), strict=True)
     extents = tuple(replace(extent, first=low) for extent, (low, _) in ranges)
