@@ -246,7 +246,7 @@ class Handle:
     def _save_priorities(self, closing: bool, is_asked: bool) -> None:
         if self._priorities_lock is not None:
             with self._holding(self.reading, is_asked):
-                journal = self.reader.priorities.stage(closing=closing)
+                journal = self.reader.priorities.stage(self._shared, closing=closing)
             if journal is not None:
                 store.settle(self.root)
                 journal.sync()

@@ -156,3 +156,15 @@ def test_an_integer_never_becomes_infinite(make):
     buffer = make(spaces.Box(0, 1, (1,), np.float16), None)
     with pytest.raises(mmreplay.SchemaError, match="obs"):
         buffer.add(np.array([-(2**31)], np.int32), None, 0.0, None, False, False)
+
+
+def test_a_follower_sees_a_save_whose_owner_died_before_announcing_it(make, fill, monkeypatch):
+    owner = make(flush_seconds=None)
+    fill(owner, 3)
+    with mmreplay.open(owner.path) as follower:
+        assert follower.priorities([1]) == [1.0]
+        monkeypatch.setattr("mmreplay.storage.control.Control.announce", lambda self, word: None)
+        for priority in (5.0, 7.0):
+            owner.update_priorities([1], [priority])
+            owner.flush()
+            assert follower.priorities([1]) == [priority]

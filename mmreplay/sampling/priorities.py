@@ -18,6 +18,7 @@ from mmreplay.sampling.tree import (
 from mmreplay.storage import control
 from mmreplay.storage.chunks import locate
 from mmreplay.storage.compiling import inner, kernel
+from mmreplay.storage.control import Control
 from mmreplay.storage.journal import Journal
 from mmreplay.storage.layout import PARTITION_SHIFT, PRIORITY
 from mmreplay.storage.native import (
@@ -136,17 +137,23 @@ class Priorities:
         self.tree: SumTree | None = None
         self.has_updates = False  # of its own, so that it must not load another's
         self.is_unsaved = False
-        self._history = self._seen = -1
+        self._history = -1
+        self._seen: object = None
         self._saved_ends: list[int] | None = None  # None calls for a snapshot
         self._journal: Journal | None = None
 
     def current(self) -> SumTree:
         """The tree, as of the view's last refresh."""
         view, tree = self._view, self.tree
-        is_outdated = not self.has_updates and view.words[control.PRIORITIES] != self._seen
+        is_outdated = not self.has_updates and self._last_save() != self._seen
         if tree is None or self._history != view.history or is_outdated:
             return self._load()
         return self._caught_up(tree)
+
+    def _last_save(self) -> object:
+        """Changes whenever the journal does."""
+        word = self._view.words[control.PRIORITIES]
+        return word if word != control.UNDER_WAY else self._view.manifest.journal("priorities").status()
 
     def _caught_up(self, tree: SumTree) -> SumTree:
         while need := _catch_up(self._view.address, tree.address):
@@ -159,7 +166,7 @@ class Priorities:
 
     def _load(self) -> SumTree:
         view = self._view
-        self.tree, self._saved_ends, seen = None, None, view.words[control.PRIORITIES]
+        self.tree, self._saved_ends, seen = None, None, self._last_save()
         self._journal = view.manifest.journal("priorities")
         self._epochs = [len(standing.commit.rollbacks) for standing in view.standings]
         tree = self._caught_up(saved_priorities.load(self._journal, view, _catch_up(view.address, 0)))
@@ -194,11 +201,12 @@ class Priorities:
         tree = self.current()
         return np.asarray(-tree.leaves[tree.slots(ids)])
 
-    def stage(self, *, closing: bool) -> Journal | None:
+    def stage(self, shared: Control, *, closing: bool) -> Journal | None:
         """Writes what changed to the journal, which the caller then syncs without holding up the samplers."""
         journal, tree = self._journal, self.tree
         if journal is None or tree is None or not (self.is_unsaved or (closing and journal.has_changes)):
             return None
+        shared.words[control.PRIORITIES] = control.UNDER_WAY  # its owner may die before it can announce
         ends, self._saved_ends = self._saved_ends, None
         changes = None if ends is None or closing else saved_priorities.changes(tree, self._epochs, ends)
         whole = changes is None or journal.is_due(changes.blob_size)

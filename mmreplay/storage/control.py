@@ -22,6 +22,7 @@ from mmreplay.storage.mapping import Mapping
 
 # The words of the header. The first three take a fresh random value to say that something changed.
 WRITERS, FILES, PRIORITIES, GENERATION, SAMPLED = range(5)
+UNDER_WAY = -1  # in PRIORITIES: a save has begun, so only the journal itself can tell
 _HEADER_WORDS = 8
 
 # The words of a partition's slot. Each framed field then has two: its end, and its first row.

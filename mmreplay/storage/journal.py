@@ -78,6 +78,14 @@ class Journal:
                 return np.zeros(0, np.uint8)
             raise
 
+    def status(self) -> object:
+        """Differs after any write, without reading the file."""
+        try:
+            status = self.path.stat()
+        except OSError:
+            return object()
+        return self.path, status.st_ino, status.st_size, status.st_mtime_ns
+
     def _map(self) -> np.ndarray:
         try:
             return Mapping(self.path).bytes()

@@ -51,7 +51,7 @@ class Notes:
 
     def _load(self, manifest: Manifest) -> Journal:
         journal = manifest.journal("notes")
-        status = _status(journal)
+        status = journal.status()
         if self._journal is None or status != self._status:
             records = journal.read()
             self._info, self._episodes, self._has_written = {}, {}, False
@@ -111,7 +111,7 @@ class Notes:
             }
             self._episodes |= self._new_episodes
             self._new_info, self._new_episodes = {}, {}
-            self._journal, self._status, self._has_written = journal, _status(journal), True
+            self._journal, self._status, self._has_written = journal, journal.status(), True
 
     def folded(self, manifest: Manifest, oldest_episodes: list[int]) -> Entry:
         """All the notes, without those of episodes below each partition's oldest."""
@@ -126,11 +126,3 @@ class Notes:
 
 def _entry(info: dict[str, str | None], episodes: dict[int, tuple[int, str]]) -> Entry:
     return Entry({"info": info, "episodes": [[key, *note] for key, note in episodes.items()]})
-
-
-def _status(journal: Journal) -> object:
-    try:
-        status = journal.path.stat()
-    except OSError:
-        return object()
-    return journal.path, status.st_ino, status.st_size, status.st_mtime_ns
