@@ -137,6 +137,9 @@ def test_helpers_and_cold_reads_give_the_same_batches(make, atari_play, monkeypa
     buffer.close()
     monkeypatch.setattr("mmreplay.sampling.gatherer._spare_cores", lambda: 3)
     monkeypatch.setattr("mmreplay.sampling.warmth.Warmth.note_batch", lambda self, rows: None)
+    monkeypatch.setattr(
+        "mmreplay.sampling.gatherer._HUGE_BYTES", 1 << 20 if compression != "zstd" else 1 << 30
+    )
     for is_cold in [True, False] * 5:
         with mmreplay.open(buffer.path) as reader:  # nothing is mapped yet, so helpers meet faults too
             reader._reader.view.set_cold(is_cold)

@@ -6,13 +6,23 @@ from mmreplay.sampling.steps import touch
 from mmreplay.storage.chunks import DAMAGED, find_slot, locate, report, slot_at
 from mmreplay.storage.compiling import inline, inner
 from mmreplay.storage.layout import FLAGS, HAS_NEXT_OBS, STEP_MASK, STEPS
-from mmreplay.storage.native import accessor, copy, fill, get, load, load_u8, load_u32, record
+from mmreplay.storage.native import (
+    accessor,
+    copy,
+    copy_past_cache,
+    fill,
+    get,
+    load,
+    load_u8,
+    load_u32,
+    record,
+)
 from mmreplay.storage.shards import decode_block, find_block
 from mmreplay.storage.stacks import interleave
 
 # One thread's working memory. It keeps two decoded blocks, since a stack mostly lies in one or two.
 DECODED = record("memory column block size")
-WORKSPACE = record("unfinished own_view coders rows stacks recent decoded")
+WORKSPACE = record("unfinished own_view coders rows stacks recent decoded is_huge")
 _DECODED_BYTES = DECODED.itemsize
 _decoded_at, workspace_at = accessor(DECODED), accessor(WORKSPACE)
 
@@ -128,7 +138,11 @@ def _copy_run(view: Any, workspace: Any, field: Any, frame: int, target: int, le
         return -1, 0
     run = min(left, (frame & ((1 << field.lease_shift) - 1)) + 1)
     left -= run
-    copy(target + left * field.frame_bytes, source - (run - 1) * field.frame_bytes, run * field.frame_bytes)
+    target, source = target + left * field.frame_bytes, source - (run - 1) * field.frame_bytes
+    if workspace.is_huge and not field.unit:
+        copy_past_cache(target, source, run * field.frame_bytes)
+    else:
+        copy(target, source, run * field.frame_bytes)
     return _frame_before(view, field, frame - run + 1) if left else -1, left
 
 

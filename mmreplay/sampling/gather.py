@@ -6,7 +6,7 @@ from typing import Any
 from mmreplay.sampling.frames import copy_stacks, forget_blocks, newest_frame, touch_stack, workspace_at
 from mmreplay.sampling.steps import is_live, locate_all, row_of, send_advice
 from mmreplay.storage import layout
-from mmreplay.storage.chunks import FIELD_BYTES, field_at, locate
+from mmreplay.storage.chunks import FIELD_BYTES, field_at, locate, locate_rows
 from mmreplay.storage.compiling import c_function, inner, kernel
 from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
 from mmreplay.storage.native import (
@@ -40,7 +40,7 @@ VALID, IS_FIRST, IS_CUT, FLAG = range(9, 13)  # bool; for FLAG, `field` is the b
 
 # What the caller's thread and its helpers share. They sleep in `read` on a pipe, without ever taking the GIL.
 JOB = record(
-    "main_view items item_count arrays heads tails total tile cursor is_open active is_stopping"
+    "main_view items item_count arrays heads tails total tile cursor is_huge is_open active is_stopping"
     " fill_tiles read write sched_yield pipe_out pipe_in message"
 )
 _ITEM_BYTES, _VIEW_BYTES, _TILE_BYTES = ITEM.itemsize, VIEW.itemsize, 8 * MOST_TILE
@@ -127,7 +127,8 @@ def _work_on(view: Any, workspace: Any, job: Any, number: int, depth: int, start
     if depth == 0 and item.kind >= REFERENCED:
         _find_frames(view, field, item.kind == NEXT_REFERENCED, rows, heads, tails, count, sources)
     if item.kind < STACKED:
-        if depth == 0:
+        # Plain fields lead nowhere further, so they are asked for last, while the disk fetches frames.
+        if depth == (0 if item.kind >= REFERENCED else 2):
             wanted = heads if item.kind == OF_HEAD else tails if item.kind == OF_TAIL else sources
             locate_all(view, field.column, wanted, count, sources)
         elif depth == 3:
@@ -168,14 +169,15 @@ def _fill_tiles(job_address: int, workspace_address: int, start: int) -> int:
     job, workspace = _job_at(job_address), workspace_at(workspace_address)
     view = view_at(workspace.own_view)
     forget_blocks(workspace)
+    workspace.is_huge = job.is_huge
     while True:
         if start < 0:
             start, view.advised = fetch_add(job_address + _CURSOR, job.tile), 0
         if start >= job.total:
             return -1
         count, view.touches = min(job.tile, job.total - start), 0
-        locate_all(view, layout.STEPS, job.heads + 8 * start, count, workspace.rows)
-        locate_all(view, layout.STEPS, job.tails + 8 * start, count, workspace.rows + _TILE_BYTES)
+        locate_rows(view, layout.STEPS, job.heads + 8 * start, count, workspace.rows)
+        locate_rows(view, layout.STEPS, job.tails + 8 * start, count, workspace.rows + _TILE_BYTES)
         for depth in range(4):
             for number in range(job.item_count):
                 if not view.fault:
@@ -194,12 +196,12 @@ def tile_function() -> Any:
 @kernel
 def gather(
     job_address: int, workspace: int, items: int, item_count: int, arrays: int,
-    heads: int, tails: int, total: int, tile: int, helpers: int,
+    heads: int, tails: int, total: int, tile: int, helpers: int, is_huge: bool,
 ) -> int:  # fmt: skip
     """Does a job, with so many helpers if they come in time. Returns as `_fill_tiles` does."""
     job = _job_at(job_address)
     job.items, job.item_count, job.arrays, job.heads, job.tails = items, item_count, arrays, heads, tails
-    job.total, job.tile, job.cursor = total, tile, 0
+    job.total, job.tile, job.cursor, job.is_huge = total, tile, 0, is_huge
     if helpers:
         fetch_add(job_address + _IS_OPEN, 1)
         call(job.write, job.pipe_in, job.message, helpers, 0, 0, 0)

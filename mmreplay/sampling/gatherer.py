@@ -18,6 +18,7 @@ from mmreplay.storage.view import VIEW, View
 _MOST_HELPERS = 3  # beyond that, memory is the limit
 _BYTES_A_THREAD = 768 << 10  # a smaller share is done before a helper has woken up
 _TILE_BYTES = 128 << 10
+_HUGE_BYTES = 8 << 20  # a larger batch would not stay in the cache anyway
 _DERIVED_ITEMS = 16
 
 
@@ -83,7 +84,17 @@ class Gatherer:
         for _, helper in self._helpers:
             helper.unfinished[0] = -1
         start = gather(
-            job, workspace, plan.items, plan.item_count, id(arrays), heads, tails, total, tile, helpers
+            job,
+            workspace,
+            plan.items,
+            plan.item_count,
+            id(arrays),
+            heads,
+            tails,
+            total,
+            tile,
+            helpers,
+            total * plan.row_bytes > _HUGE_BYTES,
         )
         if start >= 0:
             self._finish(start)

@@ -208,6 +208,27 @@ def copy_value(target: int, source: int, size: int) -> None:
         copy(target, source, size)
 
 
+def _emit_stream_line(builder: Any, target: Any, source: Any) -> None:
+    line = ir.VectorType(I64, 8)
+    value = builder.load(_pointer(builder, source, line), align=1)
+    written = builder.store(value, _pointer(builder, target, line), align=64)
+    written.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+_stream_line = operation(types.void(_INT, _INT), _emit_stream_line)
+
+
+@inline
+def copy_past_cache(target: int, source: int, size: int) -> None:
+    """Like `copy`, but it does not read the target first. Other threads see it after the next `fetch_add`."""
+    start = min(size, -target & 63)
+    end = start + ((size - start) & ~63)
+    copy(target, source, start)
+    for offset in range(start, end, 64):
+        _stream_line(target + offset, source + offset)
+    copy(target + end, source + end, size - end)
+
+
 def _check_object_layout() -> None:
     arrays = (np.zeros(1),)
     item = ctypes.c_int64.from_address(id(arrays) + _TUPLE_ITEMS).value
