@@ -64,7 +64,7 @@ def make(root: Path, name: str) -> None:
         disk.make_folder(_folder(root))
         disk.sync(root / JOURNAL)  # or a power cut could lose the folder with all its checkpoints
         try:
-            disk.remove_tree(draft)
+            _clear_draft(root)
             disk.make_folder(draft)
             disk.make_folder(draft / JOURNAL)
             metadata.write(draft / JOURNAL, metadata.JOURNAL_FOLDER)
@@ -91,9 +91,15 @@ def restore(current: Manifest, name: str) -> None:
 def delete(root: Path, name: str) -> None:
     with store.notes_lock(root):
         path, draft = find(root, name), _folder(root) / disk.UNFINISHED
-        disk.remove_tree(draft)
+        _clear_draft(root)
         disk.rename(path, draft)
-        disk.sync(_folder(root))  # or a power cut could bring back the name with half the files
+        _clear_draft(root)
+
+
+def _clear_draft(root: Path) -> None:
+    if (draft := _folder(root) / disk.UNFINISHED).exists():
+        # It may be a checkpoint being deleted, whose name a power cut could bring back with half the files.
+        disk.sync(_folder(root))
         disk.remove_tree(draft)
 
 

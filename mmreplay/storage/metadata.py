@@ -59,5 +59,7 @@ def matches(folder: Path, document: dict[str, Any]) -> bool:
 
 
 def write(folder: Path, document: dict[str, Any]) -> None:
-    if not matches(folder, document):
+    if matches(folder, document):
+        disk.sync(folder)  # whoever wrote it may have died before its name was durable
+    else:
         disk.publish(folder / METADATA, [json.dumps(document).encode()])
