@@ -416,9 +416,16 @@ def fill_the_disk(folder):
         with contextlib.suppress(OSError):
             buffer.close()
 
+        with mmreplay.open(path) as buffer:
+            assert_whole(buffer, kind)
+
+        # Recovery frees the files that the writer had allocated ahead, so the disk is filled after it.
+        ballast.unlink()
+        mmreplay.open(path, "a").close()
         leave_free(0)
         assert_no_space(mmreplay.compact, path)
         for method, argument in (("checkpoint", "more"), ("restore", name)):
+            leave_free(0)
             with pytest.raises(OSError, match="No space left"), mmreplay.open(path, "a") as buffer:
                 getattr(buffer, method)(argument)
         with mmreplay.open(path) as buffer:
