@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import itertools
 import os
 import shutil
@@ -395,6 +396,7 @@ def fill_the_disk(folder):
     path, ballast = Path(folder, "store"), Path(folder, "ballast")
 
     def leave_free(size):
+        gc.collect()  # the maps of a writer that failed hold deleted files, and would free them later
         ballast.unlink(missing_ok=True)
         ballast.write_bytes(bytes(shutil.disk_usage(folder).free - size))
 
