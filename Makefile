@@ -4,13 +4,29 @@ PYTEST_ARGS ?=
 BENCH_ARGS ?=
 RUN := .venv/bin/python
 
-.PHONY: demo test torture lint bench bench-scale
+UPSTREAM := $(basename $(notdir $(wildcard tests/upstream/*.txt)))
+
+.PHONY: demo test test-upstream torture lint bench bench-scale
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
 
 test: .venv/installed-dev
 	$(RUN) -m pytest $(PYTEST_ARGS)
+
+# Libraries whose pins clash with ours get an environment each. `make test-upstream-xuance` runs one.
+test-upstream: $(UPSTREAM:%=test-upstream-%)
+
+test-upstream-%: build/envs/%/installed
+	NUMBA_CACHE_DIR=build/envs/$*/kernels build/envs/$*/bin/python -m pytest \
+		tests/upstream/test_$*_upstream.py $(PYTEST_ARGS)
+
+.PRECIOUS: build/envs/%/installed
+build/envs/%/installed: tests/upstream/%.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable . pytest pytest-timeout -r $<
+	test ! -f tests/upstream/$*.no-deps || $(@D)/bin/pip install --quiet --no-deps -r tests/upstream/$*.no-deps
+	touch $@
 
 torture: .venv/installed-dev
 	MMREPLAY_TORTURE=1 PYTHONPATH=tests $(RUN) -m pytest -p tally -n auto --timeout 1800 \

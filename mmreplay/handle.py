@@ -43,6 +43,7 @@ class Handle:
         self.manifest = self.reader.view.manifest  # as opened: its codecs and folders may change
         self.flush_seconds = self.manifest.settings.flush_seconds
         self.is_closed = False
+        self.checks_loop = True  # whether to warn of steps that look like a mistake in the caller's loop
         self._reset_writing()
         is_stored = mode == "a" and seed is None
         self.random = (
@@ -107,6 +108,7 @@ class Handle:
         if self.writer is None:
             self.writer = writer = Writer(self.root, self.manifest.partitions, to_add=True)
             writer.ask_for_commit = self._keep_committing().wake
+            writer.appender.state["has_warned"] = 0 if self.checks_loop else -1
             for start in range(0, len(writer.tails) * writer.resumes, _RESUMED_AT_ONCE):
                 self._resume(writer, writer.tails[start : start + _RESUMED_AT_ONCE])
         return self.writer
