@@ -11,6 +11,7 @@ from mmreplay.intake import Intake, convert
 from mmreplay.sampling import priorities
 from mmreplay.sampling.plan import look_up
 from mmreplay.schema import MAX_STREAMS
+from mmreplay.storage import casts
 from mmreplay.storage.append import SKIPPED
 from mmreplay.storage.layout import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
 from mmreplay.storage.native import address
@@ -30,6 +31,7 @@ class Adder:
         self._handle = handle
         self._intake = Intake(handle.manifest.layout.schema)
         self._alpha = handle.manifest.settings.alpha
+        self._usual_streams = np.arange(0)
         self._cells = np.zeros(2, np.int64)  # the flags and the stream of a single step
         self._cell_words, self._cell_address = self._cells.data, address(self._cells)
 
@@ -82,15 +84,17 @@ class Adder:
         mask: Any = None,
     ) -> np.ndarray:
         """All rows go to `stream` if it is given, and otherwise each to its own."""
-        rows = self._count_rows(obs)
+        rows = obs.shape[:1] if type(obs) is np.ndarray and obs.ndim else self._count_rows(obs)
         flags = _flags(rows, terminated, truncated, is_last, has_next_obs, next_obs)
         kept = None if mask is None else convert("mask", mask, _BOOL, rows)
         if kept is not None:
             flags |= ~kept * np.uint8(SKIPPED)
-        if stream is None:
-            streams = _distinct_streams(streams, rows, kept)
-        else:
+        if stream is not None:
             streams = np.full(rows, arguments.whole("stream", stream, 0, MAX_STREAMS - 1))
+        elif streams is not None:
+            streams = _distinct_streams(streams, rows, kept)
+        elif len(streams := self._usual_streams) != rows[0]:
+            streams = self._usual_streams = _distinct_streams(None, rows, kept)
         given = None if priority is None else self._priorities(priority, rows, kept)
         handle = self._handle
         with handle.adding:
@@ -122,6 +126,10 @@ class Adder:
 def _flags(
     rows: tuple[int, ...], terminated: Any, truncated: Any, is_last: Any, has_next_obs: Any, next_obs: Any
 ) -> np.ndarray:
+    if is_last is None and has_next_obs is None and rows:
+        given = convert("terminated", terminated, _BOOL, rows), convert("truncated", truncated, _BOOL, rows)
+        return casts.ending_flags(*given, (next_obs is not None) * HAS_NEXT_OBS)
+
     def bit(name: str, value: Any, flag: int) -> np.ndarray:
         return convert(name, value, _BOOL, rows) * np.uint8(flag)
 

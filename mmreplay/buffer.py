@@ -234,9 +234,13 @@ class ReplayBuffer:
     def _transitions(
         self, kind: int, n_step: int, gamma: float | None, fields: Fields, added: tuple[str, ...] = ()
     ) -> tuple[Plan, Rule, float]:
-        request, (last, resolved) = (kind, n_step, gamma, added), self._last_request
+        request, (last, resolved) = (kind, n_step, gamma, fields, added), self._last_request
         # A training loop asks the same again and again. Only what cannot change in place is remembered.
-        is_plain = fields is None and type(n_step) is int and (gamma is None or type(gamma) is float)
+        is_plain = (
+            (fields is None or type(fields) is tuple)
+            and type(n_step) is int
+            and (gamma is None or type(gamma) is float)
+        )
         if is_plain and request == last:
             return resolved
         n_step = whole("n_step", n_step, 1)

@@ -8,6 +8,9 @@ import numpy as np
 from mmreplay.arguments import as_array
 from mmreplay.errors import SchemaError
 from mmreplay.schema import TEXT_FILL, Description, Field, FieldPath, Schema
+from mmreplay.storage import casts
+
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 Rows = tuple[int, ...]  # the leading shape: () for one step, (n,) for several
 _Taker = Callable[[Any, Rows, list[np.ndarray]], None]  # appends a value's arrays to the list
@@ -129,13 +132,16 @@ def convert(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> n
     """`value` as a C-ordered array of just that shape. Floats may be rounded; nothing else may change."""
     if value is None:
         raise SchemaError(f"{name} is missing")
-    array = as_array(name, value)
+    array = value if type(value) is np.ndarray else as_array(name, value)
     if array.shape != shape:
         raise SchemaError(f"{name} has shape {array.shape}, but must have shape {shape}")
     if array.dtype == dtype:
         return array if array.flags.c_contiguous else array.copy()
     if array.dtype.kind == dtype.kind and array.dtype.itemsize < dtype.itemsize:
         return array.astype(dtype, order="C")
+    if array.dtype is _FLOAT64 and dtype is _FLOAT32 and array.flags.c_contiguous:
+        if (narrow := casts.narrowed(array)) is not None:
+            return narrow
     if array.dtype.kind == "f" and dtype.kind in "iu" and isinstance(value, list | tuple):
         array = np.array(value, object)  # numpy takes a list such as [1, 2**63 + 1] for floats
     if array.dtype.kind == "O":

@@ -11,7 +11,7 @@ from numcodecs import lz4
 
 import mmreplay
 from mmreplay.sampling.tree import SumTree, largest_priority
-from mmreplay.storage import checksums, codecs, lz4_frames
+from mmreplay.storage import casts, checksums, codecs, layout, lz4_frames
 from mmreplay.storage.native import address
 
 
@@ -149,3 +149,23 @@ def test_helpers_and_cold_reads_give_the_same_batches(make, atari_play, monkeypa
                 assert np.array_equal(batch["next_obs"], [steps[i][3] for i in batch["id"]])
             assert len(reader._reader.gatherer._helpers) == 3
     assert "mmreplay-gather" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_ending_flags_match_numpy_whatever_byte_stands_for_true():
+    terminated, truncated = np.random.default_rng(0).choice(np.uint8([0, 0, 1, 2]), (2, 50))
+    flags = casts.ending_flags(terminated.view(bool), truncated.view(bool), layout.HAS_NEXT_OBS)
+    expected = (
+        layout.HAS_NEXT_OBS
+        | (terminated > 0) * layout.TERMINATED
+        | (truncated > 0) * layout.TRUNCATED
+        | ((terminated | truncated) > 0) * layout.IS_LAST
+    )
+    np.testing.assert_array_equal(flags, expected)
+
+
+def test_narrowing_rounds_as_numpy_does_and_leaves_odd_values_to_it():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(40, 25)) * 10.0 ** rng.integers(-50, 37, (40, 25))
+    assert casts.narrowed(values).tobytes() == values.astype(np.float32).tobytes()
+    for odd in (np.nan, np.inf, -1e39):
+        assert casts.narrowed(np.array([1.0, odd])) is None

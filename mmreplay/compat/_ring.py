@@ -112,7 +112,7 @@ class Ring:
 
     @property
     def ahead(self) -> int:
-        """The environments below this are a slot past `cursor`, because an error cut an `add` short."""
+        """Environments below this are a slot past `cursor`: a kill or an error cut an `add` short."""
         return (self.end - self.start) % self.envs
 
     def ids(self, slots: Any, envs: Any = 0) -> np.ndarray:
@@ -133,7 +133,7 @@ class Ring:
 
     def add(self, *step: Any, **options: Any) -> None:
         """A step of each environment, with the arguments of `add_vector`."""
-        if np.shape(step[4]) != (self.envs,):
+        if getattr(step[4], "shape", None) != (self.envs,) and np.shape(step[4]) != (self.envs,):
             raise SchemaError(f"the flags have shape {np.shape(step[4])}, but must have shape ({self.envs},)")
         self._begin()
         if self.ahead:

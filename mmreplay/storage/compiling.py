@@ -20,7 +20,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor 
 def kernel(function: _Function) -> _Function:
     """Compiles a function that Python calls. It runs without the GIL, and is cached where possible."""
     compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-    _enable_caching(compiled)
+    _enable_caching(compiled, function)
     return cast(_Function, compiled)
 
 
@@ -29,17 +29,21 @@ def c_function(function: Callable[..., int]) -> Any:
     compiled = CFunc(
         function, ((types.int64,) * function.__code__.co_argcount, types.int64), {}, dict(_OPTIONS)
     )
-    _enable_caching(compiled)
+    _enable_caching(compiled, function)
     compiled.compile()
     return compiled
 
 
-def _enable_caching(compiled: Any) -> None:
+def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
     with contextlib.suppress(RuntimeError):  # no folder is writable
         compiled.enable_caching()
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(AttributeError, OSError):
             # numba watches only the kernel's own file, and would go on running stale code from the others.
-            compiled._cache._cache_file._source_stamp = _source_stamp()
+            index = compiled._cache._cache_file
+            index._source_stamp = (
+                _source_stamp(),
+                zlib.crc32(Path(function.__code__.co_filename).read_bytes()),
+            )
 
 
 @functools.cache

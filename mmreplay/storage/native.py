@@ -55,8 +55,15 @@ def accessor(dtype: np.dtype) -> Any:
     return operation(numba.from_dtype(dtype)(_INT), lambda builder, at: builder.inttoptr(at, pointer))
 
 
+_ARRAY_DATA = object.__basicsize__  # an array object begins with the pointer to its data
+_word_at = ctypes.c_int64.from_address
+
+
 def address(array: np.ndarray) -> int:
-    return array.ctypes.data
+    """`array.ctypes.data`, which takes five times as long."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"{type(array).__name__} is no array")
+    return _word_at(id(array) + _ARRAY_DATA).value
 
 
 def _pointer(builder: Any, at: Any, kind: Any = I8) -> Any:
@@ -174,10 +181,9 @@ as_c_int = operation(_INT(_INT), lambda builder, value: builder.sext(builder.tru
 random_bits = operation(_INT(_INT, _INT), _emit_random)
 below = operation(_INT(_INT, _INT), _emit_below)
 
-# Asking numpy for an array's address takes a microsecond. So kernels are given `id(a_tuple_of_arrays)`
+# Asking numpy for an array's address takes time. So kernels are given `id(a_tuple_of_arrays)`
 # and follow the two pointers themselves, as the C macros PyTuple_GET_ITEM and PyArray_DATA do.
 _TUPLE_ITEMS = tuple.__basicsize__
-_ARRAY_DATA = object.__basicsize__
 
 
 def _emit_array_data(builder: Any, arrays: Any, index: Any) -> Any:

@@ -1,0 +1,41 @@
+"""Two conversions on the way into a store. Over a few rows, numpy takes ten times as long for them."""
+
+import numpy as np
+
+from mmreplay.storage.compiling import kernel
+from mmreplay.storage.layout import IS_LAST, TERMINATED, TRUNCATED
+from mmreplay.storage.native import array_data, get_f64, get_u8, put_8, store_f32
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def ending_flags(terminated: np.ndarray, truncated: np.ndarray, shared: int) -> np.ndarray:
+    """Takes flat, contiguous bool arrays of one length. Every row also gets the flags `shared`."""
+    arrays = terminated, truncated, np.empty(len(terminated), np.uint8)
+    _pack_endings(id(arrays), len(terminated), shared)
+    return arrays[2]
+
+
+def narrowed(values: np.ndarray) -> np.ndarray | None:
+    """Contiguous float64 as float32, unless a value is NaN or too large."""
+    arrays = values, np.empty(values.shape, np.float32)
+    return arrays[1] if _narrow(id(arrays), values.size) == values.size else None
+
+
+@kernel
+def _pack_endings(arrays: int, count: int, shared: int) -> int:
+    for row in range(count):
+        terminated = (TERMINATED | IS_LAST) * (get_u8(array_data(arrays, 0), row) != 0)
+        truncated = (TRUNCATED | IS_LAST) * (get_u8(array_data(arrays, 1), row) != 0)
+        put_8(array_data(arrays, 2), row, shared | terminated | truncated)
+    return count
+
+
+@kernel
+def _narrow(arrays: int, count: int) -> int:
+    source, target = array_data(arrays, 0), array_data(arrays, 1)
+    for index in range(count):
+        if not abs(get_f64(source, index)) <= _LARGEST_FLOAT32:
+            return index
+        store_f32(target + 4 * index, get_f64(source, index))
+    return count
