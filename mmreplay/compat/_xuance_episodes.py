@@ -1,0 +1,271 @@
+"""XuanCe's episodes: in lists while they are played, and then in a store that keeps the newest few."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmreplay import opening
+from mmreplay.arguments import as_array
+from mmreplay.buffer import ReplayBuffer
+from mmreplay.compat import _snapshots
+from mmreplay.compat._home import Home, Location
+from mmreplay.compat._xuance_base import box, each
+from mmreplay.errors import ClosedError, ReadOnlyError, SchemaError
+from mmreplay.intake import convert
+from mmreplay.schema import stored_dtype
+from mmreplay.storage.manifest import METADATA
+
+_KEY = "xuance_episodes"  # in the store's info
+_LISTS = ("obs", "action", "reward", "done")
+_LEAST_TRIM = 1 << 15  # a trim is a commit, so evicted steps are left to gather
+
+
+class EpisodeBuffer:
+    """One episode. Append its first observation to `obs`, and then `put` each step with the next one."""
+
+    def __init__(self) -> None:
+        self.obs: list[Any] = []
+        self.action: list[Any] = []
+        self.reward: list[Any] = []
+        self.done: list[Any] = []
+
+    def put(self, transition: Any) -> None:
+        for position, name in enumerate(_LISTS):
+            getattr(self, name).append(transition[position])
+
+    def sample(self, lookup_step: Any = None, idx: Any = None) -> dict[str, np.ndarray]:
+        """`lookup_step` steps from `idx` on, with one observation more."""
+        end = idx + lookup_step
+        return {
+            "obs": np.array(self.obs)[idx : end + 1],
+            "acts": np.array(self.action)[idx:end],
+            "rews": np.array(self.reward)[idx:end],
+            "done": np.array(self.done)[idx:end],
+        }
+
+    def __len__(self) -> int:
+        return len(self.action)
+
+
+class _StoredEpisode(EpisodeBuffer):
+    """`dtypes` has a character code for each array of the episode, in the order of `_arrays`."""
+
+    def __init__(self, buffer: ReplayBuffer, first: int, length: int, dtypes: bytes) -> None:
+        self._buffer, self._first, self._length, self._dtypes = buffer, first, length, dtypes
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getattr__(self, name: str) -> list[Any]:
+        if name not in _LISTS:
+            raise AttributeError(name)
+        batch = read_windows([self], np.zeros(1, np.int64), self._length)[_LISTS.index(name)]
+        if isinstance(batch, dict):
+            return [
+                dict(zip(batch, row, strict=True))
+                for row in zip(*(b[0] for b in batch.values()), strict=True)
+            ]
+        return list(batch[0])
+
+    def put(self, transition: Any) -> None:
+        raise ReadOnlyError("a stored episode cannot be changed")
+
+
+def read_windows(episodes: Sequence[_StoredEpisode], starts: np.ndarray, width: int) -> list[Any]:
+    """The four lists of episodes, stacked as numpy would stack them: in a dtype that holds them all."""
+    buffer, firsts = episodes[0]._buffer, np.array([episode._first for episode in episodes])
+    ids = (firsts + starts)[:, None] + np.arange(width)
+    steps = buffer.get(ids, fields=("action", "reward", "extras/done"))
+    # Each observation is the `next_obs` of the step before, but for the episode's very first.
+    is_first = starts == 0
+    obs = buffer.get(
+        firsts[:, None] + np.maximum(starts[:, None] + np.arange(-1, width), 0), fields="next_obs"
+    )["next_obs"]
+    initial = buffer.get(firsts[is_first], fields="obs")["obs"]
+    for array, rows in zip(_arrays([obs]), _arrays([initial]), strict=True):
+        array[is_first, 0] = rows
+    codes = zip(*{episode._dtypes for episode in episodes}, strict=True)
+
+    def restored(array: np.ndarray) -> np.ndarray:
+        return array.astype(np.result_type(*map(chr, next(codes))), copy=False)
+
+    return [
+        each(restored, column) for column in (obs, steps["action"], steps["reward"], steps["extras"]["done"])
+    ]
+
+
+class Queue:
+    """The newest `capacity` episodes of a store, which is made when the first one shows its dtypes.
+
+    Each step notes its episode's number, length and dtypes. An episode counts once its last step is there.
+    """
+
+    def __init__(self, path: Location, capacity: int, settings: dict[str, Any]) -> None:
+        self._home, self._capacity, self._settings = Home(path), capacity, settings
+        self._buffer: ReplayBuffer | None = None
+        self._episodes: deque[_StoredEpisode] = deque(maxlen=capacity)
+        self._count = self._end = self._floor = 0
+        self._is_closed = self._has_written = False
+        self._catch_up()
+
+    @property
+    def episodes(self) -> deque[_StoredEpisode]:
+        self._catch_up()
+        return self._episodes
+
+    @property
+    def count(self) -> int:
+        """How many were appended since the last `clear`."""
+        self._catch_up()
+        return self._count
+
+    def _catch_up(self) -> None:
+        if self._is_closed:
+            raise ClosedError(f"the buffer at {self._home.path} is closed")
+        if self._buffer is None and (self._home.path / METADATA).exists():
+            self._attach(opening.open(self._home.path, "a"))
+        if self._buffer is not None and self._buffer.total_added != self._end:
+            self._scan(self._buffer)
+
+    def _attach(self, buffer: ReplayBuffer) -> None:
+        if buffer.extras.keys() != {"done", "episode", "dtypes"}:
+            raise SchemaError(f"{buffer.path} was not written by a RecurrentOffPolicyBuffer")
+        if _KEY not in buffer.info:
+            buffer.info[_KEY] = self._settings
+            buffer.flush()
+        for name, now in self._settings.items():
+            if (before := buffer.info[_KEY].get(name)) != now:
+                raise SchemaError(f"{buffer.path} does not match: {name} is {before} in the store, not {now}")
+        buffer._handle.checks_loop = False
+        self._home.closers.append(buffer._handle.close)
+        self._buffer = buffer
+
+    def _scan(self, buffer: ReplayBuffer) -> None:
+        end, ids = buffer.total_added, buffer.ids()
+        lasts = np.flatnonzero(buffer.get(ids, fields="is_last")["is_last"])
+        notes = buffer.get(ids[lasts], fields=("extras/episode", "extras/dtypes"))["extras"]
+        self._episodes.clear()
+        self._count = 0
+        for last, (number, length), dtypes in zip(
+            lasts, notes["episode"].tolist(), notes["dtypes"], strict=True
+        ):
+            span = max(length, 1) - 1
+            if last >= span and ids[last] - ids[last - span] == span:  # else a trim or a repair took a part
+                self._episodes.append(_StoredEpisode(buffer, int(ids[last - span]), length, dtypes.tobytes()))
+            self._count = number + 1
+        self._end, self._floor = end, int(ids[0]) if len(ids) else end
+
+    def append(self, episode: Any) -> None:
+        self._catch_up()
+        length, columns = len(episode.action), [_stacked(name, getattr(episode, name)) for name in _LISTS]
+        for name, needed in zip(_LISTS, (length + 1, length, length, length), strict=True):
+            if (count := len(getattr(episode, name))) != needed:
+                raise SchemaError(f"an episode of {length} actions needs {needed} of {name}, not {count}")
+        buffer = self._buffer if self._buffer is not None else self._create(columns, length)
+        spaces = buffer.observation_space, buffer.action_space, buffer.reward_space, buffer.extras["done"]
+        fitted = [_fitted(*arguments) for arguments in zip(_LISTS, columns, spaces, strict=True)]
+        dtypes = "".join(given.dtype.char for given, _ in _arrays(fitted)).encode()
+        obs, action, reward, done = (each(lambda pair: pair[1], column) for column in fitted)
+        rows = max(length, 1)  # an episode without steps takes one, for its observation
+        extras = {
+            "done": done,
+            "episode": np.tile([self._count, length], (rows, 1)),
+            "dtypes": np.tile(np.frombuffer(dtypes, np.uint8), (rows, 1)),
+        }
+        terminated, is_last = done.reshape(rows, -1).any(1), np.arange(rows) == rows - 1
+        step = each(lambda array: array[:rows], obs), action, reward, each(lambda array: array[-rows:], obs)
+        ids = buffer.extend(*step, terminated, is_last & ~terminated, extras=extras, is_last=is_last)
+        self._episodes.append(_StoredEpisode(buffer, int(ids[0]), length, dtypes))
+        self._count, self._end, self._has_written = self._count + 1, int(ids[-1]) + 1, True
+        self._trim(max(_LEAST_TRIM, (self._end - self._floor) // 8))
+
+    def _create(self, columns: list[Any], length: int) -> ReplayBuffer:
+        obs, action = (each(lambda a: box(a.shape[1:], a.dtype), column) for column in columns[:2])
+        if not length:
+            action = each(lambda shape: box(tuple(shape), float), self._settings["action_space"])
+        # Rewards are often whole numbers at first and fractions later, and float64 holds both.
+        reward, done = (each(lambda a: box(a.shape[1:], float), column) for column in columns[2:])
+        codes = box((len(_arrays([obs, action, reward, done])),), np.uint8)
+        buffer = opening.create(
+            self._home.path,
+            obs,
+            action,
+            reward_space=reward,
+            extras={"done": done, "episode": box((2,), np.int64), "dtypes": codes},
+            flush_seconds=None if self._home.is_temporary else 5.0,
+        )
+        self._attach(buffer)
+        return buffer
+
+    def _trim(self, least: int = 1) -> None:
+        if self._buffer is not None and self._has_written and self._episodes:
+            if (first := self._episodes[0]._first) - self._floor >= least:
+                self._buffer.trim(first)
+                self._floor = first
+
+    def clear(self) -> None:
+        self._catch_up()
+        if self._buffer is not None:
+            self._buffer.clear()
+            self._scan(self._buffer)
+
+    def flush(self) -> None:
+        self._catch_up()
+        self._trim()
+        if self._buffer is not None:
+            self._buffer.flush()
+
+    def close(self) -> None:
+        try:
+            if self._buffer is not None and not self._is_closed:
+                with self._buffer:
+                    self._trim()
+        finally:
+            self._is_closed = True
+            self._home.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has the episodes, and keeps them in a temporary folder of its own."""
+        self._catch_up()
+        files = None if self._buffer is None else _snapshots.pack(self._buffer)
+        return Queue, (None, self._capacity, self._settings), files
+
+    def __setstate__(self, files: dict[str, bytes]) -> None:
+        _snapshots.unpack(files, self._home.path)
+
+
+def _arrays(columns: Sequence[Any]) -> list[Any]:
+    return [
+        array for column in columns for array in (column.values() if isinstance(column, dict) else [column])
+    ]
+
+
+def _stacked(name: str, items: Sequence[Any]) -> Any:
+    if len(items) and isinstance(items[0], dict):
+        if any(not isinstance(item, dict) or item.keys() != items[0].keys() for item in items):
+            raise SchemaError(f"each {name} of an episode must be a dict with the same keys")
+        return {key: _stacked(f"{name}/{key}", [item[key] for item in items]) for key in items[0]}
+    array = as_array(name, items)
+    return array.astype(stored_dtype(array.dtype, name), copy=False)
+
+
+def _fitted(name: str, given: Any, space: Any) -> Any:
+    """Each array beside its cast to the store's dtype, in the store's order of keys. No value may change."""
+    if isinstance(space, Mapping):
+        if not isinstance(given, dict) and not len(given):
+            given = dict.fromkeys(space, given)
+        if not isinstance(given, dict) or given.keys() != space.keys():
+            raise SchemaError(f"each {name} must be a dict with the keys {list(space)}")
+        return {key: _fitted(f"{name}/{key}", given[key], member) for key, member in space.items()}
+    if isinstance(given, dict):
+        raise SchemaError(f"each {name} must be an array, as in the first episode, not a dict")
+    if not len(given):
+        return given, np.zeros((1, *space.shape), space.dtype)
+    cast = convert(name, given, space.dtype, (len(given), *space.shape))
+    if given.dtype != cast.dtype and not np.array_equal(cast.astype(given.dtype), given, equal_nan=True):
+        raise SchemaError(
+            f"{name} has {given.dtype} values that the first episode's {cast.dtype} cannot hold"
+        )
+    return given, cast
