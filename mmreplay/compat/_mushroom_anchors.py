@@ -59,6 +59,7 @@ class Anchors:
         if ring.start != self._start or ring.end < self._seen:
             self._forget(ring.start)
         self._settled, self._seen = max(self._settled, oldest), max(self._seen, oldest)
+        self._start = -1  # if the loop is interrupted, the next call starts afresh
         while self._seen < ring.end:
             ids = np.arange(self._seen, min(self._seen + _PIECE, ring.end))
             flags = ring.buffer.get(ids, fields=("terminated", "is_last"))
@@ -70,6 +71,7 @@ class Anchors:
                 self._settled = int(ends[-1]) + 1
             self._seen += len(ids)
             self._settled = max(self._settled, self._seen - (self._n_steps - 1))
+        self._start = ring.start
 
     def _list(self, spoiled: np.ndarray, oldest: int) -> None:
         if self._listed + len(spoiled) > self._table.shape[1]:

@@ -143,6 +143,21 @@ def test_the_list_of_spoiled_rows_does_not_outgrow_the_memory():
     assert memory._anchors._table.shape[1] <= 24
 
 
+def test_an_interrupted_get_leaves_the_draws_right(monkeypatch):
+    memory = ReplayMemory(mdp(), agent(), 1, 20, n_steps_return=3)
+    memory.add(episode(4) + episode(4, first=5))
+    note = memory._anchors._list
+
+    def interrupted(*arguments):
+        note(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(memory._anchors, "_list", interrupted)
+        memory.get(1)
+    assert set(seeded(lambda: memory.get(100))[0][:, 0]) == {1, 2, 5, 6}
+
+
 def test_only_the_properties_of_a_foreign_manager_are_read():
     manager = SimpleNamespace(history_length=2, action_history_length=1, uses_action=True, max_reach=3)
     memory = ReplayMemory(mdp(), agent(), 1, 4, history_manager=manager, return_extra=True)
