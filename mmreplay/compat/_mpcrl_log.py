@@ -1,0 +1,279 @@
+"""A deque of byte strings, as one append-only file of checksummed operations.
+
+The file has a header, two marks, and records. A mark says how much of the file has been synced: a bad record
+below it is damage, and one above it is a torn tail. They are written in turn, so that one always is whole.
+When most of the file is dead, the live items go to a new one, which takes its place by rename.
+"""
+
+import contextlib
+import errno
+import os
+import struct
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from zlib import crc32
+
+from mmreplay import forking
+from mmreplay.compat._mpcrl_index import APPEND, Index
+from mmreplay.errors import ClosedError, CorruptError, ReadOnlyError, SchemaError, StoreExistsError
+from mmreplay.storage import disk
+from mmreplay.storage.background import Background, is_background_thread
+from mmreplay.storage.journal import decoding
+from mmreplay.storage.locks import Lock
+
+SLACK_BYTES = 1 << 20  # dead bytes that are kept on top of as many as are live
+_FLUSH_SECONDS = 5.0
+
+_MAGIC, _VERSION = b"mmrdeque", 1
+_HEADER = struct.Struct("<8sIq")  # magic, version, maxlen or -1
+_MARK = struct.Struct("<Q")
+_RECORD = struct.Struct("<BqQ")  # operation, its argument, bytes of the item
+_CHECKSUM = struct.Struct("<I")
+_MARKS_AT, _MARK_BYTES = _HEADER.size + _CHECKSUM.size, _MARK.size + _CHECKSUM.size
+_RECORDS_AT, _ITEM_AT = _MARKS_AT + 2 * _MARK_BYTES, _RECORD.size + _CHECKSUM.size
+_RESIDUE = crc32(_CHECKSUM.pack(crc32(b"")))  # the CRC of anything that ends in its own CRC
+_PIECE = 1 << 20
+
+
+def _sealed(data: bytes) -> bytes:
+    return data + _CHECKSUM.pack(crc32(data))
+
+
+def _record(operation: int, argument: int, item: bytes | memoryview) -> bytes:
+    head = _sealed(_RECORD.pack(operation, argument, len(item)))
+    return b"".join((head, item, _CHECKSUM.pack(crc32(item))))
+
+
+class Log:
+    """`initial` fills a log that does not exist yet, whole or not at all. Callers hold `reading`."""
+
+    def __init__(self, folder: Path, maxlen: int | None, initial: Iterable[bytes], is_durable: bool) -> None:
+        self.path, self.maxlen = folder / "items.log", maxlen
+        self.reading, self._syncing = threading.RLock(), threading.RLock()
+        self._is_durable, self._is_child = is_durable, False
+        self._descriptor = -1
+        self._failure: OSError | None = None
+        self._flusher: Background | None = None
+        self._fold_after, self._is_folding = 0, False
+        self._make_folder(folder)
+        refusal = f"{folder} is locked: another ExperienceReplay has it open"
+        self._lock = Lock(folder / "items.lock", refusal) if is_durable else None
+        try:
+            disk.remove(disk.unfinished(self.path))
+            if not self.path.exists():
+                self._rewrite(initial)
+            self._load()
+        except BaseException:
+            self._let_go()
+            raise
+        if is_durable:
+            self._flusher = Background("deque", self.flush, _FLUSH_SECONDS)
+        forking.handles.add(self)
+
+    def _make_folder(self, folder: Path) -> None:
+        for part in [*reversed(folder.parents), folder]:
+            if not part.exists():
+                disk.make_folder(part)
+                self._sync(part.parent)
+        ours = {"items.lock", disk.unfinished(self.path).name, "lost+found"}
+        if not self.path.exists() and (not folder.is_dir() or set(os.listdir(folder)) - ours):
+            raise StoreExistsError(f"{folder} is not empty, and holds no ExperienceReplay")
+
+    # Reading
+
+    def _load(self) -> None:
+        """Replays the file, and cuts off a torn tail."""
+        self._adopt()
+        index, offset = Index(self.maxlen), _RECORDS_AT
+        self._read_start(os.pread(self._descriptor, _RECORDS_AT, 0))
+        with open(self._descriptor, "rb", _PIECE, closefd=False) as file, decoding(self.path):
+            file.seek(offset)
+            while len(head := file.read(_ITEM_AT)) == _ITEM_AT and crc32(head) == _RESIDUE:
+                operation, argument, length = _RECORD.unpack_from(head)
+                size = _ITEM_AT + length + _CHECKSUM.size
+                if len(item := file.read(size - _ITEM_AT)) < size - _ITEM_AT or crc32(item) != _RESIDUE:
+                    break
+                index.apply(operation, argument, offset, size)
+                offset += size
+        if offset < self._synced:
+            raise CorruptError(f"{self.path} is damaged at byte {offset:,}")
+        self.index, self._end = index, offset
+        if os.fstat(self._descriptor).st_size > offset:
+            os.ftruncate(self._descriptor, offset)
+            self._sync(self.path)  # or a power cut could join new records to old ones behind the tear
+        self._sync(self.path.parent)  # whoever renamed the file may have died before this
+
+    def _read_start(self, start: bytes) -> None:
+        """Checks the header, and notes the marks."""
+        if len(start) < _RECORDS_AT or not start.startswith(_MAGIC) or crc32(start[:_MARKS_AT]) != _RESIDUE:
+            raise CorruptError(f"{self.path} has a damaged header")
+        _, version, maxlen = _HEADER.unpack_from(start)
+        if version != _VERSION:
+            raise SchemaError(f"{self.path} has format {version}, but this release reads format {_VERSION}")
+        if (stored := None if maxlen < 0 else maxlen) != self.maxlen:
+            difference = f"maxlen is {stored} in the store, not {self.maxlen}"
+            raise SchemaError(f"{self.path.parent} does not match: {difference}")
+        marks = start[_MARKS_AT:-_MARK_BYTES], start[-_MARK_BYTES:]
+        ends = [_MARK.unpack_from(mark)[0] if crc32(mark) == _RESIDUE else -1 for mark in marks]
+        if max(ends) < 0:
+            raise CorruptError(f"{self.path} has a damaged header")
+        self._synced, self._next_mark = max(ends), ends.index(min(ends))
+
+    def _adopt(self) -> None:
+        old, self._descriptor = self._descriptor, os.open(self.path, os.O_RDWR)
+        if old >= 0:
+            os.close(old)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._descriptor < 0
+
+    def check_open(self) -> None:
+        if self._descriptor < 0:
+            raise ClosedError(f"the memory at {self.path.parent} is closed")
+
+    def read(self, position: int) -> bytearray:
+        """An item, followed by its checksum."""
+        if self._descriptor < 0:
+            self.check_open()
+        offset, size = self.index.place(position)
+        offset, size = offset + _ITEM_AT, size - _ITEM_AT
+        data = bytearray(os.pread(self._descriptor, size, offset))
+        while len(data) < size and (more := os.pread(self._descriptor, size - len(data), offset + len(data))):
+            data += more
+        if crc32(data) != _RESIDUE or len(data) != size:
+            raise CorruptError(f"{self.path} is damaged at byte {offset:,}")
+        return data
+
+    def items(self) -> Iterator[memoryview]:
+        return (memoryview(self.read(position))[: -_CHECKSUM.size] for position in range(self.index.count))
+
+    # Writing
+
+    def change(self, operation: int, argument: int = 0, item: bytes | memoryview = b"") -> None:
+        self._check_writable()
+        record, offset = _record(operation, argument, item), self._end
+        try:
+            written = 0
+            while written < len(record):
+                if not (more := os.pwrite(self._descriptor, record[written:], offset + written)):
+                    raise OSError(errno.EIO, "the disk took no bytes")
+                written += more
+            self.index.apply(operation, argument, offset, written)
+            self._end = offset + written
+        except BaseException:
+            self._recover()
+            raise
+        if self._end > 2 * self.index.live_bytes + SLACK_BYTES and self._end > self._fold_after:
+            self._fold()
+
+    def _check_writable(self) -> None:
+        self.check_open()
+        if self._is_child:
+            raise ReadOnlyError(f"{self.path.parent} belongs to the parent process; change a copy() of it")
+        if self._failure:  # a second sync could falsely succeed
+            raise OSError(f"{self.path} could not be synced, so open it again") from self._failure
+
+    def _recover(self) -> None:
+        """After an error or an interrupt, the file says what happened."""
+        with self._syncing:
+            if self._descriptor >= 0:
+                try:
+                    self._load()
+                except BaseException:
+                    self._let_go()
+                    raise
+
+    def _fold(self) -> None:
+        with self._syncing:
+            try:
+                self._is_folding = True
+                index, end = self._rewrite(self.items())
+                self.check_open()
+                self._adopt()
+                self.index, self._end, self._synced, self._fold_after = index, end, end, 0
+                self._sync(self.path.parent)
+            except BaseException as error:
+                self._recover()
+                if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                # The change itself is made, and a fold can wait for room.
+                self._fold_after = self._end + self.index.live_bytes + SLACK_BYTES
+            finally:
+                self._is_folding = False
+
+    def _rewrite(self, items: Iterable[bytes | memoryview]) -> tuple[Index, int]:
+        """Puts a file of just these items in place."""
+        index, end, twin = Index(self.maxlen), _RECORDS_AT, disk.unfinished(self.path)
+
+        def pieces() -> Iterator[bytearray]:
+            nonlocal end
+            piece = bytearray(_RECORDS_AT)
+            for item in items:
+                record = _record(APPEND, 0, item)
+                index.apply(APPEND, 0, end, len(record))
+                piece += record
+                end += len(record)
+                if len(piece) >= _PIECE:
+                    yield piece
+                    piece = bytearray()
+            yield piece
+
+        try:
+            disk.write_new(twin, pieces())
+            header = _HEADER.pack(_MAGIC, _VERSION, -1 if self.maxlen is None else self.maxlen)
+            disk.write_at(twin, 0, [_sealed(header) + 2 * _sealed(_MARK.pack(end))])
+            if self._is_durable:
+                disk.sync(twin)  # or a power cut could leave the name on an empty file
+            disk.rename(twin, self.path)
+        finally:
+            disk.remove(twin)
+        return index, end
+
+    def _sync(self, path: Path) -> None:
+        if self._is_durable:
+            try:
+                disk.sync(path)
+            except OSError as error:
+                self._failure = error
+                raise
+
+    def flush(self) -> None:
+        with self._syncing:
+            self.check_open()
+            if self._is_durable and not self._is_child:
+                self._check_writable()
+                if self._is_folding:  # a signal handler has interrupted it, and `_end` may be another file's
+                    self._sync(self.path)
+                    self._sync(self.path.parent)
+                elif (end := self._end) > self._synced:
+                    self._sync(self.path)  # before the mark, which would otherwise call a tear damage
+                    at = _MARKS_AT + self._next_mark * _MARK_BYTES
+                    disk.write_at(self.path, at, [_sealed(_MARK.pack(end))])
+                    self._sync(self.path)
+                    self._synced, self._next_mark = end, 1 - self._next_mark
+
+    def close(self) -> None:
+        if is_background_thread():  # the garbage collector runs anywhere, and a thread cannot wait for itself
+            return threading.Thread(target=self.close, daemon=False).start()
+        with self.reading, self._syncing:
+            try:
+                if self._descriptor >= 0:
+                    with contextlib.suppress(FileNotFoundError):  # nothing is left to keep
+                        self.flush()
+            finally:
+                self._let_go()
+        if self._flusher is not None and not self._syncing._is_owned():  # type: ignore[attr-defined]
+            self._flusher.stop()
+
+    def _let_go(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+        if self._lock is not None:
+            self._lock.release()
+
+    def become_child(self) -> None:
+        """Records are never overwritten, so the child goes on reading the items as they were."""
+        self._is_child, self._flusher, self._syncing = True, None, threading.RLock()

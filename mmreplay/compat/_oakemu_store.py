@@ -1,0 +1,299 @@
+"""The store behind the OakEmu buffer: slots, versions and metadata columns, and its replacement by another.
+
+Row n of the buffer's life lies in slot n % capacity, at version n // capacity + 1. Its id is n less the rows
+that were gone before the store was built. Metadata lies in spare cells of each step, so that it is committed
+and rolled back with the step; `info` says which cells a column has.
+"""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay import opening
+from mmreplay.arguments import as_array
+from mmreplay.errors import SchemaError
+from mmreplay.intake import convert
+from mmreplay.storage import disk
+from mmreplay.storage.manifest import JOURNAL, METADATA
+
+CELLS = 16  # for metadata, in a new store
+_KEY = "oakemu"  # in the store's info
+_PIECE_BYTES = 4 << 20
+_MOST_STREAMS = 256  # each keeps its last observation in memory
+_LARGE_BYTES = 1024  # of an observation that is worth a slower copy to store once
+
+# Each array of a piece of rows, and where a batch of the store has it.
+FIELDS = {
+    "states": ("obs",),
+    "actions": ("action",),
+    "rewards": ("reward",),
+    "next_states": ("next_obs",),
+    "dones": ("terminated",),
+    "n_steps": ("extras", "n_steps"),
+    "metadata": ("extras", "metadata"),
+    "streams": ("stream",),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    capacity: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    alpha: float
+    cells: int = CELLS
+
+    def row_types(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+        """The shape and dtype of a row, for each array of a piece."""
+        observation, whole = (self.shape, self.dtype), ((), np.dtype(np.int64))
+        return {
+            "states": observation,
+            "actions": whole,
+            "rewards": ((), np.dtype(np.float32)),
+            "next_states": observation,
+            "dones": ((), np.dtype(bool)),
+            "n_steps": whole,
+            "metadata": ((self.cells,), np.dtype(np.float64)),
+            "streams": whole,
+            "priorities": ((), np.dtype(np.float64)),
+        }
+
+    @property
+    def observation_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def piece_rows(self) -> int:
+        return max(1, _PIECE_BYTES // (2 * self.observation_bytes + 8 * self.cells + 64))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """All that a buffer holds besides its rows."""
+
+    settings: Settings
+    size: int
+    written: int  # the rows ever added
+    top: float  # the largest priority so far
+    columns: dict[str, list[int]]  # the shape of a row of each, in the order of their cells
+
+
+def _space(shape: tuple[int, ...], dtype: Any) -> Any:
+    from gymnasium.spaces import Box
+
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "biuf":
+        raise SchemaError(f"observation_dtype must be a bool, integer or float type, not {dtype}")
+    if dtype.kind in "iu":
+        return Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    return Box(0, 1, shape, dtype) if dtype.kind == "b" else Box(-np.inf, np.inf, shape, dtype)
+
+
+def stored_cells(path: Path) -> int:
+    if (path / METADATA).exists():
+        with opening.open(path) as buffer:
+            if shape := getattr(buffer.extras.get("metadata"), "shape", None):
+                return int(shape[0])
+    return CELLS
+
+
+class Store:
+    def __init__(self, path: Path, settings: Settings, is_temporary: bool, seed: int | None = None) -> None:
+        self.settings, whole = settings, _space((), np.int64)
+        self.buffer = opening.create(
+            path,
+            _space(settings.shape, settings.dtype),
+            whole,
+            capacity=settings.capacity,
+            extras={"n_steps": whole, "metadata": _space((settings.cells,), np.float64)},
+            alpha=settings.alpha,
+            flush_seconds=None if is_temporary else 5.0,
+            seed=seed,
+            exist_ok=True,
+        )
+        self.handle = self.buffer._handle
+        self.handle.checks_loop = False  # n-step rows do not join up, and are right all the same
+        self._end: int | None = None  # the next id, while this is the writer
+        self._read_info()
+
+    def _read_info(self) -> None:
+        info = self.buffer.info.get(_KEY, {"gone": 0, "columns": []})
+        self._gone: int = info["gone"]
+        self.columns: dict[str, list[int]] = dict(info["columns"])
+        self.cells_of = cells_of(self.columns)
+
+    def note(self, columns: dict[str, list[int]], gone: int | None = None) -> None:
+        """Commits at once, so that no step is ever durable without the names of its cells."""
+        gone = self._gone if gone is None else gone
+        self.buffer.info[_KEY] = {"gone": gone, "columns": list(columns.items())}
+        self.buffer.flush()
+        self._read_info()
+
+    def claim(self) -> None:
+        """Becomes the only writer."""
+        if self._end is None or self.handle.writer is None:
+            with self.handle.adding:
+                self.handle.claim_writer()
+            self._read_info()
+            self._end = self.buffer.total_added
+            disk.remove_tree(sibling(self.buffer.path, "new"))  # what a killed replacement left
+
+    def follow(self) -> None:
+        """Learns the columns that the writer, if it is another, has added."""
+        if self._end is None:
+            self._read_info()
+
+    # Slots and versions
+
+    @property
+    def written(self) -> int:
+        is_counted = self._end is not None and self.handle.writer is not None
+        return self._gone + (self._end or 0 if is_counted else self.buffer.total_added)
+
+    def places(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The slot and the version of each id."""
+        laps, slots = np.divmod(ids + (self._gone + self.settings.capacity), self.settings.capacity)
+        return slots, laps.view(np.uint64)
+
+    def occupants(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The id and the version of what each slot holds. An empty one has version 0 and a negative id."""
+        capacity = self.settings.capacity
+        versions = (self.written + capacity - 1 - slots) // capacity
+        return versions * capacity + (slots - (capacity + self._gone)), versions.view(np.uint64)
+
+    def tree(self) -> Any:
+        return self.handle.read(self.handle.reader.priorities.current)
+
+    # Rows
+
+    def add(self, rows: Mapping[str, np.ndarray], streams: Any = None) -> None:
+        """Without `streams` the rows follow one another. The caller has claimed the store."""
+        states, next_states, count = rows["states"], rows["next_states"], len(rows["states"])
+        step = states, rows["actions"], rows["rewards"], next_states, rows["dones"], np.zeros(count, bool)
+        extras = {"n_steps": rows["n_steps"], "metadata": rows["metadata"]}
+        options: dict[str, Any] = {"extras": extras, "priority": rows.get("priorities")}
+        end, self._end = self._end or 0, None  # if the call fails half-way, the store knows how far it got
+        if streams is None:
+            self.buffer.extend(*step, **options)
+        else:
+            self.buffer.add_vector(*step, streams=streams, **options)
+        self._end = end + count
+
+    def add_one(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any, extras: Any) -> None:
+        self._end = None
+        self._end = self.buffer.add(state, action, reward, next_state, done, False, extras=extras) + 1
+
+    def summary(self) -> Summary:
+        self.follow()
+        ids, end = self.buffer.ids(), self.buffer.total_added
+        size = int(np.count_nonzero(ids == np.arange(end - len(ids), end)))  # a repair can leave holes
+        return Summary(self.settings, size, self._gone + end, self.tree().top, self.columns)
+
+    def pieces(self, summary: Summary, names: Iterable[str]) -> Iterator[dict[str, np.ndarray]]:
+        """Those arrays of the rows, oldest first, a few megabytes at a time."""
+        names, end, length = list(names), summary.written - self._gone, self.settings.piece_rows
+        fields = [FIELDS[name] for name in names if name in FIELDS]
+        for start in range(end - summary.size, end, length):
+            ids = np.arange(start, min(start + length, end))
+            batch = self.buffer.get(ids, fields=fields) if fields else {}
+            yield {
+                name: member(batch, name) if name in FIELDS else self.buffer.priorities(ids) for name in names
+            }
+
+    def fill(self, summary: Summary, pieces: Iterable[dict[str, np.ndarray]]) -> None:
+        """Makes a new store hold what the summary describes."""
+        self.note(summary.columns, summary.written - summary.size)
+        self.claim()
+        for piece in pieces:
+            spare = self.settings.cells - piece["metadata"].shape[1]
+            piece["metadata"] = np.pad(piece["metadata"], ((0, 0), (0, spare)))
+            streams = piece["streams"]
+            if self.settings.observation_bytes < _LARGE_BYTES or not 0 < streams.max() < _MOST_STREAMS:
+                self.add(piece)
+                continue
+            edges = [0, *(np.flatnonzero(np.diff(streams) <= 0) + 1).tolist(), len(streams)]
+            for start, end in zip(edges, edges[1:], strict=False):
+                self.add({name: array[start:end] for name, array in piece.items()}, streams[start:end])
+        if summary.size:  # the largest priority so far outlives the row that had it
+            own = self.buffer.priorities([summary.size - 1])
+            self.buffer.update_priorities([summary.size - 1], [summary.top])
+            self.buffer.update_priorities([summary.size - 1], own)
+
+
+def streams_for(states: np.ndarray, next_states: np.ndarray) -> np.ndarray | None:
+    """Rows that do not continue one another are taken for parallel environments.
+
+    The store then holds each frame once either way. A wrong guess costs space, and changes no value.
+    """
+    count = len(states)
+    joins = range(min(count - 1, 4))
+    if count > _MOST_STREAMS or any(next_states[row].tobytes() == states[row + 1].tobytes() for row in joins):
+        return None
+    return np.arange(count)
+
+
+def member(batch: Mapping[str, Any], name: str) -> np.ndarray:
+    path = FIELDS[name]
+    return batch[path[0]] if len(path) == 1 else batch[path[0]][path[1]]
+
+
+def cells_of(columns: Mapping[str, list[int]]) -> dict[str, slice]:
+    cells, start = {}, 0
+    for name, shape in columns.items():
+        cells[name] = slice(start, start + math.prod(shape))
+        start = cells[name].stop
+    return cells
+
+
+def metadata_rows(metadata: Any, count: int, columns: Mapping[str, list[int]]) -> dict[str, np.ndarray]:
+    """Checks a caller's metadata, and gives each column as float64 with a row for each step."""
+    if not isinstance(metadata, Mapping):
+        raise SchemaError(f"reward_shaping_metadata must be a dict, not {type(metadata).__name__}")
+    rows = {}
+    for name, value in metadata.items():
+        if not isinstance(name, str):
+            raise SchemaError(f"the names of reward_shaping_metadata must be strings, not {name!r}")
+        label = f"reward_shaping_metadata[{name!r}]"
+        array = as_array(label, value)
+        shape = (count, *columns.get(name, array.shape[1:]))
+        values = convert(label, array, np.dtype(np.float64), shape if array.ndim else ())
+        rows[name] = values if array.ndim else np.full(shape, values)
+    return rows
+
+
+# Replacing a store: the new one is built beside it, and two renames swap them.
+
+
+def sibling(path: Path, role: str) -> Path:
+    return path.with_name(f"{path.name}.mmreplay-{role}")
+
+
+def swap(path: Path) -> None:
+    """Puts the new sibling in the store's place. Both are closed, and `settle` comes next."""
+    disk.rename(path, sibling(path, "old"))
+    disk.rename(sibling(path, "new"), path)
+
+
+def settle(path: Path) -> None:
+    """Completes a swap if both its renames happened, and otherwise undoes it."""
+    old, unwanted = sibling(path, "old"), sibling(path, "new")
+    if not old.exists():
+        return
+    if not path.exists():
+        disk.rename(old, path)
+    else:
+        for name in os.listdir(old):  # the caller's own files, such as a saved buffer
+            if not re.fullmatch(r"\d+(\.\d+)?", name) and name != JOURNAL and not (path / name).exists():
+                disk.rename(old / name, path / name)
+        disk.sync(path)
+        disk.sync(path.parent)  # the swap must be durable before the old store goes
+        disk.remove_tree(unwanted)
+        disk.rename(old, unwanted)  # half a store must not stay under a name that is ever taken back
+    disk.sync(path.parent)
+    disk.remove_tree(unwanted)

@@ -1,0 +1,357 @@
+"""OakEmu-RL's prioritized buffer on disk. It has that library's documented signatures, but not its files."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from mmreplay.arguments import as_array, real, whole
+from mmreplay.compat import _oakemu_archive as archives
+from mmreplay.compat import _oakemu_store as stores
+from mmreplay.compat import _snapshots
+from mmreplay.compat._home import Home, Location
+from mmreplay.compat._oakemu_store import Settings, Store, Summary
+from mmreplay.compat._oakemu_tree import BufferTree, SlotError, SumTree, checked_slots
+from mmreplay.errors import SchemaError
+from mmreplay.intake import convert
+from mmreplay.sampling.tree import EPSILON
+from mmreplay.storage import disk
+
+__all__ = ["HostBatchArrays", "PrioritizedExperienceReplayBuffer", "SumTree"]
+
+_ADDED = ("states", "actions", "rewards", "next_states", "dones", "n_steps")
+_STORAGE = ("_home", "_lock", "_path", "_store", "_types")  # the attributes that a copy has its own of
+_SAMPLED = ("obs", "action", "reward", "next_obs", "terminated", "extras/n_steps", "id")
+
+
+@dataclasses.dataclass
+class HostBatchArrays:
+    """The arrays that `sample_into` fills."""
+
+    states: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_states: np.ndarray
+    dones: np.ndarray
+    n_steps: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def allocate(cls, batch_size: int, observation_shape: Iterable[int], observation_dtype: Any) -> Self:
+        types = Settings(batch_size, _shape(observation_shape), np.dtype(observation_dtype), 0).row_types()
+        arrays = {name: np.zeros((batch_size, *types[name][0]), types[name][1]) for name in _ADDED}
+        return cls(**arrays, weights=np.zeros(batch_size, np.float32))
+
+
+class PrioritizedExperienceReplayBuffer:
+    """A ring of n-step transitions, drawn in proportion to (|priority| + epsilon) ** alpha.
+
+    Threads may share it.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        observation_shape: Iterable[int],
+        observation_dtype: Any,
+        alpha: float = 0.6,
+        *,
+        path: Location = None,
+        seed: int | None = None,
+    ) -> None:
+        given = whole("capacity", capacity, 1), _shape(observation_shape), np.dtype(observation_dtype)
+        alpha = real("alpha", alpha, 0)
+        stores.settle(self._move_in(path))
+        self._open(Settings(*given, alpha, stores.stored_cells(self._path)), seed)
+
+    def _move_in(self, path: Location) -> Path:
+        self._home, self._lock = Home(path), threading.RLock()
+        self._path = self._home.path.resolve()  # a replacement must move the folder, and not a link to it
+        return self._path
+
+    def _open(self, settings: Settings, seed: int | None = None) -> None:
+        self._store = Store(self._path, settings, self._home.is_temporary, seed)
+        self._home.closers[:] = [self._store.handle.close]
+        self._types = settings.row_types()
+
+    @property
+    def capacity(self) -> int:
+        return self._store.settings.capacity
+
+    @property
+    def observation_shape(self) -> tuple[int, ...]:
+        return self._store.settings.shape
+
+    @property
+    def observation_dtype(self) -> np.dtype:
+        return self._store.settings.dtype
+
+    @property
+    def alpha(self) -> float:
+        return self._store.settings.alpha
+
+    @property
+    def epsilon(self) -> float:
+        return EPSILON
+
+    @property
+    def tree(self) -> SumTree:
+        return BufferTree(self)
+
+    @property
+    def versions(self) -> np.ndarray:
+        """How often each slot has been written, as a fresh array."""
+        with self._lock:
+            laps, cursor = divmod(self._store.written, self.capacity)
+        versions = np.full(self.capacity, laps, np.uint64)
+        versions[:cursor] = laps + 1
+        return versions
+
+    def __len__(self) -> int:
+        with self._lock:
+            return len(self._store.buffer)
+
+    def add(
+        self,
+        state: Any,
+        action: Any,
+        reward: Any,
+        next_state: Any,
+        done: Any,
+        n_steps: Any,
+        reward_shaping_metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Stores a batch, given as parallel lists or arrays, with the largest priority so far."""
+        given = state, action, reward, next_state, done, n_steps
+        count = _common_length(given)
+        if not count:
+            return
+        with self._lock:
+            self._store.claim()
+            if count == 1 and reward_shaping_metadata is None:  # the store checks a single step much faster
+                extras = {"n_steps": n_steps[0], "metadata": np.zeros(self._store.settings.cells)}
+                return self._store.add_one(state[0], action[0], reward[0], next_state[0], done[0], extras)
+            rows = {
+                name: convert(name, values, self._types[name][1], (count, *self._types[name][0]))
+                for name, values in zip(_ADDED, given, strict=True)
+            }
+            rows["metadata"] = self._cells(reward_shaping_metadata, count)
+            self._store.add(rows, stores.streams_for(rows["states"], rows["next_states"]))
+
+    def _cells(self, metadata: Any, count: int) -> np.ndarray:
+        """Makes room for columns that are new."""
+        given = {} if metadata is None else stores.metadata_rows(metadata, count, self._store.columns)
+        if not given.keys() <= self._store.columns.keys():
+            columns = self._store.columns | {name: list(rows.shape[1:]) for name, rows in given.items()}
+            if (needed := sum(map(math.prod, columns.values()))) > self._store.settings.cells:
+                summary = self._store.summary()
+                wider = dataclasses.replace(summary.settings, cells=2 * needed)
+                pieces = self._store.pieces(summary, self._types)
+                self._replace(dataclasses.replace(summary, settings=wider), pieces)
+            self._store.note(columns)
+        cells = np.zeros((count, self._store.settings.cells))
+        for name, rows in given.items():
+            cells[:, self._store.cells_of[name]] = rows.reshape(count, -1)
+        return cells
+
+    def sample_into(
+        self,
+        batch_size: int,
+        *,
+        arrays_out: Any,
+        reward_shaping_metadata_out: Mapping[str, Any] | None = None,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Fills the arrays' first rows, and returns the slots and their versions. `alpha` has no effect."""
+        count, wanted = whole("batch_size", batch_size, 1), reward_shaping_metadata_out or {}
+        with self._lock:
+            store, fields = self._store, (*_SAMPLED, "extras/metadata") if wanted else _SAMPLED
+            targets = {
+                name: _target(name, _named(arrays_out, name), count, self._types[name][0]) for name in _ADDED
+            }
+            weights = _target("weights", _named(arrays_out, "weights"), count, ())
+            if not wanted.keys() <= store.columns.keys():
+                store.follow()
+            columns = {
+                name: _target(f"the metadata array {name!r}", array, count, store.columns.get(name))
+                for name, array in wanted.items()
+            }
+            batch = store.buffer.sample(count, prioritized=True, beta=beta, fields=fields)
+            for name, target in targets.items():
+                target[...] = stores.member(batch, name)
+            weights[...] = batch["weight"]
+            for name, target in columns.items():
+                cells = store.cells_of.get(name)
+                target[...] = (
+                    0 if cells is None else batch["extras"]["metadata"][:, cells].reshape(target.shape)
+                )
+            return store.places(batch["id"])
+
+    def update_priorities(self, indices: Any, priorities: Any, versions: Any = None) -> int:
+        """Takes TD errors of either sign. Returns how many were skipped because their version has changed."""
+        slots = checked_slots(indices, self.capacity)
+        values = np.abs(convert("priorities", priorities, np.dtype(np.float64), slots.shape)).ravel()
+        with self._lock:
+            ids, current = self._store.occupants(slots.ravel())
+            skipped = 0
+            if versions is not None:
+                is_fresh = convert("versions", versions, np.dtype(np.uint64), slots.shape).ravel() == current
+                if skipped := len(ids) - int(np.count_nonzero(is_fresh)):
+                    if not np.isfinite(values).all():
+                        raise SchemaError(f"priorities must be finite, not {values[~np.isfinite(values)][0]}")
+                    ids, values = ids[is_fresh], values[is_fresh]
+            if len(ids) and ids.min() < 0:
+                raise SlotError(f"slot {self._store.places(ids[ids < 0])[0][0]} is empty")
+            return skipped + self._store.buffer.update_priorities(ids, values)
+
+    # Saving and loading
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one compressed `.npz` at exactly `path`."""
+        with self._lock:
+            archives.save(self._store, Path(path))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Replaces the contents and `alpha` with those of a saved buffer, completely or not at all."""
+        with contextlib.closing(archives.Archive(Path(path))) as archive, self._lock:
+            for name in ("capacity", "shape", "dtype"):
+                saved, own = getattr(archive.summary.settings, name), getattr(self._store.settings, name)
+                if saved != own:
+                    raise SchemaError(f"{path} does not match: {name} is {saved} in the file, not {own}")
+            self._replace(archive.summary, archive.pieces())
+
+    @classmethod
+    def load_from_path(
+        cls, path: str | os.PathLike[str], *, store_path: Location = None, seed: int | None = None
+    ) -> Self:
+        """A new buffer from a saved one. `store_path` is the constructor's `path`."""
+        with contextlib.closing(archives.Archive(Path(path))) as archive:
+            saved = archive.summary.settings
+            buffer = cls(saved.capacity, saved.shape, saved.dtype, saved.alpha, path=store_path, seed=seed)
+            try:
+                buffer._replace(archive.summary, archive.pieces())
+            except BaseException:
+                buffer.close()
+                raise
+        return buffer
+
+    def _replace(self, summary: Summary, pieces: Iterable[Any]) -> None:
+        """Builds another store beside this one, and swaps them once it is whole."""
+        old, folder = self._store, stores.sibling(self._path, "new")
+        old.claim()
+        with old.handle.reading:
+            old.handle.claim_priorities()  # another handle's updates would go to the replaced store
+        stores.settle(self._path)
+        try:
+            new = Store(folder, summary.settings, self._home.is_temporary)
+            with new.buffer:
+                new.fill(summary, pieces)
+            try:
+                old.buffer.close()
+                stores.swap(self._path)
+            finally:
+                self._reopen(old.settings if folder.exists() else summary.settings)
+        finally:
+            disk.remove_tree(folder)
+
+    def _reopen(self, settings: Settings) -> None:
+        random = self._store.handle.random
+        try:
+            stores.settle(self._path)
+        finally:
+            if self._path.exists():  # an empty store made here would pass for the replacement
+                self._open(settings)
+                self._store.handle.random = random
+        self._store.claim()
+
+    # Copies, which each get a temporary folder
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _STORAGE}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        with self._lock:
+            _snapshots.copy(self._store.buffer, twin._move_in(None))
+            twin._open(self._store.settings)
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._lock:
+            arguments = (
+                type(self),
+                dataclasses.astuple(self._store.settings),
+                _snapshots.pack(self._store.buffer),
+            )
+        return _unpickle, arguments, self.__getstate__()
+
+    # Upkeep
+
+    def flush(self) -> None:
+        """Commits the rows and the priorities."""
+        with self._lock:
+            self._store.buffer.flush()
+
+    def close(self) -> None:
+        """Commits and gives up the locks. A temporary folder is removed."""
+        with self._lock:
+            try:
+                self._store.buffer.close()
+            finally:
+                self._home.release()
+
+
+def _unpickle(kind: type[PrioritizedExperienceReplayBuffer], settings: Any, files: dict[str, bytes]) -> Any:
+    buffer = kind.__new__(kind)
+    _snapshots.unpack(files, buffer._move_in(None))
+    buffer._open(Settings(*settings))
+    return buffer
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    lengths = shape if isinstance(shape, Iterable) else [shape]
+    return tuple(whole("each length of observation_shape", length, 1) for length in lengths)
+
+
+def _common_length(columns: tuple[Any, ...]) -> int:
+    try:
+        lengths = list(map(len, columns))
+    except TypeError:
+        raise SchemaError("add takes a batch: each argument needs a row for each transition") from None
+    if lengths.count(lengths[0]) != len(lengths):
+        raise SchemaError(f"the lists of a batch must have one length, not {lengths}")
+    return lengths[0]
+
+
+def _named(arrays: Any, plural: str) -> Any:
+    for name in (plural, plural[:-1]):
+        if (array := getattr(arrays, name, None)) is not None:
+            return array
+        if isinstance(arrays, Mapping) and name in arrays:
+            return arrays[name]
+    raise SchemaError(f"arrays_out has neither {plural!r} nor {plural[:-1]!r}")
+
+
+def _target(name: str, array: Any, count: int, row_shape: Any) -> np.ndarray:
+    """The rows to fill. Rows of any shape will do if `row_shape` is None."""
+    if not isinstance(array, np.ndarray) and hasattr(
+        array, "numpy"
+    ):  # a tensor on the host shares its memory
+        array = as_array(name, array)
+    if not isinstance(array, np.ndarray) or not array.flags.writeable or array.dtype.kind not in "biufc":
+        raise SchemaError(f"{name} must be a writable array of numbers, since it is filled in place")
+    shape = array.shape
+    if not shape or shape[0] < count or (row_shape is not None and shape[1:] != tuple(row_shape)):
+        raise SchemaError(
+            f"{name} has shape {shape}, but needs {count} rows of shape {tuple(row_shape or ())}"
+        )
+    return array[:count]
