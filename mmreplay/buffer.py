@@ -40,7 +40,7 @@ class ReplayBuffer:
         self._settings = handle.manifest.settings
         self._spaces = handle.manifest.layout.schema.spaces
         self._last_request: tuple[Any, Any] = None, None
-        weakref.finalize(self, handle.close)  # which also runs at exit
+        weakref.finalize(self, handle.close_unasked)  # which also runs at exit
 
     # What it is
 

@@ -286,6 +286,16 @@ class Handle:
             finally:
                 self.reader.close()
 
+    def close_unasked(self) -> None:
+        """For garbage collection and exit. A caller who deleted the store wants nothing saved."""
+        if is_background_thread():
+            return threading.Thread(target=self.close_unasked, daemon=False).start()
+        try:
+            self.close()
+        except OSError:
+            if self.root.exists():
+                raise
+
     def _let_go(self) -> None:
         """Saves everything and gives up the locks. Raises a failure that the caller has not seen yet."""
         writer, self.writer = self.writer, None

@@ -3,6 +3,8 @@
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 import threading
 import tracemalloc
 import warnings
@@ -337,3 +339,14 @@ def test_right_loops_do_not_warn(make, fill):
     assert not warnings_from(lambda: fill(usual, 500, episode_length=5))
     assert not warnings_from(lambda: [bandit.add(0, 0, 0, 0, True, False) for _ in range(200)])
     assert not warnings_from(lambda: [unknown.add(t, 0, 0, None, False, False) for t in range(200)])
+
+
+def test_a_buffer_whose_store_was_deleted_goes_quietly_at_exit(tmp_path):
+    program = f"""
+import gymnasium, mmreplay, shutil
+buffer = mmreplay.create({str(tmp_path / "store")!r}, gymnasium.spaces.Discrete(3), None, capacity=5)
+buffer.add(0, None, 0.0, 1, False, False)
+shutil.rmtree(buffer.path)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stderr == ""
