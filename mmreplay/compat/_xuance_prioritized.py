@@ -73,6 +73,7 @@ class PerOffPolicyBuffer(TransitionBuffer):
         super().__init__(observation_space, action_space, auxiliary_shape, n_envs, buffer_size)
         self._open(path, batch_size, alpha=alpha)
         self._envs = np.arange(self.n_envs)[:, None]
+        self._maxima = np.ones(self.n_envs)  # the largest priority that each environment has had
         self._start = -1  # the ring's, when the trees were built
         self._has_written = False
 

@@ -200,7 +200,7 @@ def test_values_are_cast_and_skipped_as_by_an_assignment(tmp_path):
     assert_array_equal(buffer.observations["a"], columns[0]["a"], strict=True)
 
 
-def test_channel_last_atari_frames_are_stored_once_and_compressed(tmp_path, atari_play, disk_bytes):
+def test_channel_last_atari_frames_are_compressed_and_come_back(tmp_path, atari_play, disk_bytes):
     steps = [(np.moveaxis(s[0], 0, -1), s[1], s[2], s[4], np.moveaxis(s[3], 0, -1)) for s in atari_play[2]]
     space = spaces.Box(0, 255, (84, 84, 4), np.uint8)
     buffer = xuance.DummyOffPolicyBuffer_Atari(space, atari_play[1], None, 2, 600, 32, path=tmp_path / "s")
@@ -213,6 +213,15 @@ def test_channel_last_atari_frames_are_stored_once_and_compressed(tmp_path, atar
     buffer.close()
     assert disk_bytes(tmp_path / "s") < 600 * 84 * 84 / 2
     assert mmreplay.verify(tmp_path / "s")["steps"] == 600
+
+
+def test_each_frame_of_a_channel_last_stack_is_stored_once(tmp_path, disk_bytes):
+    noise = np.random.default_rng(0).integers(256, size=(2, 84, 84, 204), dtype=np.uint8)  # incompressible
+    buffer = xuance.DummyOffPolicyBuffer_Atari((84, 84, 4), CHOICE, None, 2, 400, 32, path=tmp_path / "s")
+    for t in range(200):
+        buffer.store(noise[..., t : t + 4], 0, 0, t % 20 == 0, noise[..., t + 1 : t + 5])  # lives are lost
+    buffer.close()
+    assert disk_bytes(tmp_path / "s") < 1.1 * noise.nbytes
 
 
 @pytest.mark.parametrize("slots", [1, 5, 32, 33, 1100])

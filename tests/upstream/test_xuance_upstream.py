@@ -3,6 +3,7 @@
 import inspect
 import random
 from argparse import Namespace
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -229,6 +230,11 @@ def train(algorithm, steps, path=None, **settings):
 def test_off_policy_agents_learn_the_very_same_weights(tmp_path, monkeypatch, algorithm):
     monkeypatch.chdir(tmp_path)
     correct_the_total(monkeypatch)
+    # The original keeps references, and the DRQN agent then overwrites an episode's last observation.
+    keep = theirs.RecurrentOffPolicyBuffer.store
+    monkeypatch.setattr(
+        theirs.RecurrentOffPolicyBuffer, "store", lambda b, episode: keep(b, deepcopy(episode))
+    )
     settings = {"buffer_size": 400, "batch_size": 16, "training_frequency": 4}
     original, wanted = train(algorithm, 200, **settings)
     mine, got = train(algorithm, 200, tmp_path / "s", **settings)
