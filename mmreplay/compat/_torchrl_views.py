@@ -1,0 +1,54 @@
+"""TorchRL takes `storage[:]` for a view, which is free and can be written through. Here it is a full copy.
+
+The call looks the same whatever it is for, so only its caller tells the uses apart.
+"""
+
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmreplay.compat import _torchrl_trees as trees
+from mmreplay.compat._leaves import Table
+from mmreplay.compat._torchrl_indexing import ids_at
+
+_PACKAGE = "torchrl.data.replay_buffers"
+_SLICE_SAMPLERS = (f"{_PACKAGE}.samplers.slice", f"{_PACKAGE}.samplers._trajectory")
+_WRITES = ("__setitem__", "set_", "set_at_", "update_")
+
+
+def is_for_a_column(caller: FrameType) -> bool:
+    """Slice samplers look for the ends of episodes at each draw, and must not read every frame for that."""
+    return caller.f_globals.get("__name__") in _SLICE_SAMPLERS
+
+
+def is_for_writing(caller: FrameType | None) -> bool:
+    """A buffer that wrote to the copy would lose the write without a word."""
+    while caller and caller.f_globals.get("__name__", "").startswith(_PACKAGE):
+        if caller.f_code.co_name in _WRITES:
+            return True
+        caller = caller.f_back
+    return False
+
+
+class Columns:
+    """The filled rows, as far as slice samplers use a TensorDict. It reads just the leaves asked for."""
+
+    def __init__(self, table: Table, env_shape: tuple[int, ...], device: torch.device) -> None:
+        self._table, self._env_shape, self._device = table, env_shape, device
+
+    def __getitem__(self, key: Any) -> torch.Tensor:
+        if (column := self.get(key)) is None:
+            raise KeyError(key)
+        return column
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        keys, table = key if isinstance(key, tuple) else (key,), self._table
+        if not all(isinstance(part, str) for part in keys):
+            return default
+        for number, leaf in enumerate(table.leaves):
+            if leaf.keys == keys:
+                ids = np.asarray(ids_at(table.ring, self._env_shape, slice(None)))
+                return trees.to_torch(table.read_leaf(number, ids), leaf, self._device)
+        return default
