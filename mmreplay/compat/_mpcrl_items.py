@@ -22,7 +22,7 @@ _Reader = Callable[[bytearray], Any]
 
 _LENGTH, _FLOAT, _COMPLEX = struct.Struct("<Q"), struct.Struct("<d"), struct.Struct("<dd")
 _ALIGNMENT = 16  # of every value within an item, which is enough for every dtype
-_CACHED_BYTES = 2048  # of an outline; longer ones are rare, and would fill the memory
+_CACHED_BYTES, _CACHED_VALUES = 2048, 64  # of an outline; longer ones are rare, and would fill the memory
 
 # For each type: its name, and how a value becomes bytes and comes back.
 _PLAIN: dict[type, tuple[str, Callable[[Any], bytes], Callable[[bytearray], Any]]] = {
@@ -62,7 +62,8 @@ class UnfitItem(SchemaError, TypeError):
 def encode(item: Any, allow_pickle: bool) -> bytes:
     pieces: list[bytes] = []
     try:
-        text = json.dumps(_outline(item, pieces), separators=(",", ":")).encode()
+        outline = _outline(item, pieces)
+        text = (_cached_text if len(pieces) <= _CACHED_VALUES else _text)(outline)
     except (UnfitItem, RecursionError) as error:
         cause = "an item that is nested without end" if isinstance(error, RecursionError) else error
         if not allow_pickle:
@@ -78,13 +79,20 @@ def encode(item: Any, allow_pickle: bool) -> bytes:
     return b"".join(padded)
 
 
+def _text(outline: _Outline) -> bytes:
+    return json.dumps(outline, separators=(",", ":")).encode()
+
+
+_cached_text = functools.lru_cache(256)(_text)
+
+
 def _outline(value: Any, pieces: list[bytes]) -> _Outline:
     """Appends the values to `pieces`. Subclasses are refused, since they would come back as their base."""
     kind = type(value)
     if kind is np.ndarray:
         dtype, axes = _describe(value.dtype), None
         if not value.flags.c_contiguous:  # the order in memory decides how sums and products round
-            axes = sorted(range(value.ndim), key=lambda axis: -abs(value.strides[axis]))
+            axes = tuple(sorted(range(value.ndim), key=lambda axis: -abs(value.strides[axis])))
             value = value.transpose(axes)
         pieces.append(value.tobytes())
         return "array", dtype, value.shape, axes
@@ -104,10 +112,12 @@ def _outline(value: Any, pieces: list[bytes]) -> _Outline:
 def _describe(dtype: np.dtype) -> Any:
     if not dtype.hasobject and dtype.metadata is None:
         if dtype.names is not None:
-            description: Any = [encode(dtype_to_descr(dtype), False).hex()]
+            description: Any = (encode(dtype_to_descr(dtype), False).hex(),)
         else:  # the two 64-bit integers of C have one `str`
             description = dtype.char if dtype.char in "qQ" and dtype.isnative else dtype.str
-        if dtype.kind in "biuc" or (_dtype(description) == dtype and _dtype(description).type is dtype.type):
+        if dtype.char in "?bBhHiIlLqQefdFD" or (
+            _dtype(description) == dtype and _dtype(description).type is dtype.type
+        ):
             return description
     raise UnfitItem(f"an array of dtype {dtype}")
 

@@ -1,4 +1,4 @@
-"""The store behind the OakEmu buffer: slots, versions and metadata columns, and its replacement by another.
+"""The store behind the OakEmu buffer: slots, versions and metadata columns.
 
 Row n of the buffer's life lies in slot n % capacity, at version n // capacity + 1. Its id is n less the rows
 that were gone before the store was built. Metadata lies in spare cells of each step, so that it is committed
@@ -6,8 +6,6 @@ and rolled back with the step; `info` says which cells a column has.
 """
 
 import math
-import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,16 +15,18 @@ import numpy as np
 
 from mmreplay import opening
 from mmreplay.arguments import as_array
+from mmreplay.compat._oakemu_swap import sibling
 from mmreplay.errors import SchemaError
 from mmreplay.intake import convert
 from mmreplay.storage import disk
-from mmreplay.storage.manifest import JOURNAL, METADATA
+from mmreplay.storage.manifest import METADATA
 
 CELLS = 16  # for metadata, in a new store
 _KEY = "oakemu"  # in the store's info
 _PIECE_BYTES = 4 << 20
 _MOST_STREAMS = 256  # each keeps its last observation in memory
 _LARGE_BYTES = 1024  # of an observation that is worth a slower copy to store once
+_SAMPLED = ("obs", "action", "reward", "next_obs", "terminated", "extras/n_steps", "id")
 
 # Each array of a piece of rows, and where a batch of the store has it.
 FIELDS = {
@@ -105,7 +105,7 @@ def stored_cells(path: Path) -> int:
 
 class Store:
     def __init__(self, path: Path, settings: Settings, is_temporary: bool, seed: int | None = None) -> None:
-        self.settings, whole = settings, _space((), np.int64)
+        self.settings, self.types, whole = settings, settings.row_types(), _space((), np.int64)
         self.buffer = opening.create(
             path,
             _space(settings.shape, settings.dtype),
@@ -189,6 +189,26 @@ class Store:
         self._end = None
         self._end = self.buffer.add(state, action, reward, next_state, done, False, extras=extras) + 1
 
+    def sample(
+        self, targets: Mapping[str, np.ndarray], weights: np.ndarray, beta: float, *, with_metadata: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Fills the targets, without a copy where their layout allows. Returns ids and metadata cells."""
+        count, rows = len(weights), dict(targets)
+        for name, target in targets.items():
+            if target.dtype != self.types[name][1] or not target.flags.carray:
+                rows[name] = np.empty(target.shape, self.types[name][1])
+        cells = np.empty((count, self.settings.cells * with_metadata))
+        out: dict[str, Any] = {FIELDS[name][0]: array for name, array in rows.items()}
+        out["extras"] = {"n_steps": rows["n_steps"], **({"metadata": cells} if with_metadata else {})}
+        out["id"], out["weight"] = np.empty(count, np.int64), np.empty(count, np.float32)
+        fields = (*_SAMPLED, "extras/metadata") if with_metadata else _SAMPLED
+        self.buffer.sample(count, prioritized=True, beta=beta, fields=fields, out=out)
+        for name, target in targets.items():
+            if rows[name] is not target:
+                target[...] = rows[name]
+        weights[...] = out["weight"]
+        return out["id"], cells
+
     def summary(self) -> Summary:
         self.follow()
         ids, end = self.buffer.ids(), self.buffer.total_added
@@ -203,7 +223,8 @@ class Store:
             ids = np.arange(start, min(start + length, end))
             batch = self.buffer.get(ids, fields=fields) if fields else {}
             yield {
-                name: member(batch, name) if name in FIELDS else self.buffer.priorities(ids) for name in names
+                name: _member(batch, name) if name in FIELDS else self.buffer.priorities(ids)
+                for name in names
             }
 
     def fill(self, summary: Summary, pieces: Iterable[dict[str, np.ndarray]]) -> None:
@@ -238,7 +259,7 @@ def streams_for(states: np.ndarray, next_states: np.ndarray) -> np.ndarray | Non
     return np.arange(count)
 
 
-def member(batch: Mapping[str, Any], name: str) -> np.ndarray:
+def _member(batch: Mapping[str, Any], name: str) -> np.ndarray:
     path = FIELDS[name]
     return batch[path[0]] if len(path) == 1 else batch[path[0]][path[1]]
 
@@ -265,35 +286,3 @@ def metadata_rows(metadata: Any, count: int, columns: Mapping[str, list[int]]) -
         values = convert(label, array, np.dtype(np.float64), shape if array.ndim else ())
         rows[name] = values if array.ndim else np.full(shape, values)
     return rows
-
-
-# Replacing a store: the new one is built beside it, and two renames swap them.
-
-
-def sibling(path: Path, role: str) -> Path:
-    return path.with_name(f"{path.name}.mmreplay-{role}")
-
-
-def swap(path: Path) -> None:
-    """Puts the new sibling in the store's place. Both are closed, and `settle` comes next."""
-    disk.rename(path, sibling(path, "old"))
-    disk.rename(sibling(path, "new"), path)
-
-
-def settle(path: Path) -> None:
-    """Completes a swap if both its renames happened, and otherwise undoes it."""
-    old, unwanted = sibling(path, "old"), sibling(path, "new")
-    if not old.exists():
-        return
-    if not path.exists():
-        disk.rename(old, path)
-    else:
-        for name in os.listdir(old):  # the caller's own files, such as a saved buffer
-            if not re.fullmatch(r"\d+(\.\d+)?", name) and name != JOURNAL and not (path / name).exists():
-                disk.rename(old / name, path / name)
-        disk.sync(path)
-        disk.sync(path.parent)  # the swap must be durable before the old store goes
-        disk.remove_tree(unwanted)
-        disk.rename(old, unwanted)  # half a store must not stay under a name that is ever taken back
-    disk.sync(path.parent)
-    disk.remove_tree(unwanted)

@@ -18,6 +18,7 @@ from mmreplay.compat import _oakemu_store as stores
 from mmreplay.compat import _snapshots
 from mmreplay.compat._home import Home, Location
 from mmreplay.compat._oakemu_store import Settings, Store, Summary
+from mmreplay.compat._oakemu_swap import settle, sibling, swap
 from mmreplay.compat._oakemu_tree import BufferTree, SlotError, SumTree, checked_slots
 from mmreplay.errors import SchemaError
 from mmreplay.intake import convert
@@ -27,8 +28,7 @@ from mmreplay.storage import disk
 __all__ = ["HostBatchArrays", "PrioritizedExperienceReplayBuffer", "SumTree"]
 
 _ADDED = ("states", "actions", "rewards", "next_states", "dones", "n_steps")
-_STORAGE = ("_home", "_lock", "_path", "_store", "_types")  # the attributes that a copy has its own of
-_SAMPLED = ("obs", "action", "reward", "next_obs", "terminated", "extras/n_steps", "id")
+_STORAGE = ("_home", "_lock", "_path", "_store")  # the attributes that a copy has its own of
 
 
 @dataclasses.dataclass
@@ -66,9 +66,10 @@ class PrioritizedExperienceReplayBuffer:
         path: Location = None,
         seed: int | None = None,
     ) -> None:
-        given = whole("capacity", capacity, 1), _shape(observation_shape), np.dtype(observation_dtype)
+        dtype = np.dtype(observation_dtype).newbyteorder("=")
+        given = whole("capacity", capacity, 1), _shape(observation_shape), dtype
         alpha = real("alpha", alpha, 0)
-        stores.settle(self._move_in(path))
+        settle(self._move_in(path))
         self._open(Settings(*given, alpha, stores.stored_cells(self._path)), seed)
 
     def _move_in(self, path: Location) -> Path:
@@ -79,7 +80,6 @@ class PrioritizedExperienceReplayBuffer:
     def _open(self, settings: Settings, seed: int | None = None) -> None:
         self._store = Store(self._path, settings, self._home.is_temporary, seed)
         self._home.closers[:] = [self._store.handle.close]
-        self._types = settings.row_types()
 
     @property
     def capacity(self) -> int:
@@ -139,7 +139,7 @@ class PrioritizedExperienceReplayBuffer:
                 extras = {"n_steps": n_steps[0], "metadata": np.zeros(self._store.settings.cells)}
                 return self._store.add_one(state[0], action[0], reward[0], next_state[0], done[0], extras)
             rows = {
-                name: convert(name, values, self._types[name][1], (count, *self._types[name][0]))
+                name: convert(name, values, self._store.types[name][1], (count, *self._store.types[name][0]))
                 for name, values in zip(_ADDED, given, strict=True)
             }
             rows["metadata"] = self._cells(reward_shaping_metadata, count)
@@ -153,7 +153,7 @@ class PrioritizedExperienceReplayBuffer:
             if (needed := sum(map(math.prod, columns.values()))) > self._store.settings.cells:
                 summary = self._store.summary()
                 wider = dataclasses.replace(summary.settings, cells=2 * needed)
-                pieces = self._store.pieces(summary, self._types)
+                pieces = self._store.pieces(summary, self._store.types)
                 self._replace(dataclasses.replace(summary, settings=wider), pieces)
             self._store.note(columns)
         cells = np.zeros((count, self._store.settings.cells))
@@ -171,11 +171,15 @@ class PrioritizedExperienceReplayBuffer:
         beta: float = 0.4,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Fills the arrays' first rows, and returns the slots and their versions. `alpha` has no effect."""
-        count, wanted = whole("batch_size", batch_size, 1), reward_shaping_metadata_out or {}
+        count, wanted = whole("batch_size", batch_size, 1), reward_shaping_metadata_out
+        wanted = {} if wanted is None else wanted
+        if not isinstance(wanted, Mapping):
+            raise SchemaError(f"reward_shaping_metadata_out must be a dict, not {type(wanted).__name__}")
         with self._lock:
-            store, fields = self._store, (*_SAMPLED, "extras/metadata") if wanted else _SAMPLED
+            store = self._store
             targets = {
-                name: _target(name, _named(arrays_out, name), count, self._types[name][0]) for name in _ADDED
+                name: _target(name, _named(arrays_out, name), count, self._store.types[name][0])
+                for name in _ADDED
             }
             weights = _target("weights", _named(arrays_out, "weights"), count, ())
             if not wanted.keys() <= store.columns.keys():
@@ -184,16 +188,11 @@ class PrioritizedExperienceReplayBuffer:
                 name: _target(f"the metadata array {name!r}", array, count, store.columns.get(name))
                 for name, array in wanted.items()
             }
-            batch = store.buffer.sample(count, prioritized=True, beta=beta, fields=fields)
-            for name, target in targets.items():
-                target[...] = stores.member(batch, name)
-            weights[...] = batch["weight"]
+            ids, metadata = store.sample(targets, weights, beta, with_metadata=bool(wanted))
             for name, target in columns.items():
                 cells = store.cells_of.get(name)
-                target[...] = (
-                    0 if cells is None else batch["extras"]["metadata"][:, cells].reshape(target.shape)
-                )
-            return store.places(batch["id"])
+                target[...] = 0 if cells is None else metadata[:, cells].reshape(target.shape)
+            return store.places(ids)
 
     def update_priorities(self, indices: Any, priorities: Any, versions: Any = None) -> int:
         """Takes TD errors of either sign. Returns how many were skipped because their version has changed."""
@@ -245,18 +244,19 @@ class PrioritizedExperienceReplayBuffer:
 
     def _replace(self, summary: Summary, pieces: Iterable[Any]) -> None:
         """Builds another store beside this one, and swaps them once it is whole."""
-        old, folder = self._store, stores.sibling(self._path, "new")
+        old, folder = self._store, sibling(self._path, "new")
         old.claim()
         with old.handle.reading:
             old.handle.claim_priorities()  # another handle's updates would go to the replaced store
-        stores.settle(self._path)
+        settle(self._path)
         try:
             new = Store(folder, summary.settings, self._home.is_temporary)
             with new.buffer:
+                new.buffer.info = old.buffer.info
                 new.fill(summary, pieces)
             try:
                 old.buffer.close()
-                stores.swap(self._path)
+                swap(self._path)
             finally:
                 self._reopen(old.settings if folder.exists() else summary.settings)
         finally:
@@ -265,7 +265,7 @@ class PrioritizedExperienceReplayBuffer:
     def _reopen(self, settings: Settings) -> None:
         random = self._store.handle.random
         try:
-            stores.settle(self._path)
+            settle(self._path)
         finally:
             if self._path.exists():  # an empty store made here would pass for the replacement
                 self._open(settings)

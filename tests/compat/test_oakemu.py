@@ -154,6 +154,18 @@ def test_unfit_arrays_are_refused_before_any_is_written(change):
     assert not any(array.any() for array in arrays.values())
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((), bool), ((3,), np.float16), ([2], "uint64"), ((2,), ">f4")])
+def test_unusual_observations_survive_a_save_and_a_load(tmp_path, shape, dtype):
+    buffer, ones = Buffer(3, shape, dtype), np.ones((1, *shape), dtype)
+    buffer.save(tmp_path / "empty")
+    buffer.add(ones, [0], [0], ones, [False], [1])
+    buffer.save(tmp_path / "one")
+    buffer.load(tmp_path / "empty")
+    assert len(buffer) == buffer.versions.sum() == 0
+    buffer.load(tmp_path / "one")
+    assert np.array_equal(draw(buffer, 1)[2].states, ones)
+
+
 def test_refused_calls_change_nothing():
     buffer, model, good = Buffer(6, (2,), np.int32), Model(6, 0.6), rows(3, 2)
     buffer.add(*rows(0, 3), {"bonus": 1})
@@ -252,6 +264,18 @@ def test_a_load_that_fails_at_any_rename_leaves_the_old_or_the_new_contents(tmp_
         outcomes.add(len(buffer))
     buffer.load(path / "mine.npz")
     assert outcomes == {2, 4} and os.listdir(tmp_path) == ["store"]
+
+
+def test_a_rewrite_for_more_columns_keeps_checkpoints_and_info(tmp_path):
+    path = tmp_path / "store"
+    buffer = Buffer(4, (2,), np.int32, path=path)
+    buffer.add(*rows(0, 2))
+    with mmreplay.open(path, "a") as store:
+        store.info["run"] = 7
+        store.checkpoint("early")
+    buffer.add(*rows(2, 1), {"wide": np.ones((1, 40))})
+    assert len(buffer) == 3 and mmreplay.open(path).info["run"] == 7
+    assert mmreplay.open(path / "old-checkpoints-1" / "early").get([0, 1])["action"].tolist() == [0, 1]
 
 
 def test_atari_frames_are_stored_once_and_saved_and_loaded_in_pieces(tmp_path, atari_play, disk_bytes):
