@@ -1,6 +1,7 @@
 """Rounds for `mmreplay.compat.torchrl`, beside LazyTensorStorage."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ def rounds(storage: Any, play: Play, batch: int) -> Callable[[], object]:
 
 
 def cases(folder: Path) -> Iterator[Case]:
+    logging.getLogger("torchrl").setLevel(logging.WARNING)  # it prints into the table
     atari = data.load("Seaquest")
     for workload, play, size, batch in (
         ("17 floats", vectors(100_000), 100_000, 256),

@@ -13,7 +13,9 @@ from mmreplay.compat._home import Location
 from mmreplay.compat._leaves import Keys, Leaf, Table, name_of
 from mmreplay.errors import LockedError, NotEnoughData, SchemaError
 
-_turns = threading.RLock()  # a state must still be the newest when its rows go in or come out
+# A state must still be the newest when its rows go in or come out. Convert JAX's arrays before taking this:
+# they may be waiting for a callback that needs it.
+_turns = threading.RLock()
 
 
 class Mismatch(SchemaError, AssertionError):
@@ -77,6 +79,7 @@ class Store:
         if mask is not None:
             kept = np.asarray(mask) != 0
             rows = [array[kept] for array in rows]
+        counters = np.asarray(counters)
         with _turns:
             self._check_newest(counters)
             if len(rows[0]):
@@ -84,14 +87,15 @@ class Store:
             return self.counters()
 
     def read(self, counters: Any, slots: Any) -> list[np.ndarray]:
+        counters, slots = np.asarray(counters), np.asarray(slots)
         with _turns:
             if not self._check_newest(counters)[1]:
                 raise NotEnoughData("the buffer is empty")
-            arrays = self.table.read(self.table.ring.ids(np.asarray(slots)))
+            arrays = self.table.read(self.table.ring.ids(slots))
         return [array.view(dtype) for array, dtype in zip(arrays, self.dtypes, strict=True)]
 
-    def _check_newest(self, counters: Any) -> list[int]:
-        given, newest = np.asarray(counters).tolist(), self.counters().tolist()
+    def _check_newest(self, counters: np.ndarray) -> list[int]:
+        given, newest = counters.tolist(), self.counters().tolist()
         if given != newest:
             raise SchemaError(
                 "this state is superseded: the rows are on disk, so only the state from the newest add is "

@@ -33,6 +33,7 @@ _SCALARS: dict[str, list[Keys]] = {  # the first that is there counts
     "truncated": [("next", "truncated"), (*_ENV, "truncation"), ("truncated",)],
 }
 _FLAGS = ("terminated", "truncated")
+_NOT_OBSERVED = ("done", "reward", "action", *_FLAGS)
 
 
 class Leaf(NamedTuple):
@@ -118,6 +119,9 @@ class Table:
 
     def _arrange(self, leaves: Sequence[Leaf]) -> None:
         self.leaves = list(leaves)
+        numbers = {leaf.keys: number for number, leaf in enumerate(leaves)}
+        if len(numbers) < len(leaves):
+            raise SchemaError("two leaves of the tree have keys that are written alike")
         # A field has no empty axis, so such leaves get no place, and are made up when read.
         free = {leaf.keys: leaf for leaf in sorted(leaves, key=repr) if 0 not in leaf.shape}
         places: dict[Keys, _Place] = {}
@@ -140,7 +144,6 @@ class Table:
 
         self._has_observation = bool(pairs)
         self._places = [places.get(leaf.keys) for leaf in leaves]
-        numbers = {leaf.keys: number for number, leaf in enumerate(leaves)}
         self._copied_flags = {flag: numbers[keys] for flag, keys in copied.items()}
         self._forms = [_form(leaf, place) for leaf, place in zip(leaves, self._places, strict=True)]
 
@@ -213,10 +216,11 @@ def _pairs(free: dict[Keys, Leaf]) -> dict[Keys, Keys]:
     """Each observation's successor. TorchRL puts those under "next", beside flags that do not carry over."""
     pairs: dict[Keys, Keys] = {}
     for keys, leaf in free.items():
-        if not keys or keys[0] == "next" or keys[-1] in ("done", "reward", "action", *_FLAGS):
+        if not keys or keys[0] == "next" or keys[-1] in _NOT_OBSERVED or keys in pairs.values():
             continue
         for prefix in (("next", keys[0]), *_OBSERVATIONS.get(keys[:1], ())):
-            if (successor := free.get(prefix + keys[1:])) and successor[1:] == leaf[1:]:
+            successor = free.get(prefix + keys[1:])
+            if successor and successor[1:] == leaf[1:] and successor.keys not in pairs:
                 pairs[keys] = successor.keys
                 break
     return pairs

@@ -40,10 +40,14 @@ class PriorityKeeper:
         if time.monotonic() >= self._due:
             self.save()
 
+    def save_at_the_end(self) -> None:
+        """The garbage collector may run in a store's thread, which would wait for itself, or after rmtree."""
+        if not is_background_thread() and self._ring.buffer.path.exists():
+            self.save()
+
     def save(self) -> None:
         self._due, sampler, buffer = time.monotonic() + _SECONDS, self.sampler, self._ring.buffer
-        # A forked child may not write, and a store's own thread would wait for itself.
-        if os.getpid() != self._owner or is_background_thread() or not sampler.alpha:
+        if os.getpid() != self._owner or not sampler.alpha:  # a forked child may not write
             return
         places, ids = self._rows()
         if not len(ids):

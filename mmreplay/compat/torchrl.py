@@ -127,7 +127,7 @@ class Storage(TensorStorage):  # type: ignore[misc]
         if not (self._table and self._path) or self._keeper or not isinstance(sampler, PrioritizedSampler):
             return False
         self._keeper = PriorityKeeper(self._table.ring, sampler)
-        self._last_save = weakref.finalize(self, self._keeper.save)  # which also runs at exit
+        self._last_save = weakref.finalize(self, self._keeper.save_at_the_end)  # which also runs at exit
         return True
 
     def _restore_priorities_later(self, buffer: Any) -> None:

@@ -99,7 +99,13 @@ def test_containers_and_every_bit_pattern_come_back(reward):
         array[:2] = -0.0
         return array
 
-    odd = [noise("c16", 2), noise("f4", 0, 3), noise(jnp.float8_e4m3fn, 3), noise("u8"), noise("f4", 2, 3).T.T]
+    odd = [
+        noise("c16", 2),
+        noise("f4", 0, 3),
+        noise(jnp.float8_e4m3fn, 3),
+        noise("u8"),
+        noise("f4", 2, 3).T.T,
+    ]
     arrays = [noise("f4", 3), noise(reward, 1), noise("f4"), noise("f4", 3), *odd]
 
     def tree(obs, rewards, dones, after, *odd):
@@ -110,19 +116,29 @@ def test_containers_and_every_bit_pattern_come_back(reward):
     state = buffer.add(buffer.init(tree(*(array[0] for array in arrays))), tree(*arrays))
     batch, slots = buffer.sample(state, KEY), np.asarray(jax.random.randint(KEY, (2000,), 0, 400))
     extras = batch.extras
-    assert (type(batch), type(extras), type(extras["empty"]), extras["a.b"].right) == (Batch, Extras, Extras, None)
+    assert (type(batch), type(extras), type(extras["empty"]), extras["a.b"].right) == (
+        Batch,
+        Extras,
+        Extras,
+        None,
+    )
     found = [batch.obs, batch.rewards, batch.dones, extras["env_extras"]["ori_obs"], extras["a.b"].left]
     found += [extras["a"]["b"][0], extras["a"]["b"][1][0], extras[""], extras[7]]
     assert_same_bits(found, [array[slots] for array in arrays])
     assert all(array.flags.writeable for array in found)
 
 
-@pytest.mark.parametrize("spec", [np.float32(0), {"nothing": np.zeros(0)}, {"dones": np.True_}])
-def test_a_tree_needs_no_observation(spec, tmp_path):
+ONE = np.float32(1)
+CHAIN = {"obs": ONE, "next_obs": 2 * ONE, "next": {"next_obs": 3 * ONE}}
+
+
+@pytest.mark.parametrize("spec", [ONE, {"nothing": np.zeros(0)}, {"dones": np.True_}, CHAIN])
+def test_trees_with_no_clear_observation_come_back(spec, tmp_path):
     buffer = ReplayBuffer(capacity=4, sample_batch_size=2, path=tmp_path)
     xs = jax.tree.map(lambda x: np.stack([x + x, x + x]), spec)
     assert_same_bits(buffer.sample(buffer.add(buffer.init(spec), xs), 5), xs)
     assert mmreplay.open(tmp_path).sample(3)["id"].shape == (3,)
+    buffer.close()
 
 
 def test_a_superseded_state_raises_even_after_a_whole_lap():
@@ -212,7 +228,12 @@ def test_interleaved_atari_games_make_an_ordinary_store_with_whole_episodes(atar
     steps = [step for pair in zip(atari_play[2][:100], atari_play[2][300:400], strict=True) for step in pair]
     obs, action, reward, after, terminated, _ = map(np.array, zip(*steps, strict=True))
     env_extras = {"ori_obs": after, "termination": terminated.astype(np.float32)}
-    xs = {"obs": obs, "actions": action.astype(np.int32), "rewards": reward, "extras": {"env_extras": env_extras}}
+    xs = {
+        "obs": obs,
+        "actions": action.astype(np.int32),
+        "rewards": reward,
+        "extras": {"env_extras": env_extras},
+    }
     buffer = ReplayBuffer(capacity=200, sample_batch_size=32, path=tmp_path, num_envs=2)
     state = jax.jit(buffer.add)(buffer.init(jax.tree.map(lambda x: x[0], xs)), xs)
     slots = np.asarray(jax.random.randint(KEY, (32,), 0, 200))

@@ -22,6 +22,7 @@ from torchrl.data import (
     ReplayBuffer,
     SamplerWithoutReplacement,
     SliceSampler,
+    TensorDictMaxValueWriter,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
@@ -38,6 +39,16 @@ Pair = collections.namedtuple("Pair", "left right")
 @tensorclass
 class Point:
     x: torch.Tensor
+
+
+@pytest.fixture(autouse=True)
+def closing(tmp_path, monkeypatch):
+    """A buffer and its storage refer to each other, so they would outlive their folder."""
+    made, make = [], Storage.__init__
+    monkeypatch.setattr(Storage, "__init__", lambda self, *a, **k: make(self, *a, **k) or made.append(self))
+    yield
+    for storage in made:
+        storage.close()
 
 
 def steps(n):
@@ -277,3 +288,21 @@ def test_closing_saves_priorities_for_the_next_buffer(tmp_path):
     both(buffers, lambda b: b.add(steps(4)))
     ours, theirs = (buffer.sampler._sum_tree[torch.arange(5)] for buffer in buffers)
     torch.testing.assert_close(ours, theirs)
+
+
+def test_priorities_are_copied_to_the_store_as_time_passes(tmp_path, monkeypatch):
+    monkeypatch.setattr("mmreplay.compat._torchrl_priorities._SECONDS", 0)
+    buffer = prioritized(Storage(3, path=tmp_path))
+    buffer.extend(steps(range(3)))
+    buffer.update_priority(torch.arange(3), torch.tensor([7.0, 2, 3]))
+    buffer.add(steps(3))
+    assert np.allclose(buffer.storage._table.ring.buffer.priorities([1, 2, 3]), [2, 3, 7])
+
+
+def test_a_writer_that_picks_its_own_slots_is_refused_once_it_overwrites():
+    buffer = TensorDictReplayBuffer(storage=Storage(3), writer=TensorDictMaxValueWriter(rank_key="action"))
+    for n in (5, 1, 4):
+        buffer.add(steps(n))
+    with pytest.raises(PermissionError, match="only appends"):
+        buffer.add(steps(9))
+    assert buffer[:]["action"].tolist() == [5, 1, 4]
