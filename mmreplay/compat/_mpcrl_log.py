@@ -24,6 +24,7 @@ from mmreplay.storage.locks import Lock
 
 SLACK_BYTES = 1 << 20  # dead bytes that are kept on top of as many as are live
 _FLUSH_SECONDS = 5.0
+_CACHE_BYTES = 4 << 20  # of a file whose items are kept in RAM once read: most memories are short
 
 _MAGIC, _VERSION = b"mmrdeque", 1
 _HEADER = struct.Struct("<8sIq")  # magic, version, maxlen or -1
@@ -121,6 +122,7 @@ class Log:
         self._synced, self._next_mark = max(ends), ends.index(min(ends))
 
     def _adopt(self) -> None:
+        self._checked: dict[int, bytes] = {}  # items that were read, by their offset in this file
         old, self._descriptor = self._descriptor, os.open(self.path, os.O_RDWR)
         if old >= 0:
             os.close(old)
@@ -139,11 +141,15 @@ class Log:
             self.check_open()
         offset, size = self.index.place(position)
         offset, size = offset + _ITEM_AT, size - _ITEM_AT
+        if known := self._checked.get(offset):
+            return bytearray(known)
         data = bytearray(os.pread(self._descriptor, size, offset))
         while len(data) < size and (more := os.pread(self._descriptor, size - len(data), offset + len(data))):
             data += more
         if crc32(data) != _RESIDUE or len(data) != size:
             raise CorruptError(f"{self.path} is damaged at byte {offset:,}")
+        if self._end < _CACHE_BYTES:
+            self._checked[offset] = bytes(data)
         return data
 
     def items(self) -> Iterator[memoryview]:
