@@ -5,8 +5,9 @@ BENCH_ARGS ?=
 RUN := .venv/bin/python
 
 UPSTREAM := $(basename $(notdir $(wildcard tests/upstream/*.txt)))
+in_env = NUMBA_CACHE_DIR=build/envs/$(1)/kernels build/envs/$(1)/bin/python
 
-.PHONY: demo test test-upstream torture lint bench bench-scale
+.PHONY: demo test test-upstream torture lint bench bench-scale bench-compat
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
@@ -18,8 +19,7 @@ test: .venv/installed-dev
 test-upstream: $(UPSTREAM:%=test-upstream-%)
 
 test-upstream-%: build/envs/%/installed
-	NUMBA_CACHE_DIR=build/envs/$*/kernels build/envs/$*/bin/python -m pytest \
-		tests/upstream/test_$*_upstream.py $(PYTEST_ARGS)
+	$(call in_env,$*) -m pytest tests/upstream/test_$*_upstream.py $(PYTEST_ARGS)
 
 .PRECIOUS: build/envs/%/installed
 build/envs/%/installed: tests/upstream/%.txt pyproject.toml
@@ -45,6 +45,13 @@ bench-scale: .venv/installed-bench
 	$(RUN) benchmarks/stalls.py
 	$(RUN) benchmarks/training.py
 	$(RUN) benchmarks/checkpoint.py
+
+bench-compat: .venv/installed-bench $(UPSTREAM:%=build/envs/%/installed)
+	$(RUN) benchmarks/data.py
+	$(foreach name,$(UPSTREAM),$(call in_env,$(name)) benchmarks/compat/run.py $(name) &&) true
+	$(RUN) benchmarks/compat/run.py sb3 torchrl mpcrl oakemu
+	$(RUN) benchmarks/compat/memory.py sb3
+	$(RUN) benchmarks/compat/memory.py xuance
 
 # One stamp for each extra, so that the demo does not wait for the test tools.
 .venv/installed-%: pyproject.toml

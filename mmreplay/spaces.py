@@ -1,7 +1,7 @@
 """Gymnasium spaces as JSON, and back. Gymnasium itself is imported only when a space object is at hand."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,17 @@ def build(description: Description | None) -> Any:
         return spaces.MultiDiscrete(counts, dtype=dtype, start=start)
     low, high = _array(description["low"], description), _array(description["high"], description)
     return spaces.Box(low, high, tuple(description["shape"]), dtype)
+
+
+def unbounded(shape: Sequence[int], dtype: Any, name: str = "a field") -> Any:
+    """The Box of all values of a dtype, for arrays that come without bounds."""
+    from gymnasium.spaces import Box
+
+    scalar: Any = stored_dtype(dtype, name).type
+    kind, lengths = np.dtype(scalar).kind, tuple(map(int, shape))
+    if kind in "iu":
+        return Box(np.iinfo(scalar).min, np.iinfo(scalar).max, lengths, scalar)
+    return Box(0, 1, lengths, scalar) if kind == "b" else Box(-np.inf, np.inf, lengths, scalar)
 
 
 def difference(stored: Description | None, given: Description | None, name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Private memory of the Atari classes with a million steps of Seaquest: `memory.py sb3` or `memory.py xuance`."""
+"""Private memory of the classes for Atari, with a million steps of Seaquest."""
 
 import argparse
 import sys

@@ -14,6 +14,7 @@ from mmreplay import opening
 from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
 from mmreplay.errors import NotAStoreError, SchemaError
+from mmreplay.spaces import unbounded
 
 Keys = tuple[str | int, ...]
 _Place = tuple[str, str | None]  # a key of a batch, and the member within it
@@ -149,10 +150,10 @@ class Table:
 
     def _spaces(self) -> dict[str, Any]:
         # A store needs an observation. A constant one lets its samplers draw every row.
-        spaces: dict[str, Any] = {} if self._has_observation else {"obs": _box(np.dtype(bool), ())}
+        spaces: dict[str, Any] = {} if self._has_observation else {"obs": unbounded((), bool)}
         for leaf, place, form in zip(self.leaves, self._places, self._forms, strict=True):
             if place:
-                _put(spaces, place, _box(*(form or (np.dtype(leaf.held), leaf.shape))))
+                _put(spaces, place, unbounded(*(form or (leaf.held, leaf.shape))[::-1]))
         return spaces
 
     # Rows
@@ -249,11 +250,3 @@ def _put(groups: dict[str, Any], place: _Place, value: Any) -> None:
         groups[place[0]] = value
     else:
         groups.setdefault(place[0], {})[place[1]] = value
-
-
-def _box(dtype: np.dtype, shape: tuple[int, ...]) -> Any:
-    from gymnasium.spaces import Box
-
-    if dtype.kind in "iu":
-        return Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
-    return Box(0, 1, shape, dtype.type) if dtype.kind == "b" else Box(-np.inf, np.inf, shape, dtype.type)

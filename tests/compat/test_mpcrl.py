@@ -79,7 +79,7 @@ def random_call(rng):
 
 @pytest.mark.parametrize("maxlen", [None, 0, 1, 2, 7, 150])
 def test_random_calls_do_what_a_deque_does_across_folds_and_reopenings(tmp_path, monkeypatch, maxlen):
-    monkeypatch.setattr("mmreplay.compat._mpcrl_log.SLACK_BYTES", 2000)
+    monkeypatch.setattr("mmreplay.compat.mpcrl._log.SLACK_BYTES", 2000)
     rng, theirs = random.Random(maxlen or 3), collections.deque([1, 2, 3], maxlen)
     ours = ExperienceReplay([1, 2, 3], maxlen, path=tmp_path)
     for turn in range(1500):

@@ -27,9 +27,10 @@ def play(memory, turn):
 """
 WRITER = """
 import itertools, os, sys
-from mmreplay.compat import _mpcrl_log, mpcrl
+from mmreplay.compat import mpcrl
+from mmreplay.compat.mpcrl import _log
 assert not {"mpcrl", "torch", "jax"} & set(sys.modules)
-_mpcrl_log.SLACK_BYTES = 0
+_log.SLACK_BYTES = 0
 memory = mpcrl.ExperienceReplay(maxlen=9, path=sys.argv[1])
 for turn in itertools.count(int(sys.argv[2])):
     play(memory, turn)
@@ -69,7 +70,7 @@ def reopened(folder, data):
 
 
 def test_a_torn_tail_is_dropped_and_damage_to_what_was_flushed_is_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr("mmreplay.compat._mpcrl_log._FLUSH_SECONDS", None)
+    monkeypatch.setattr("mmreplay.compat.mpcrl._log._FLUSH_SECONDS", None)
     memory, file = ExperienceReplay(["a"], path=tmp_path), tmp_path / "items.log"
     memory.append("b")
     memory.flush()
@@ -103,7 +104,7 @@ def test_damage_while_open_is_reported_by_the_read(tmp_path):
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()])
 def test_a_write_that_fails_anywhere_loses_nothing(tmp_path, monkeypatch, error):
-    monkeypatch.setattr("mmreplay.compat._mpcrl_log.SLACK_BYTES", 0)
+    monkeypatch.setattr("mmreplay.compat.mpcrl._log.SLACK_BYTES", 0)
     memory, model = ExperienceReplay(maxlen=3, path=tmp_path), collections.deque(maxlen=3)
     rng, real, failures = random.Random(0), os.pwrite, 0
 

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.usefixtures("no_syncs")
 
 @pytest.mark.parametrize("seed", range(40))
 def test_seeded_batches_are_those_of_the_model(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("mmreplay.compat._mushroom_anchors._PIECE", 5)
+    monkeypatch.setattr("mmreplay.compat.mushroom._anchors._PIECE", 5)
     rng = np.random.default_rng(seed)
     backend, n = ("numpy", "torch")[seed % 2], (1, 2, 3, 5, 1)[seed % 5]
     slots, history, actions, far = (

@@ -291,7 +291,7 @@ def test_closing_saves_priorities_for_the_next_buffer(tmp_path):
 
 
 def test_priorities_are_copied_to_the_store_as_time_passes(tmp_path, monkeypatch):
-    monkeypatch.setattr("mmreplay.compat._torchrl_priorities._SECONDS", 0)
+    monkeypatch.setattr("mmreplay.compat.torchrl._priorities._SECONDS", 0)
     buffer = prioritized(Storage(3, path=tmp_path))
     buffer.extend(steps(range(3)))
     buffer.update_priority(torch.arange(3), torch.tensor([7.0, 2, 3]))

@@ -370,7 +370,7 @@ def test_a_rollout_file_that_is_cut_short_or_missing_is_reported(tmp_path):
 
 
 def test_recurrent_windows_are_slices_of_the_newest_episodes(tmp_path, monkeypatch):
-    monkeypatch.setattr("mmreplay.compat._xuance_episodes._LEAST_TRIM", 20)
+    monkeypatch.setattr("mmreplay.compat.xuance._episodes._LEAST_TRIM", 20)
     rng, buffer, episodes = np.random.default_rng(0), new("RecurrentOffPolicyBuffer", tmp_path / "s"), []
     for number in range(40):
         length = rng.integers(1, 15)

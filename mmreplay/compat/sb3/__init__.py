@@ -15,11 +15,11 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from mmreplay.arguments import real, whole
-from mmreplay.compat import _sb3_saves
 from mmreplay.compat._column import Column
 from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
-from mmreplay.compat._sb3_steps import Steps
+from mmreplay.compat.sb3 import _saves
+from mmreplay.compat.sb3._steps import Steps
 from mmreplay.errors import LockedError, NotEnoughData, SchemaError
 
 __all__ = ["ReplayBuffer"]
@@ -92,15 +92,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
         try:
             ring.add(*step, is_last=done)
         except LockedError:
-            _sb3_saves.despite_garbage(lambda: ring.add(*step, is_last=done))
+            _saves.despite_garbage(lambda: ring.add(*step, is_last=done))
 
     def reset(self) -> None:
-        _sb3_saves.despite_garbage(self._writable().clear)
+        _saves.despite_garbage(self._writable().clear)
 
     def _writable(self) -> Ring:
         if self._saved is not None:
             self._ring.flush()  # refuses a closed buffer
-            self._ring, self._saved = _sb3_saves.resume(self._ring, *self._saved), None
+            self._ring, self._saved = _saves.resume(self._ring, *self._saved), None
         return self._ring
 
     def flush(self) -> None:
@@ -234,13 +234,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         ring = self._ring
         if ring.home.is_temporary:  # the folder will not last, so the pickle carries the steps
             return vars(self)
-        saved = self._saved or (ring.home.path, _sb3_saves.save(ring.buffer, self._limit))
+        saved = self._saved or (ring.home.path, _saves.save(ring.buffer, self._limit))
         return {**vars(self), "_ring": None, "_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self._saved is not None:
-            self._ring = _sb3_saves.read(*self._saved)
+            self._ring = _saves.read(*self._saved)
 
 
 class _Dones(Column):

@@ -15,7 +15,7 @@ from pathlib import Path
 from zlib import crc32
 
 from mmreplay import forking
-from mmreplay.compat._mpcrl_index import APPEND, Index
+from mmreplay.compat.mpcrl._index import APPEND, Index
 from mmreplay.errors import ClosedError, CorruptError, ReadOnlyError, SchemaError, StoreExistsError
 from mmreplay.storage import disk
 from mmreplay.storage.background import Background, is_background_thread

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from mmreplay.arguments import whole
-from mmreplay.compat._mushroom_backend import Backend, Shape, layout, numpy_dtype, take
-from mmreplay.compat._mushroom_saving import Saveable
+from mmreplay.compat.mushroom._backend import Backend, Shape, layout, numpy_dtype, take
+from mmreplay.compat.mushroom._saving import Saveable
 from mmreplay.errors import SchemaError
 
 OBS, ACTION = "obs_history", "action_history"

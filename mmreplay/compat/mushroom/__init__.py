@@ -3,18 +3,17 @@
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from mmreplay.arguments import real, whole
 from mmreplay.compat._home import Location
-from mmreplay.compat._mushroom_anchors import Anchors
-from mmreplay.compat._mushroom_backend import Backend, Shape, layout
-from mmreplay.compat._mushroom_dataset import POLICY, Stored, store
-from mmreplay.compat._mushroom_history import ACTION, HistoryManager
-from mmreplay.compat._mushroom_saving import Saveable
 from mmreplay.compat._ring import Ring
+from mmreplay.compat.mushroom._anchors import Anchors
+from mmreplay.compat.mushroom._backend import Backend, layout
+from mmreplay.compat.mushroom._dataset import POLICY, Stored, store
+from mmreplay.compat.mushroom._history import ACTION, HistoryManager
+from mmreplay.compat.mushroom._saving import Saveable
 from mmreplay.sampling.plan import Batch
-from mmreplay.schema import stored_dtype
+from mmreplay.spaces import unbounded
 
 __all__ = ["HistoryManager", "ReplayMemory"]
 
@@ -60,9 +59,9 @@ class ReplayMemory(Saveable):
         self._open(path)
 
     def _open(self, path: Location) -> None:
-        extras = {name: _box(self._shapes[name], _FLOAT64) for name in POLICY if name in self._shapes}
-        obs, action = (_box(*pair) for pair in self._layouts)
-        reward = _box((), _FLOAT64)
+        extras = {name: unbounded(self._shapes[name], _FLOAT64) for name in POLICY if name in self._shapes}
+        obs, action = (unbounded(*pair) for pair in self._layouts)
+        reward = unbounded((), _FLOAT64)
         self._ring = Ring(path, obs, action, slots=self._max_size, reward_space=reward, extras=extras)
         self._anchors = Anchors(self._n_steps_return, self._reach)
 
@@ -161,11 +160,3 @@ class ReplayMemory(Saveable):
         super()._post_load()
         if self._ring is None:
             self._open(None)
-
-
-def _box(shape: Shape, dtype: np.dtype) -> Box:
-    """Unbounded, because MushroomRL's memory pays no heed to bounds either."""
-    scalar: Any = stored_dtype(dtype, "a space's data_type").type
-    if dtype.kind in "iu":
-        return Box(np.iinfo(scalar).min, np.iinfo(scalar).max, shape, scalar)
-    return Box(0, 1, shape, scalar) if dtype.kind == "b" else Box(-np.inf, np.inf, shape, scalar)

@@ -15,13 +15,13 @@ from torchrl.data import PrioritizedSampler, RoundRobinWriter, TensorStorage
 
 from mmreplay.arguments import whole
 from mmreplay.compat import _snapshots
-from mmreplay.compat import _torchrl_saving as saving
-from mmreplay.compat import _torchrl_trees as trees
-from mmreplay.compat import _torchrl_views as views
 from mmreplay.compat._home import Home, Location
 from mmreplay.compat._leaves import Keys, Leaf, Table, difference, name_of
-from mmreplay.compat._torchrl_indexing import ids_at, slots_of
-from mmreplay.compat._torchrl_priorities import PriorityKeeper
+from mmreplay.compat.torchrl import _saving as saving
+from mmreplay.compat.torchrl import _trees as trees
+from mmreplay.compat.torchrl import _views as views
+from mmreplay.compat.torchrl._indexing import ids_at, slots_of
+from mmreplay.compat.torchrl._priorities import PriorityKeeper
 from mmreplay.errors import ClosedError, NotEnoughData, ReadOnlyError, SchemaError
 
 __all__ = ["Storage"]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mmreplay.compat._mushroom_backend import Backend
 from mmreplay.compat._ring import Ring
+from mmreplay.compat.mushroom._backend import Backend
 from mmreplay.errors import NotEnoughData
 
 _PIECE = 1 << 16  # rows whose flags are read at a time

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.compat._home import Location
-from mmreplay.compat._xuance_base import (
+from mmreplay.compat.xuance._base import (
     Buffer,
     create_memory,
     require,
@@ -13,7 +13,7 @@ from mmreplay.compat._xuance_base import (
     shape_of,
     store_element,
 )
-from mmreplay.compat._xuance_rollout import Layout, Rollout
+from mmreplay.compat.xuance._rollout import Layout, Rollout
 
 
 class DummyOnPolicyBuffer(Buffer):

@@ -8,9 +8,10 @@ from mmreplay.arguments import whole
 from mmreplay.compat._column import Column
 from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
-from mmreplay.compat._xuance_base import Buffer, box, create_memory, each, require
+from mmreplay.compat.xuance._base import Buffer, create_memory, each, require
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.sampling.plan import look_up
+from mmreplay.spaces import unbounded
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -89,11 +90,11 @@ class RingBuffer(Buffer):
         ]
         self._ring = Ring(
             path,
-            each(lambda shape: box(shape, self._pixels), obs),
-            each(box, action),
+            each(lambda shape: unbounded(shape, self._pixels), obs),
+            each(lambda shape: unbounded(shape, _FLOAT32), action),
             slots=self.n_size,
             envs=self.n_envs,
-            extras=dict.fromkeys(self._flags, box(())),
+            extras=dict.fromkeys(self._flags, unbounded((), _FLOAT32)),
             **options,
         )
 

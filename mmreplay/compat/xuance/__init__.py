@@ -1,11 +1,11 @@
 """Stands in for `xuance.common.memory_tools` of XuanCe 1.4.4, with the steps on disk."""
 
-from mmreplay.compat._xuance_base import Buffer, create_memory, sample_batch, store_element
-from mmreplay.compat._xuance_episodes import EpisodeBuffer
-from mmreplay.compat._xuance_on_policy import DummyOnPolicyBuffer, DummyOnPolicyBuffer_Atari
-from mmreplay.compat._xuance_prioritized import PerOffPolicyBuffer
-from mmreplay.compat._xuance_recurrent import RecurrentOffPolicyBuffer
-from mmreplay.compat._xuance_rings import (
+from mmreplay.compat.xuance._base import Buffer, create_memory, sample_batch, store_element
+from mmreplay.compat.xuance._episodes import EpisodeBuffer
+from mmreplay.compat.xuance._on_policy import DummyOnPolicyBuffer, DummyOnPolicyBuffer_Atari
+from mmreplay.compat.xuance._prioritized import PerOffPolicyBuffer
+from mmreplay.compat.xuance._recurrent import RecurrentOffPolicyBuffer
+from mmreplay.compat.xuance._rings import (
     DummyOffPolicyBuffer,
     DummyOffPolicyBuffer_Atari,
     SequentialReplayBuffer,

@@ -11,10 +11,11 @@ from mmreplay.arguments import as_array
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.compat import _snapshots
 from mmreplay.compat._home import Home, Location
-from mmreplay.compat._xuance_base import box, each
+from mmreplay.compat.xuance._base import each
 from mmreplay.errors import ClosedError, ReadOnlyError, SchemaError
 from mmreplay.intake import convert
 from mmreplay.schema import stored_dtype
+from mmreplay.spaces import unbounded
 from mmreplay.storage.manifest import METADATA
 
 _KEY = "xuance_episodes"  # in the store's info
@@ -182,18 +183,18 @@ class Queue:
         self._trim(max(_LEAST_TRIM, (self._end - self._floor) // 8))
 
     def _create(self, columns: list[Any], length: int) -> ReplayBuffer:
-        obs, action = (each(lambda a: box(a.shape[1:], a.dtype), column) for column in columns[:2])
+        obs, action = (each(lambda a: unbounded(a.shape[1:], a.dtype), column) for column in columns[:2])
         if not length:
-            action = each(lambda shape: box(tuple(shape), float), self._settings["action_space"])
+            action = each(lambda shape: unbounded(tuple(shape), float), self._settings["action_space"])
         # Rewards are often whole numbers at first and fractions later, and float64 holds both.
-        reward, done = (each(lambda a: box(a.shape[1:], float), column) for column in columns[2:])
-        codes = box((len(_arrays([obs, action, reward, done])),), np.uint8)
+        reward, done = (each(lambda a: unbounded(a.shape[1:], float), column) for column in columns[2:])
+        codes = unbounded((len(_arrays([obs, action, reward, done])),), np.uint8)
         buffer = opening.create(
             self._home.path,
             obs,
             action,
             reward_space=reward,
-            extras={"done": done, "episode": box((2,), np.int64), "dtypes": codes},
+            extras={"done": done, "episode": unbounded((2,), np.int64), "dtypes": codes},
             flush_seconds=None if self._home.is_temporary else 5.0,
         )
         self._attach(buffer)

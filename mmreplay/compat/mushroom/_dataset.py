@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay.compat._column import Column
-from mmreplay.compat._mushroom_backend import Backend, Shape, take
 from mmreplay.compat._ring import Ring
+from mmreplay.compat.mushroom._backend import Backend, Shape, take
 from mmreplay.errors import SchemaError
 from mmreplay.intake import convert
 

@@ -10,10 +10,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from mmreplay.compat import _mpcrl_index as operations
 from mmreplay.compat._home import Home, Location
-from mmreplay.compat._mpcrl_items import decode, encode, is_alike
-from mmreplay.compat._mpcrl_log import Log
+from mmreplay.compat.mpcrl import _index as operations
+from mmreplay.compat.mpcrl._items import decode, encode, is_alike
+from mmreplay.compat.mpcrl._log import Log
 
 __all__ = ["ExperienceReplay"]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.compat import _evorl_trees as trees
 from mmreplay.compat._column import Column
 from mmreplay.compat._home import Location
 from mmreplay.compat._leaves import Keys, Leaf, Table, name_of
+from mmreplay.compat.evorl import _trees as trees
 from mmreplay.errors import LockedError, NotEnoughData, SchemaError
 
 # A state must still be the newest when its rows go in or come out. Convert JAX's arrays before taking this:

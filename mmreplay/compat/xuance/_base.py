@@ -63,16 +63,6 @@ def _array_shape(name: str, space: Any) -> tuple[int, ...]:
     return tuple(whole(f"each axis of {name}", length, 0) for length in shape)
 
 
-def box(shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
-    """The space of all values of a dtype, since XuanCe's buffers heed no bounds."""
-    from gymnasium.spaces import Box
-
-    kind = np.dtype(dtype).kind
-    if kind in "iu":
-        return Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
-    return Box(0, 1, shape, dtype) if kind == "b" else Box(-np.inf, np.inf, shape, dtype)
-
-
 def require(condition: Any, message: str) -> None:
     """XuanCe's callers expect an AssertionError, and `assert` would vanish under -O."""
     if not condition:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmreplay.compat import _torchrl_trees as trees
 from mmreplay.compat._leaves import Table
-from mmreplay.compat._torchrl_indexing import ids_at
+from mmreplay.compat.torchrl import _trees as trees
+from mmreplay.compat.torchrl._indexing import ids_at
 
 _PACKAGE = "torchrl.data.replay_buffers"
 _SLICE_SAMPLERS = (f"{_PACKAGE}.samplers.slice", f"{_PACKAGE}.samplers._trajectory")

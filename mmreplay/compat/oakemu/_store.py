@@ -15,9 +15,10 @@ import numpy as np
 
 from mmreplay import opening
 from mmreplay.arguments import as_array
-from mmreplay.compat._oakemu_swap import sibling
+from mmreplay.compat.oakemu._swap import sibling
 from mmreplay.errors import SchemaError
 from mmreplay.intake import convert
+from mmreplay.spaces import unbounded
 from mmreplay.storage import disk
 from mmreplay.storage.manifest import METADATA
 
@@ -84,17 +85,6 @@ class Summary:
     columns: dict[str, list[int]]  # the shape of a row of each, in the order of their cells
 
 
-def _space(shape: tuple[int, ...], dtype: Any) -> Any:
-    from gymnasium.spaces import Box
-
-    dtype = np.dtype(dtype)
-    if dtype.kind not in "biuf":
-        raise SchemaError(f"observation_dtype must be a bool, integer or float type, not {dtype}")
-    if dtype.kind in "iu":
-        return Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
-    return Box(0, 1, shape, dtype) if dtype.kind == "b" else Box(-np.inf, np.inf, shape, dtype)
-
-
 def stored_cells(path: Path) -> int:
     if (path / METADATA).exists():
         with opening.open(path) as buffer:
@@ -105,13 +95,13 @@ def stored_cells(path: Path) -> int:
 
 class Store:
     def __init__(self, path: Path, settings: Settings, is_temporary: bool, seed: int | None = None) -> None:
-        self.settings, self.types, whole = settings, settings.row_types(), _space((), np.int64)
+        self.settings, self.types, whole = settings, settings.row_types(), unbounded((), np.int64)
         self.buffer = opening.create(
             path,
-            _space(settings.shape, settings.dtype),
+            unbounded(settings.shape, settings.dtype, "observation_dtype"),
             whole,
             capacity=settings.capacity,
-            extras={"n_steps": whole, "metadata": _space((settings.cells,), np.float64)},
+            extras={"n_steps": whole, "metadata": unbounded((settings.cells,), np.float64)},
             alpha=settings.alpha,
             flush_seconds=None if is_temporary else 5.0,
             seed=seed,

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay.compat._home import Location
-from mmreplay.compat._xuance_base import Buffer, each
-from mmreplay.compat._xuance_episodes import EpisodeBuffer, Queue, read_windows
+from mmreplay.compat.xuance._base import Buffer, each
+from mmreplay.compat.xuance._episodes import EpisodeBuffer, Queue, read_windows
 from mmreplay.errors import NotEnoughData
 
 

@@ -13,13 +13,13 @@ from typing import Any, Self
 import numpy as np
 
 from mmreplay.arguments import as_array, real, whole
-from mmreplay.compat import _oakemu_archive as archives
-from mmreplay.compat import _oakemu_store as stores
 from mmreplay.compat import _snapshots
 from mmreplay.compat._home import Home, Location
-from mmreplay.compat._oakemu_store import Settings, Store, Summary
-from mmreplay.compat._oakemu_swap import settle, sibling, swap
-from mmreplay.compat._oakemu_tree import BufferTree, SlotError, SumTree, checked_slots
+from mmreplay.compat.oakemu import _archive as archives
+from mmreplay.compat.oakemu import _store as stores
+from mmreplay.compat.oakemu._store import Settings, Store, Summary
+from mmreplay.compat.oakemu._swap import settle, sibling, swap
+from mmreplay.compat.oakemu._tree import BufferTree, SlotError, SumTree, checked_slots
 from mmreplay.errors import SchemaError
 from mmreplay.intake import convert
 from mmreplay.sampling.tree import EPSILON

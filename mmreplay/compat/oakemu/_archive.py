@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from mmreplay.arguments import real, whole
-from mmreplay.compat._oakemu_store import Settings, Store, Summary
+from mmreplay.compat.oakemu._store import Settings, Store, Summary
 from mmreplay.errors import CorruptError, SchemaError
 from mmreplay.sampling.tree import EPSILON
 from mmreplay.storage import disk

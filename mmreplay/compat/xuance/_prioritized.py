@@ -7,8 +7,8 @@ import numpy as np
 
 from mmreplay.arguments import integers
 from mmreplay.compat._home import Location
-from mmreplay.compat._xuance_base import require
-from mmreplay.compat._xuance_rings import TransitionBuffer
+from mmreplay.compat.xuance._base import require
+from mmreplay.compat.xuance._rings import TransitionBuffer
 from mmreplay.errors import SchemaError
 
 _KEY = "xuance_maxima"  # in the store's info
