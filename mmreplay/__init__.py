@@ -11,6 +11,7 @@ from mmreplay.errors import CorruptError, Error, LockedError, NotEnoughData, Sch
 
 if TYPE_CHECKING:
     from mmreplay.buffer import ReplayBuffer
+    from mmreplay.formats.importing import import_dataset
     from mmreplay.maintenance.compact import compact
     from mmreplay.maintenance.inspect import inspect
     from mmreplay.maintenance.verify import verify
@@ -32,6 +33,7 @@ __all__ = [
     "SchemaError",
     "compact",
     "create",
+    "import_dataset",
     "inspect",
     "open",
     "prefetch",
@@ -44,6 +46,7 @@ _HOMES = {
     "ReplayBuffer": "buffer",
     "compact": "maintenance.compact",
     "create": "opening",
+    "import_dataset": "formats.importing",
     "inspect": "maintenance.inspect",
     "open": "opening",
     "prefetch": "prefetching",

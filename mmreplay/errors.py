@@ -21,6 +21,14 @@ class CorruptError(Error, OSError):
     """A file of the store is damaged or missing."""
 
 
+class DatasetError(Error, ValueError):
+    """A dataset to import is damaged or ambiguous, or a store does not fit the format to export."""
+
+
+class MissingLibraryError(Error, ModuleNotFoundError):
+    """An optional library is not installed."""
+
+
 class NotAStoreError(Error, FileNotFoundError):
     """The path holds no store."""
 

@@ -119,3 +119,15 @@ def publish(path: Path, pieces: Iterable[Any]) -> int:
     size = write_new(unfinished(path), pieces)
     finish(path)
     return size
+
+
+def publish_tree(draft: Path, path: Path) -> None:
+    """Moves a finished file or folder, written by any library, to a path that is free or an empty folder."""
+    for entry in [*draft.rglob("*"), draft]:
+        sync(entry)  # or a power cut could leave the name on half of it
+    if path.is_dir() and not draft.is_dir():
+        path.rmdir()
+    rename(draft, path)
+    for folder in path.parents:
+        with contextlib.suppress(OSError):  # folders above may be unreadable, or of a kind that cannot sync
+            sync(folder)

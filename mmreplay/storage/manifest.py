@@ -19,6 +19,9 @@ SHARED_JOURNALS = ("priorities", "notes", "random")
 SPARE = "manifest"
 _FEATURES: frozenset[str] = frozenset()  # required features that this release knows
 
+DRAFT = ".mmreplay-draft"  # the suffix of a folder in which a store is being filled
+own_drafts: set[Path] = set()  # the stores that this process is filling; it opens no other's
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -111,6 +114,8 @@ class Manifest:
 
 
 def _read_content(root: Path, path: Path) -> Any:
+    if root.parent.name.endswith(DRAFT) and root not in own_drafts:
+        raise NotAStoreError(f"{root} is not a store: it is the draft of one that was never finished")
     looks_like_store = (root / JOURNAL / METADATA).exists() if root.is_dir() else False
     try:
         document = json.loads(path.read_bytes())

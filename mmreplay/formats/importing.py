@@ -1,0 +1,100 @@
+"""`import_dataset`: finds the format, and turns its episodes into a store."""
+
+import contextlib
+import errno
+import importlib
+import inspect
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmreplay import arguments
+from mmreplay.drafts import drafting
+from mmreplay.errors import DatasetError, Error, SchemaError
+from mmreplay.formats.reading import option
+from mmreplay.formats.source import Source, Steps
+from mmreplay.formats.writing import Progress, write
+from mmreplay.prefetching import prefetch
+
+# Each module has `matches(path)` and the context manager `read(path, **options)`.
+FORMATS = {
+    "minari": "minari",
+    "lerobot": "lerobot",
+    "rlds": "rlds",
+    "dqn-replay": "dqn_replay",
+    "diffusion-policy": "diffusion_policy",
+    "dreamerv3": "dreamerv3",
+    "exorl": "exorl",
+    "ogbench": "ogbench",
+    "robomimic": "robomimic",
+    "d4rl": "d4rl",
+    "parquet": "parquet",
+    "csv": "csv",
+}
+_ALIASES = {"d3rlpy": "d4rl", "drqv2": "exorl"}
+
+
+def import_dataset(
+    source: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    compression: str = "auto",
+    frame_stack: int | None = None,
+    progress: Progress = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Makes a store of a dataset. Returns its `format`, `steps`, `episodes`, and `notes` on what was left."""
+    source = Path(source)
+    if not source.exists():
+        raise FileNotFoundError(errno.ENOENT, "there is no such dataset", str(source))
+    if format is not None:
+        format = _ALIASES.get(arguments.one_of("format", format, (*FORMATS, *_ALIASES)), format)
+    with _blamed_on(source):
+        format = format or _detect(source)
+    read = _module(format).read
+    known = list(inspect.signature(read).parameters)[1:]
+    if unknown := [name for name in options if name not in known]:
+        raise SchemaError(f"{option(unknown[0])} is no option of the format {format}")
+    with drafting(Path(path)) as draft, contextlib.ExitStack() as stack:
+        with _blamed_on(source):
+            dataset: Source = stack.enter_context(read(source, **options))
+        pieces = _pieces(dataset, source)
+        stack.callback(pieces.close)  # type: ignore[attr-defined]
+        ahead = stack.enter_context(prefetch(pieces.__next__, 1))  # decoding and storing take a core each
+        info = {**dataset.info, "imported": {"format": format, "source": source.absolute().name}}
+        dataset = replace(dataset, steps=ahead, info=info, frame_stack=frame_stack or dataset.frame_stack)
+        info["imported"]["notes"] = dataset.notes
+        return {"format": format, **write(dataset, draft, progress, compression=compression)}
+
+
+def _module(format: str) -> Any:
+    return importlib.import_module(f"mmreplay.formats.{FORMATS[format]}")
+
+
+def _detect(source: Path) -> str:
+    for format in FORMATS:
+        if _module(format).matches(source):
+            return format
+    raise DatasetError(f"cannot tell its format; give {option('format')}, one of {', '.join(FORMATS)}")
+
+
+def _pieces(dataset: Source, source: Path) -> Iterator[Steps]:
+    with _blamed_on(source):
+        yield from dataset.steps
+
+
+@contextlib.contextmanager
+def _blamed_on(source: Path) -> Iterator[None]:
+    """Each library has its own errors for a damaged file, and few of them say which file it was."""
+    try:
+        yield
+    except DatasetError as error:
+        raise DatasetError(f"{source}: {error}") from error.__cause__
+    except (Error, PermissionError):
+        raise
+    except Exception as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+        raise DatasetError(f"{source} cannot be read: {cause}") from error

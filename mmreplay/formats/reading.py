@@ -1,0 +1,60 @@
+"""What the readers share: checks of declared sizes, spaces for bare arrays, and the wording of choices."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import DatasetError
+from mmreplay.schema import stored_dtype
+from mmreplay.spaces import unbounded
+
+PIECE_BYTES = 8 << 20  # of one piece of steps; a few are in memory at a time
+MOST_BYTES = 256 << 20  # of anything that must be read whole: a row, a record, a chunk or a document
+
+
+def check_size(what: str, size: int, limit: int = MOST_BYTES) -> None:
+    """Comes before allocating a size that a file declares."""
+    if not 0 <= size <= limit:
+        raise DatasetError(f"{what} declares {size:,} bytes, where at most {limit:,} are possible")
+
+
+def row_bytes(name: str, shape: Sequence[int], dtype: Any) -> int:
+    """The checked size of one step's value."""
+    if any(length < 0 for length in shape):
+        raise DatasetError(f"{name} declares the shape {tuple(shape)}")
+    size = math.prod(int(length) for length in shape) * np.dtype(dtype).itemsize
+    check_size(f"one step of {name}", size)
+    return size
+
+
+def slices(rows: int, bytes_a_row: int) -> Iterator[slice]:
+    """Cuts rows into pieces of about PIECE_BYTES."""
+    size = max(1, PIECE_BYTES // max(64, bytes_a_row))  # a step costs that much in flags and ids anyway
+    return (slice(start, min(rows, start + size)) for start in range(0, rows, size))
+
+
+def box(name: str, shape: Sequence[int], dtype: Any) -> Any:
+    """The space of an array that has none declared. Its bounds are the dtype's, since others are unknown."""
+    row_bytes(name, shape, stored_dtype(dtype, name))
+    return unbounded(shape, dtype, name)
+
+
+def as_json(value: Any) -> Any:
+    """Metadata as JSON can hold it."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "backslashreplace")
+    if isinstance(value, dict):
+        return {str(as_json(key)): as_json(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(member) for member in value]
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def option(name: str, value: str = "") -> str:
+    """An option as a message names it, for the command line and for Python."""
+    flag = "--column" if name == "columns" else f"--{name.replace('_', '-')}"
+    return f"{flag} {value}".strip() + f" (`{name}=` in Python)"
