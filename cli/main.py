@@ -11,6 +11,7 @@ import mmreplay
 from .checkpoint import checkpoint
 from .compact import compact
 from .create import create
+from .import_ import import_
 from .inspect import inspect
 from .output import one_line
 from .record import record
@@ -34,7 +35,7 @@ class Commands(click.Group):
 @click.group(
     "mmreplay",
     cls=Commands,
-    commands=[create, record, inspect, verify, compact, checkpoint],
+    commands=[create, record, inspect, verify, compact, checkpoint, import_],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="mmreplay", prog_name="mmreplay")

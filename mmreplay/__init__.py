@@ -7,10 +7,12 @@ longer than a command's `--help` may.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mmreplay.errors import CorruptError, Error, LockedError, NotEnoughData, SchemaError
+from mmreplay.errors import CorruptError, DatasetError, Error, LockedError, NotEnoughData, SchemaError
 
 if TYPE_CHECKING:
     from mmreplay.buffer import ReplayBuffer
+    from mmreplay.copying import copy
+    from mmreplay.formats.exporting import export
     from mmreplay.formats.importing import import_dataset
     from mmreplay.maintenance.compact import compact
     from mmreplay.maintenance.inspect import inspect
@@ -19,11 +21,13 @@ if TYPE_CHECKING:
     from mmreplay.pacing import Pace
     from mmreplay.prefetching import prefetch
     from mmreplay.record import Record
+    from mmreplay.reporting.page import report
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CorruptError",
+    "DatasetError",
     "Error",
     "LockedError",
     "NotEnoughData",
@@ -32,11 +36,14 @@ __all__ = [
     "ReplayBuffer",
     "SchemaError",
     "compact",
+    "copy",
     "create",
+    "export",
     "import_dataset",
     "inspect",
     "open",
     "prefetch",
+    "report",
     "verify",
 ]
 
@@ -45,16 +52,21 @@ _HOMES = {
     "Record": "record",
     "ReplayBuffer": "buffer",
     "compact": "maintenance.compact",
+    "copy": "copying",
     "create": "opening",
+    "export": "formats.exporting",
     "import_dataset": "formats.importing",
     "inspect": "maintenance.inspect",
     "open": "opening",
     "prefetch": "prefetching",
+    "report": "reporting.page",
     "verify": "maintenance.verify",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("offline", "plot", "torch"):
+        return importlib.import_module(f"mmreplay.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mmreplay' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"mmreplay.{_HOMES[name]}"), name)

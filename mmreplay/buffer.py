@@ -101,6 +101,11 @@ class ReplayBuffer:
         state = "closed" if self._handle.is_closed else f"{len(self):,} steps, mode {self.mode!r}"
         return f"<ReplayBuffer at {str(self.path)!r}: {state}>"
 
+    def _repr_html_(self) -> str:
+        from mmreplay.reporting.summary import summary_html
+
+        return summary_html(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         from mmreplay.opening import open
 

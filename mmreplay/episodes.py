@@ -5,8 +5,10 @@ from typing import Any, overload
 
 import numpy as np
 
+from mmreplay import trees
 from mmreplay.errors import GoneError
 from mmreplay.handle import Handle
+from mmreplay.optional import require
 from mmreplay.sampling.draw import id_pieces
 from mmreplay.sampling.plan import Batch, look_up
 from mmreplay.sampling.windows import LOOKUP, Rule
@@ -101,6 +103,14 @@ class Episodes(Sequence[Episode]):
             "ending": np.where(columns["is_last"], ended, np.where(columns["is_cut"], "cut", "open")),
             "complete": columns["is_last"] & (columns["length"] == columns["t"] + 1),
         }
+
+    def to_pandas(self) -> Any:
+        """The table as a DataFrame. A reward with several values gives a column for each, as `return/0`."""
+        columns = {}
+        for path, values in trees.items(self.table()):
+            for index in np.ndindex(values.shape[1:]):
+                columns[trees.name(path + index)] = values[(slice(None), *index)]
+        return require("pandas", "plot").DataFrame(columns)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} episodes>"

@@ -1,0 +1,78 @@
+"""`mmreplay import`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import mmreplay
+
+from .options import COMPRESSION, COUNT, json_option, path_argument
+from .output import print_json, progress_bar, say
+
+FORMATS = (
+    "minari d4rl d3rlpy dqn-replay rlds diffusion-policy robomimic lerobot dreamerv3 exorl drqv2 ogbench "
+    "csv parquet"
+).split()
+
+
+def _columns(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> Any:
+    columns: dict[str, list[str]] = {}
+    for pair in pairs:
+        field, _, names = pair.partition("=")
+        if not field.strip() or not names.strip():
+            raise click.BadParameter(f"{pair!r} is not of the form FIELD=NAME[,NAME...]")
+        columns.setdefault(field.strip(), []).extend(name.strip() for name in names.split(","))
+    return {field: names[0] if len(names) == 1 else names for field, names in columns.items()} or None
+
+
+@click.command("import")
+@click.argument("source", type=click.Path(readable=False))
+@path_argument
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS),
+    metavar="NAME",
+    help=f"One of {', '.join(FORMATS)}.  [default: detect it]",
+)
+@click.option("--compression", type=COMPRESSION, default="auto", show_default=True, help="The store's codec.")
+@click.option(
+    "--frame-stack", type=COUNT, help="Observations are this many overlapping frames.  [default: guess]"
+)
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    callback=_columns,
+    metavar="FIELD=NAME[,NAME...]",
+    help="Which of the source's columns or keys make a field, as in obs=x,y or action=torque. Repeatable.",
+)
+@click.option("--split", help="The split to take (RLDS, robomimic).")
+@click.option("--max-episode-steps", type=COUNT, help="The time limit, for a file without timeouts (D4RL).")
+@click.option("--episode-end", help="Which flags end an episode (D4RL).")
+@click.option(
+    "--last-action",
+    type=click.Choice(["keep", "drop"]),
+    help="Whether an episode's last row is a step (RLDS).",
+)
+@click.option("--stack-size", type=COUNT, help="The frames in an observation (DQN Replay).  [default: 4]")
+@click.option("--delimiter", help="The character between cells (CSV).")
+@click.option("--decimal", help="The decimal mark, . or , (CSV).")
+@click.option("--encoding", help="The text encoding (CSV).")
+@json_option
+def import_(source: str, path: str, as_json: bool, **options: Any) -> None:
+    """Make a store of a dataset in another format.
+
+    It streams, and the store appears only when it is whole. Where a file is ambiguous, the message names
+    the option that settles it.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    with progress_bar("Importing") as update:
+        report = mmreplay.import_dataset(source, path, progress=update, **given)
+    if as_json:
+        print_json(report)
+        return
+    say(f"{path}: {report['steps']:,} steps in {report['episodes']:,} episodes, from {report['format']}")
+    for note in report["notes"]:
+        say(f"note: {note}")

@@ -1,0 +1,1 @@
+"""The HTML report on a store. Internal: `mmreplay.report` leads here."""
