@@ -1,0 +1,255 @@
+"""Minari datasets, in HDF5, Arrow or Parquet."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay import trees
+from mmreplay.errors import DatasetError
+from mmreplay.formats import episodic, hdf5, images, minari_arrow
+from mmreplay.formats.episodic import Array, Episode
+from mmreplay.formats.reading import check_size, row_bytes
+from mmreplay.formats.source import Source
+
+_MAIN, _METADATA = "main_data.hdf5", "metadata.json"
+_FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
+_Stored = tuple[dict[str, Any], dict[str, Any]]  # an episode's arrays and attributes
+
+
+def matches(path: Path) -> bool:
+    if path.is_file() and path.name not in (_MAIN, _METADATA):
+        if not hdf5.single_file(path):
+            return False
+        with hdf5.opened(path) as file:
+            return hdf5.has(file, "episode_0")
+    folder = _data_folder(path)
+    if (folder / _MAIN).is_file():
+        return True
+    try:
+        return not {"minari_version", "data_format"}.isdisjoint(_document(folder / _METADATA))
+    except (OSError, DatasetError):
+        return (folder / _METADATA).is_file() and bool(_parts(folder / "0"))
+
+
+def _data_folder(path: Path) -> Path:
+    if path.is_file():
+        return path.parent
+    return path / "data" if (path / "data").is_dir() else path
+
+
+def _parts(folder: Path) -> list[Path]:
+    files = {file.stem: file for suffix in ("arrow", "parquet") for file in folder.glob(f"part-*.{suffix}")}
+    return [files[name] for name in hdf5.numbered(files, "part-")]
+
+
+def _document(path: Path) -> dict[str, Any]:
+    name = f"{path.parent.name}/{path.name}"
+    check_size(name, path.stat().st_size)
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DatasetError(f"{name} is not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise DatasetError(f"{name} is not a JSON object")
+    return document
+
+
+@contextlib.contextmanager
+def read(path: Path) -> Iterator[Source]:
+    folder = _data_folder(path)
+    main = path if path.is_file() and path.name != _METADATA else folder / _MAIN
+    is_described = main.name == _MAIN and (folder / _METADATA).is_file()
+    metadata = _document(folder / _METADATA) if is_described else {}
+    if metadata.get("data_format", "hdf5") in ("arrow", "parquet"):
+        numbers = [int(name) for name in hdf5.numbered((entry.name for entry in folder.iterdir()), "")]
+        yield _source(metadata, numbers, lambda number: _from_arrow(folder / str(number)))
+    elif metadata.get("data_format", "hdf5") != "hdf5":
+        raise DatasetError(f"its data_format {metadata['data_format']!r} is not hdf5, arrow or parquet")
+    elif not main.is_file():
+        raise DatasetError(f"it lacks {_MAIN if is_described else _METADATA}")
+    else:
+        with hdf5.opened(main) as file:
+            numbers = [int(name.removeprefix("episode_")) for name in hdf5.numbered(file, "episode_")]
+            # Up to 0.4, the metadata were the file's attributes.
+            metadata = metadata if "total_episodes" in metadata else hdf5.attributes(file) | metadata
+            yield _source(
+                metadata, numbers, lambda number: _from_hdf5(hdf5.member(file, f"episode_{number}"))
+            )
+
+
+def _from_hdf5(group: Any) -> _Stored:
+    attributes: dict[str, Any] = {}
+    for name, value in hdf5.attributes(group).items():
+        *parents, last = name.split("/")
+        nest = attributes
+        for parent in parents:
+            nest = nest.setdefault(parent, {})
+        nest[last] = value
+    return hdf5.arrays(group), attributes
+
+
+def _from_arrow(folder: Path) -> _Stored:
+    if not (files := _parts(folder)):
+        raise DatasetError(f"episode {folder.name} lacks its data file")
+    arrays = minari_arrow.arrays(files)
+    attributes = _document(folder / _METADATA) if (folder / _METADATA).is_file() else {}
+    rows = episodic.steps_of(arrays, f"episode {folder.name}")
+    # The last row is padding, unless the episode came without its final observation.
+    steps = attributes.get("total_steps", max(rows - 1, 0))
+    if steps not in (rows - 1, rows):
+        raise DatasetError(f"episode {folder.name} declares {steps} steps, but its table has {rows} rows")
+    for array in trees.leaves({name: arrays.get(name) for name in _FIELDS[1:]}):
+        array.rows = steps
+    return arrays, attributes
+
+
+def _source(metadata: dict[str, Any], numbers: list[int], stored: Callable[[int], _Stored]) -> Source:
+    gap = next((i for i, number in enumerate(numbers) if i != number), len(numbers))
+    if gap < max(len(numbers), metadata.get("total_episodes", 0)):
+        raise DatasetError(f"episode {gap} is missing")
+    notes, declared = [], {}
+    for field, key in (("obs", "observation_space"), ("action", "action_space")):
+        if metadata.get(key) is not None:
+            declared[field] = _declared_space(metadata[key], key)
+        else:  # building the environment would run code that the dataset names
+            notes.append(f"it declares no {key}, so that was taken from the arrays, without bounds")
+    source = episodic.source(
+        lambda: (_episode(f"episode {number}", *stored(number), declared) for number in numbers),
+        notes,
+        declared=declared,
+        final_extras=True,
+    )
+    for key, count in (("total_episodes", len(numbers)), ("total_steps", source.total)):
+        if metadata.get(key, count) != count:
+            notes.append(f"its {key} is {metadata[key]}, but it holds {count}")
+    return replace(source, info={"minari": metadata})
+
+
+def _declared_space(document: Any, key: str) -> Any:
+    try:
+        return _space(json.loads(document) if isinstance(document, str) else document, key)
+    except DatasetError:
+        raise
+    except (AssertionError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise DatasetError(f"its {key} is malformed: {error!r:.200}") from None
+
+
+def _space(given: dict[str, Any], name: str) -> Any:
+    from gymnasium import spaces
+
+    kind = given["type"]
+    if kind == "Dict":
+        return spaces.Dict([(key, _space(each, f"{name}/{key}")) for key, each in given["subspaces"].items()])
+    if kind == "Tuple":
+        return spaces.Tuple([_space(each, f"{name}/{i}") for i, each in enumerate(given["subspaces"])])
+    if kind == "Text":
+        return spaces.Text(given["max_length"], min_length=given["min_length"], charset=given["charset"])
+    if kind == "Discrete":
+        return spaces.Discrete(given["n"], start=given.get("start", 0))
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(
+            given["nvec"], dtype=given.get("dtype", "int64"), start=given.get("start")
+        )
+    if kind == "MultiBinary":
+        row_bytes(name, np.atleast_1d(given["n"]).tolist(), np.int8)
+        return spaces.MultiBinary(given["n"])
+    if kind != "Box":
+        raise DatasetError(f"{name} is a {kind} space, which a store cannot hold")
+    shape, dtype = tuple(given["shape"]), np.dtype(given["dtype"])
+    row_bytes(name, shape, dtype)
+    low, high = (np.broadcast_to(np.array(given[bound], dtype), shape).copy() for bound in ("low", "high"))
+    return spaces.Box(low, high, shape, dtype.type)
+
+
+def _episode(
+    name: str, arrays: dict[str, Any], attributes: dict[str, Any], declared: dict[str, Any]
+) -> Episode:
+    if absent := [key for key in _FIELDS if key not in arrays]:
+        raise DatasetError(f"{name} lacks {absent[0]}")
+    obs, action, reward, terminated, truncated = (arrays.pop(key) for key in _FIELDS)
+    return Episode(
+        name,
+        episodic.steps_of(action, name),
+        _fitted(obs, declared.get("obs"), f"the observations of {name}"),
+        _fitted(action, declared.get("action"), f"the actions of {name}"),
+        episodic.scalar(reward),
+        terminated=episodic.scalar(terminated),
+        truncated=episodic.scalar(truncated),
+        extras=arrays,
+        info=attributes,
+    )
+
+
+def _fitted(stored: Any, space: Any, name: str) -> Any:
+    """The arrays, nested and shaped as the space says."""
+    from gymnasium import spaces
+
+    if space is None:
+        if not isinstance(stored, dict):
+            return stored
+        if stored and stored.keys() == {f"_index_{i}" for i in range(len(stored))}:
+            return tuple(_fitted(stored[f"_index_{i}"], None, name) for i in range(len(stored)))
+        return {key: _fitted(member, None, name) for key, member in stored.items()}
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        if not isinstance(stored, Array):
+            raise DatasetError(f"{name} have a group where their space has a {type(space).__name__}")
+        return _fitted_array(stored, space)
+    if isinstance(space, spaces.Dict):
+        fitted: Any = {key: _fitted(_member(stored, key, name), each, name) for key, each in space.items()}
+    else:
+        prefix = "_index_" if isinstance(stored, dict) and "_index_0" in stored else ""
+        fitted = tuple(
+            _fitted(_member(stored, f"{prefix}{i}", name), each, name) for i, each in enumerate(space)
+        )
+    if len(trees.leaves(fitted)) != len(trees.leaves(stored)):
+        raise DatasetError(f"{name} have members that their space lacks")
+    return fitted
+
+
+def _member(stored: Any, key: str, name: str) -> Any:
+    # HDF5 makes nested groups of a key that has a slash.
+    for part in [key] if isinstance(stored, dict) and key in stored else key.split("/"):
+        if not isinstance(stored, dict) or part not in stored:
+            raise DatasetError(f"{name} lack {key!r}, which their space has")
+        stored = stored[part]
+    return stored
+
+
+def _fitted_array(array: Array, space: Any) -> Array:
+    shape = space.shape or ()
+    if space.dtype == np.uint8 and len(shape) in (2, 3):
+        # The jpeg_encoding flag is absent or wrong in some versions. Frames of one length form a matrix.
+        is_matrix = isinstance(array, hdf5.Array) and array.dtype == np.uint8 and len(array.shape) == 1
+        if array.kind == "bytes" or is_matrix:
+            return _Jpeg(array, shape)
+    if array.kind != ("text" if space.shape is None else "number"):
+        raise DatasetError(f"{array.name} does not hold the values of a {type(space).__name__} space")
+    is_flat = min(len(array.shape), len(shape)) <= 1 and math.prod(array.shape) == math.prod(shape)
+    if array.shape != shape and not is_flat:
+        raise DatasetError(f"{array.name} has rows of shape {array.shape}, but its space has {shape}")
+    array.shape = shape
+    return array
+
+
+class _Jpeg(Array):
+    kind, dtype = "number", np.dtype(np.uint8)
+
+    def __init__(self, encoded: Array, shape: tuple[int, ...]) -> None:
+        self._encoded, self.name, self.rows, self.shape = encoded, encoded.name, encoded.rows, shape
+
+    def take(self, count: int) -> np.ndarray:
+        frames = np.empty((count, *self.shape), self.dtype)
+        for frame, data in zip(frames, map(bytes, self._encoded.take(count)), strict=True):
+            if not data.startswith(b"\xff\xd8"):
+                raise DatasetError(f"{self.name} holds neither JPEG images nor arrays of shape {self.shape}")
+            try:
+                frame[...] = images.decode(data, self.shape, self.dtype)
+            except DatasetError as error:
+                raise DatasetError(f"{self.name}: {error}") from None
+        return frames
