@@ -1,0 +1,184 @@
+"""Parquet logs with a row for each step: a file, or a folder of parts."""
+
+import bisect
+import contextlib
+import math
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from mmreplay.errors import DatasetError
+from mmreplay.formats import reading, table
+from mmreplay.formats.source import Source
+from mmreplay.formats.table_names import Columns, listing, natural
+from mmreplay.formats.table_survey import PART, Block, Cells
+from mmreplay.optional import require
+
+_SUFFIXES = (".parquet", ".parq", ".pq")
+
+
+def matches(path: Path) -> bool:
+    if path.is_dir():
+        return any(_parts(path))
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1" or path.suffix.lower() in _SUFFIXES
+
+
+@contextlib.contextmanager
+def read(path: Path, *, columns: Columns | None = None) -> Iterator[Source]:
+    yield table.source(_Parquet(path), columns)
+
+
+def _parts(folder: Path) -> Iterator[Path]:
+    """Spark and Dask keep their own files under names that start with a dot or an underscore."""
+    for path in folder.rglob("*"):
+        if path.suffix.lower() in _SUFFIXES and path.is_file():
+            if not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts):
+                yield path
+
+
+def _flattened(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+    if require("pyarrow", "arrow").types.is_struct(array.type):
+        for member, values in zip(array.type, array.flatten(), strict=True):
+            yield from _flattened(f"{name}/{member.name}", values)
+    else:
+        yield name, array
+
+
+class _Unreadable(Exception):
+    """The arguments are a row and the rest of a sentence about it."""
+
+
+class _Parquet:
+    is_typed = True
+
+    def __init__(self, path: Path) -> None:
+        self._arrow = require("pyarrow", "arrow")
+        self._folder = path if path.is_dir() else None
+        self._paths = sorted(_parts(path), key=lambda part: natural(str(part))) if self._folder else [path]
+        if not self._paths:
+            raise DatasetError("it holds no Parquet file")
+        self.has_parts = len(self._paths) > 1
+        self.notes: list[str] = []
+        self.doubts: dict[str, str] = {}
+        self._starts = [0]
+        for part in self._paths:
+            with self._open(part) as file:
+                empty = [(each.name, self._arrow.nulls(0, each.type)) for each in file.schema_arrow]
+                names = [name for column in empty for name, _ in _flattened(*column)]
+                self._starts.append(self._starts[-1] + file.metadata.num_rows)
+            if len(set(names)) < len(names):
+                raise DatasetError(f"two columns have the same name, among {listing(names)}")
+            names += [name for name in self._partition(part) if name not in names]
+            if part is self._paths[0]:
+                self.names = names
+            elif different := sorted(set(names) ^ set(self.names)):
+                raise DatasetError(
+                    f"only one of {self._paths[0].name} and {part.name} has {listing(different)}"
+                )
+        self.names = [name for name in self.names if not name.startswith("__index_level_")]
+
+    def where(self, position: int) -> str:
+        part = bisect.bisect_right(self._starts, position) - 1
+        within = f" of {self._paths[part].relative_to(self._folder)}" if self._folder else ""
+        return f"row {position - self._starts[part]} (from 0){within}"
+
+    @contextlib.contextmanager
+    def _open(self, path: Path) -> Iterator[Any]:
+        parquet = require("pyarrow.parquet", "arrow")
+        try:
+            with parquet.ParquetFile(
+                path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+            ) as file:
+                yield file
+        except PermissionError:
+            raise
+        except (self._arrow.ArrowException, OSError) as error:
+            raise DatasetError(f"{path.name} is damaged or no Parquet file: {error}") from error
+
+    def _partition(self, path: Path) -> dict[str, str]:
+        """The columns that folders such as `episode=3` stand for."""
+        folders = path.relative_to(self._folder).parts[:-1] if self._folder else ()
+        pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+        return {unquote(name): unquote(value) for name, value in pairs}
+
+    def blocks(self, names: Sequence[str], texts: Collection[str]) -> Iterator[Block]:
+        for number, path in enumerate(self._paths):
+            start = self._starts[number]
+            constants = {PART: str(number), **self._partition(path)}
+            with self._open(path) as file:
+                for batch in _batches(file):
+                    rows = batch.num_rows
+                    arrays = {name: self._arrow.repeat(value, rows) for name, value in constants.items()}
+                    for name, array in zip(batch.schema.names, batch.columns, strict=True):
+                        arrays.update(_flattened(name, array))
+                    cells = {name: self._cells(name, arrays[name], start, name in texts) for name in names}
+                    yield Block(np.arange(start, start + rows), cells)
+                    start += rows
+            if start != self._starts[number + 1]:
+                raise DatasetError(f"{path.name} does not have the number of rows that it declares")
+
+    def _cells(self, name: str, array: Any, start: int, is_label: bool) -> Cells:
+        is_empty = array.is_null().to_numpy(zero_copy_only=False)
+        if is_empty.all():
+            return Cells(None, is_empty)
+        rows = np.flatnonzero(~is_empty)
+        try:
+            found = self._values(array.drop_null(), is_label)
+        except _Unreadable as error:
+            row, problem = error.args
+            self.doubts.setdefault(name, f"{self.where(start + rows[row])} has {problem}")
+            return Cells(None, is_empty)
+        if len(rows) == len(array):
+            return Cells(found, is_empty)
+        values = np.full((len(array), *found.shape[1:]), "" if found.dtype == object else 0, found.dtype)
+        values[rows] = found
+        return Cells(values, is_empty)
+
+    def _values(self, array: Any, is_label: bool) -> np.ndarray:
+        types, rows, shape, tensor = self._arrow.types, len(array), list[int](), None
+        while True:
+            kind, size = array.type, math.prod(shape)
+            if array.null_count:
+                raise _Unreadable(np.argmax(array.is_null().to_numpy(False)) // size, "a null within a list")
+            if isinstance(kind, self._arrow.BaseExtensionType):
+                if isinstance(kind, self._arrow.FixedShapeTensorType):
+                    if kind.permutation and kind.permutation != sorted(kind.permutation):
+                        raise _Unreadable(0, "a tensor with permuted axes")
+                    tensor = [*shape, *kind.shape]
+                array = array.storage
+            elif types.is_dictionary(kind):
+                array = array.dictionary_decode()
+            elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+                lengths = require("pyarrow.compute", "arrow").list_value_length(array).to_numpy()
+                if (wrong := (lengths != lengths[0]) | (lengths == 0)).any():
+                    row = np.argmax(wrong)
+                    raise _Unreadable(row // size, f"a list of {lengths[row]}; all need one length above 0")
+                shape.append(int(lengths[0]))
+                array = array.flatten()
+            else:
+                break
+        if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+            return array.to_numpy(zero_copy_only=False).reshape(rows, *(tensor or shape))
+        if not shape and (is_label or str(kind) in ("string", "large_string", "string_view")):
+            return np.array(list(map(str, array.to_pylist())), object)
+        raise _Unreadable(0, f"{'a list of' if shape else 'the type'} {kind}, which a store cannot hold")
+
+
+def _batches(file: Any) -> Iterator[Any]:
+    """A row group can be of any size, and a few bytes of it can stand for millions of values."""
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        if not group.num_rows:
+            continue
+        chunks = [group.column(i) for i in range(group.num_columns)]
+        size = (
+            sum(max(8 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
+            // group.num_rows
+        )
+        reading.check_size("one row", size)
+        rows = next(reading.slices(group.num_rows, size)).stop
+        yield from file.iter_batches(rows, [number], use_threads=False)
