@@ -1,1 +1,1 @@
-"""The HTML report on a store. Internal: `mmreplay.report` leads here."""
+"""What `mmreplay.plot`, `mmreplay.report` and the table in Jupyter are made of."""

@@ -1,0 +1,171 @@
+"""Plots of a buffer. They need matplotlib, and read in bounded memory.
+
+Each makes a figure that pyplot does not know of, so nothing piles up and no window opens. It shows in Jupyter
+and has `savefig`. To draw elsewhere, pass an empty figure or subfigure as `figure`.
+"""
+
+import functools
+import io
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mmreplay.arguments import real, whole
+from mmreplay.buffer import ReplayBuffer
+from mmreplay.episodes import Episode
+from mmreplay.errors import GoneError, SchemaError
+from mmreplay.optional import require
+from mmreplay.reporting import leaves, markup, panels, pictures
+from mmreplay.schema import FieldPath
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["Animation", "actions", "animation", "frames", "lengths", "priorities", "returns"]
+
+
+def returns(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
+    """Each episode's return against the steps so far, with a running mean of the complete episodes."""
+    _prepare(buffer)
+    return _arrange(panels.returns(buffer, buffer.episodes.table()), figure)
+
+
+def lengths(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
+    """A histogram of the episodes' lengths."""
+    _prepare(buffer)
+    return _arrange(panels.lengths(buffer.episodes.table()), figure)
+
+
+def actions(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
+    """A histogram for each number in the action. A bound that the actions cross is a dashed line."""
+    _prepare(buffer)
+    return _arrange(panels.actions(buffer), figure)
+
+
+def priorities(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
+    """A histogram of the steps' priorities."""
+    _prepare(buffer)
+    return _arrange(panels.priorities(buffer), figure)
+
+
+def frames(
+    buffer: ReplayBuffer,
+    episode: Episode | int,
+    *,
+    field: str | FieldPath | None = None,
+    count: int = 8,
+    figure: Any = None,
+) -> "Figure":
+    """A strip of `count` frames, evenly spread over an episode. A field that is no image gives curves."""
+    _prepare(buffer)
+    leaf, count, ids = _field(buffer, field), whole("count", count, 1, 256), _ids(buffer, episode)
+    if not _has_rows(leaf):
+        return _arrange([panels.curves(buffer, leaf, ids)], figure)
+    times, images = pictures.pictures(buffer, leaf, pictures.evenly(ids, count))
+    height = 0.3 + 1.4 * np.clip(images.shape[1] / images.shape[2], 0.25, 2)
+    figure, cells = _grid(len(images), 8, (1.4, height), figure)
+    for axes, time, image in zip(cells, times, images, strict=True):
+        axes.imshow(image)
+        axes.set_title(f"t = {time:,}", fontsize=9)
+        axes.set_axis_off()
+    return figure
+
+
+class Animation:
+    """Plays in Jupyter. `frames` is uint8, of shape [frame, row, column, RGB]."""
+
+    def __init__(self, frames: np.ndarray, fps: float) -> None:
+        self.frames, self._fps = frames, fps
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a GIF."""
+        if Path(path).suffix.lower() != ".gif":
+            raise SchemaError(f"an animation is saved as a GIF, so {path} must end in .gif")
+        Path(path).write_bytes(self._gif())
+
+    def _gif(self) -> bytes:
+        return pictures.encoded(self.frames, "GIF", duration=round(1000 / self._fps), loop=0)
+
+    def _repr_html_(self) -> str:
+        width = self.frames.shape[2] * max(1, 256 // max(self.frames.shape[1:3]))
+        return str(
+            markup.image(self._gif(), "gif", "An episode", width=width, style="image-rendering:pixelated")
+        )
+
+
+def animation(
+    buffer: ReplayBuffer,
+    episode: Episode | int,
+    *,
+    field: str | FieldPath | None = None,
+    count: int = 300,
+    fps: float = 15,
+) -> Animation:
+    """An episode's frames in motion. One of more than `count` steps is thinned evenly."""
+    _prepare(buffer)
+    leaf, count, fps = _field(buffer, field), whole("count", count, 1), real("fps", fps, 0.1, 50)
+    if not _has_rows(leaf):
+        raise SchemaError(
+            f"{leaf.name} is no image, so it cannot be animated; plot.frames draws it as curves"
+        )
+    return Animation(pictures.pictures(buffer, leaf, pictures.evenly(_ids(buffer, episode), count))[1], fps)
+
+
+def _prepare(buffer: ReplayBuffer) -> None:
+    """Fails before the long read rather than after it."""
+    require("matplotlib.figure", "plot")
+    leaves.leaves(buffer)
+    buffer._handle.check_open()
+
+
+def _has_rows(leaf: leaves.Leaf) -> bool:
+    return sum(length > 1 for length in leaf.shape) >= 2
+
+
+def _field(buffer: ReplayBuffer, field: str | FieldPath | None) -> leaves.Leaf:
+    if field is None:
+        return max(leaves.leaves(buffer, "obs"), key=lambda f: (f.is_image, _has_rows(f), not f.is_text))
+    known = leaves.leaves(buffer)
+    for leaf in known:
+        if field in (leaf.name, leaf.path):
+            return leaf
+    raise SchemaError(f"there is no field {field!r}; the fields are {', '.join(f.name for f in known):.500}")
+
+
+def _ids(buffer: ReplayBuffer, episode: Episode | int) -> np.ndarray:
+    if isinstance(episode, Episode):
+        if episode._episodes._handle.root != buffer.path:
+            raise SchemaError(f"{episode!r} belongs to another store")
+        return episode.ids
+    wanted, episodes = whole("episode", episode, 0, 1 << 62), buffer.episodes
+    rows = np.flatnonzero(episodes.table()["id"] == wanted)
+    if not len(rows):
+        raise GoneError(f"no live episode has the id {wanted}")
+    return episodes[int(rows[0])].ids
+
+
+def _arrange(parts: list[panels.Panel], figure: Any) -> "Figure":
+    figure, cells = _grid(len(parts), 3, (6.4, 3.4) if len(parts) == 1 else (3.4, 2.4), figure)
+    for panel, axes in zip(parts, cells, strict=True):
+        panel.draw(axes)
+    return figure
+
+
+def _grid(count: int, columns: int, cell: tuple[float, float], figure: Any) -> tuple[Any, list[Any]]:
+    columns, rows = min(count, columns), -(-count // columns)
+    if figure is None:
+        size = columns * cell[0], rows * cell[1]
+        figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
+        figure._repr_png_ = functools.partial(_png, figure)  # Jupyter knows figures only once pyplot has run
+    elif not hasattr(figure, "add_subplot"):
+        raise SchemaError(f"figure must be a matplotlib Figure or SubFigure, not {type(figure).__name__}")
+    grid = figure.add_gridspec(rows, columns)
+    return figure, [figure.add_subplot(grid[index]) for index in range(count)]
+
+
+def _png(figure: "Figure") -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png")
+    return file.getvalue()
