@@ -1,0 +1,31 @@
+"""`mmreplay export`."""
+
+from __future__ import annotations
+
+import click
+
+import mmreplay
+
+from .options import json_option, path_argument
+from .output import print_json, progress_bar, say
+
+
+@click.command()
+@path_argument
+@click.argument("dest", type=click.Path(readable=False))
+@click.option("--format", type=click.Choice(["minari", "d4rl", "zarr", "npz", "parquet"]), required=True)
+@json_option
+def export(path: str, dest: str, format: str, as_json: bool) -> None:
+    """Write a store in another format.
+
+    DEST is a file for d4rl, npz and parquet, and a folder for zarr and minari. It appears whole or not at
+    all, and nothing is overwritten. What the format cannot hold is refused, or left out with a note.
+    """
+    with progress_bar("Exporting") as update:
+        report = mmreplay.export(path, dest, format=format, progress=update)
+    if as_json:
+        print_json(report)
+        return
+    say(f"{dest}: {report['steps']:,} steps in {report['episodes']:,} episodes, as {format}")
+    for note in report["notes"]:
+        say(f"note: {note}")

@@ -1,0 +1,203 @@
+"""`copy`: merges, filters and splits stores by episode."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay import arguments, opening, spaces
+from mmreplay.drafts import drafting
+from mmreplay.errors import NotEnoughData, SchemaError
+from mmreplay.formats.source import Steps
+from mmreplay.formats.stored import Stored
+from mmreplay.formats.writing import Progress, write
+from mmreplay.schema import GROUPS
+from mmreplay.storage.layout import COMPRESSIONS
+
+_Path = str | os.PathLike[str]
+
+
+def copy(
+    sources: _Path | Iterable[_Path],
+    dest: _Path,
+    *,
+    min_return: float | None = None,
+    max_return: float | None = None,
+    min_length: int | None = None,
+    max_length: int | None = None,
+    top: float | None = None,
+    validation: _Path | None = None,
+    validation_fraction: float | None = None,
+    seed: int = 0,
+    compression: str | None = None,
+    progress: Progress = None,
+) -> dict[str, Any]:
+    """Copies episodes to a new store. Returns `steps` and `episodes`, those of `validation`, and `notes`."""
+    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    if not paths:
+        raise SchemaError("sources must name at least one store")
+    dests = _destinations(dest, validation, validation_fraction)
+    fraction = 0.1 if validation_fraction is None else _fraction("validation_fraction", validation_fraction)
+    seed = arguments.whole("seed", seed, 0, (1 << 128) - 1)
+    if compression is not None:
+        arguments.one_of("compression", compression, COMPRESSIONS)
+    with contextlib.ExitStack() as stack:
+        buffers = [stack.enter_context(opening.open(path)) for path in paths]
+        _check_alike(buffers)
+        drafts = [stack.enter_context(drafting(path)) for path in dests]
+        stores = [Stored(buffer) for buffer in buffers]
+        is_kept = _by_length(stores, min_length, max_length)
+        if judges := (min_return, max_return, top) != (None, None, None):
+            is_kept = _by_return(stores, is_kept, min_return, max_return, top)
+        if not is_kept.any():
+            raise NotEnoughData(f"none of the sources' {len(is_kept):,} episodes is left to copy")
+        shares = [is_kept] if validation is None else _split(is_kept, fraction, seed)
+        info, notes = _merged_info(stores), _notes(stores, is_kept, judges)
+        parts = [_chosen(stores, share) for share in shares]
+        done, total, counts = 0, sum(len(stored) for part in parts for stored in part), []
+
+        def advance(steps: int, _: int) -> None:
+            if progress:
+                progress(done + steps, total)
+
+        for part, draft in zip(parts, drafts, strict=True):
+            counts.append(_write(part, draft, info, compression, advance))
+            done += counts[-1]["steps"]
+    return {**counts[0], "validation": None if validation is None else counts[1], "notes": notes}
+
+
+def _destinations(dest: _Path, validation: _Path | None, fraction: float | None) -> list[Path]:
+    if validation is None:
+        if fraction is not None:
+            raise SchemaError("validation_fraction needs `validation`, the path of a second store")
+        return [Path(dest)]
+    first, second = Path(dest).resolve(), Path(validation).resolve()
+    if first.is_relative_to(second) or second.is_relative_to(first):
+        raise SchemaError(f"the validation store {validation} must lie apart from {dest}")
+    return [first, second]
+
+
+def _fraction(name: str, value: Any, *, may_be_all: bool = False) -> float:
+    fraction = arguments.real(name, value, 0, 1)
+    if fraction == 0 or (fraction == 1 and not may_be_all):
+        raise SchemaError(f"{name} must be above 0{'' if may_be_all else ' and below 1'}, not {value}")
+    return fraction
+
+
+def _check_alike(buffers: list[Any]) -> None:
+    first, *others = (buffer._spaces for buffer in buffers)
+    for buffer, other in zip(buffers[1:], others, strict=True):
+        for group in GROUPS:
+            if difference := spaces.difference(first[group], other[group], group):
+                difference = difference.replace(" in the store,", " in the first,")
+                raise SchemaError(f"{buffers[0].path} and {buffer.path} cannot be merged: {difference}")
+
+
+def _column(stores: list[Stored], key: str) -> np.ndarray:
+    return np.concatenate([stored.table[key] for stored in stores])
+
+
+def _by_length(stores: list[Stored], least: int | None, most: int | None) -> np.ndarray:
+    lengths = _column(stores, "length")
+    is_kept = lengths >= (0 if least is None else arguments.whole("min_length", least, 0))
+    return is_kept if most is None else is_kept & (lengths <= arguments.whole("max_length", most, 0))
+
+
+def _by_return(
+    stores: list[Stored], is_kept: np.ndarray, least: float | None, most: float | None, top: float | None
+) -> np.ndarray:
+    space = stores[0].buffer.reward_space
+    if space is None or space.shape is None or math.prod(space.shape) != 1:
+        has = "no rewards" if space is None else "several rewards a step"
+        raise SchemaError(f"cannot choose episodes by their return: {stores[0].buffer.path} has {has}")
+    returns = _column(stores, "return").ravel()
+    if least is not None:
+        is_kept = is_kept & (returns >= arguments.real("min_return", least, -math.inf))
+    if most is not None:
+        is_kept = is_kept & (returns <= arguments.real("max_return", most, -math.inf))
+    if top is None:
+        return is_kept
+    rows = np.flatnonzero(is_kept)
+    # In floats, 0.07 of 100 is a little more than 7.
+    count = math.ceil(_fraction("top", top, may_be_all=True) * len(rows) * (1 - 1e-12))
+    return np.isin(np.arange(len(is_kept)), rows[np.argsort(-returns[rows], kind="stable")[:count]])
+
+
+def _split(is_kept: np.ndarray, fraction: float, seed: int) -> list[np.ndarray]:
+    rows = np.flatnonzero(is_kept)
+    if len(rows) < 2:
+        raise NotEnoughData("one episode cannot be split into training and validation")
+    count = min(max(1, round(fraction * len(rows))), len(rows) - 1)
+    order = np.argsort(np.random.PCG64(seed).random_raw(len(rows)))  # numpy keeps raw streams the same
+    is_held_out = np.isin(np.arange(len(is_kept)), rows[order[:count]])
+    return [is_kept & ~is_held_out, is_held_out]
+
+
+def _chosen(stores: list[Stored], is_chosen: np.ndarray) -> list[Stored]:
+    flags = np.split(is_chosen, np.cumsum([len(stored.table["id"]) for stored in stores])[:-1])
+    return [stored.only(flag) for stored, flag in zip(stores, flags, strict=True)]
+
+
+def _merged_info(stores: list[Stored]) -> dict[str, Any]:
+    info: dict[str, Any] = {}
+    for stored in stores:
+        info |= {key: value for key, value in stored.buffer.info.items() if key not in info}
+    return info
+
+
+def _notes(stores: list[Stored], is_kept: np.ndarray, judges: bool) -> list[str]:
+    first, info = stores[0], _merged_info(stores)
+    runs = np.concatenate([stored.runs for stored in _chosen(stores, is_kept)])
+    first.note((~is_kept).sum(), f"left out {{}} of {len(is_kept):,} episodes")
+    first.note(
+        judges * (~_column(stores, "complete")).sum(),
+        "{} incomplete episodes were judged by the steps they have",
+    )
+    first.note((_column(stores, "ending")[is_kept] == "open").sum(), "cut {} episodes that were still open")
+    first.note(
+        np.count_nonzero(runs["t"]), "{} episodes lack their start, and say so in their info's has_start"
+    )
+    differing = {
+        key for s in stores for key, value in s.buffer.info.items() if repr(value) != repr(info[key])
+    }
+    if differing:
+        first.notes.append(
+            f"the sources' info differs in {', '.join(sorted(differing))}; the earliest is kept"
+        )
+    if any(stored.buffer.alpha != first.buffer.alpha for stored in stores):
+        first.notes.append(f"the sources differ in alpha; the first one's, {first.buffer.alpha:g}, is kept")
+    return first.notes
+
+
+def _write(
+    stores: list[Stored], draft: Path, info: dict[str, Any], compression: str | None, progress: Progress
+) -> dict[str, int]:
+    priorities: list[tuple[int, np.ndarray]] = []
+
+    def steps() -> Iterator[Steps]:
+        first_id = 0
+        for stored in stores:
+            if (
+                stored.has_priorities()
+            ):  # before the steps, since a writer may evict those that have been read
+                start = first_id
+                for values in stored.priorities():
+                    priorities.append((start, values))
+                    start += len(values)
+            yield from stored.source().steps
+            first_id += len(stored)
+
+    first = stores[0].buffer
+    source = replace(stores[0].source(), steps=steps(), info=info)
+    compression = compression or first._handle.manifest.compression
+    report = write(source, draft, progress, compression=compression, alpha=first.alpha)
+    if priorities:
+        with opening.open(draft, "a") as buffer:
+            for start, values in priorities:
+                buffer.update_priorities(np.arange(start, start + len(values)), values)
+    return {"steps": report["steps"], "episodes": report["episodes"]}

@@ -1,0 +1,58 @@
+"""Diffusion policy's flat Zarr layout. That project pins zarr 2, so this is Zarr v2."""
+
+from pathlib import Path
+from typing import Any
+
+import numcodecs
+import numpy as np
+import zarr
+
+from mmreplay.formats.stored import Stored
+from mmreplay.formats.to_columns import FLAG, Column, checked, columns, note_infos
+from mmreplay.formats.writing import Progress
+from mmreplay.schema import FieldPath
+from mmreplay.spaces import unbounded
+
+
+def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:
+    nest = {key: space for key, space in stored.spaces.items() if key != "next_obs"}
+    nest |= {flag: FLAG for flag in ("terminated", "truncated") if stored.count(flag)}
+    chosen = columns(nest, _short_name)
+    if len({column.name for column in chosen}) < len(chosen):
+        chosen = columns(nest, _full_name)
+    chosen, total, runs = checked(chosen), len(stored), stored.runs
+    root = zarr.open_group(draft, mode="w-", zarr_format=2)
+    data, meta = root.create_group("data"), root.create_group("meta")
+    arrays = [_create(data, column, total) for column in chosen]
+    for rows, batch in stored.batches([column.path for column in chosen], progress):
+        for column, array in zip(chosen, arrays, strict=True):
+            array[rows] = column.fixed(batch)
+    ends = Column("episode_ends", (), unbounded((), np.int64))
+    _create(meta, ends, len(runs))[:] = np.cumsum(runs["length"])
+    stored.note(runs["has_next_obs"].sum(), "left out the final observations of {} episodes")
+    stored.note((~runs["is_last"]).sum(), "episode_ends also counts {} episodes that were cut or open")
+    note_infos(stored)
+    return total, len(runs)
+
+
+def _short_name(path: FieldPath) -> str:
+    """The layout's observations go by their own names, such as `img` and `state`."""
+    is_named = path[0] in ("obs", "extras") and len(path) > 1 and isinstance(path[1], str)
+    name = _full_name(path[1:]) if is_named else ""
+    return name if name[:1].isalnum() else _full_name(path)  # Zarr's own files start with a dot
+
+
+def _full_name(path: FieldPath) -> str:
+    """Its reader takes no groups inside `data`."""
+    return ".".join(map(str, path)).replace("/", ".").replace("\\", ".")
+
+
+def _create(group: Any, column: Column, rows: int) -> Any:
+    return group.create_array(
+        column.name,
+        shape=(rows, *column.shape),
+        dtype=column.dtype,
+        chunks=column.chunks(rows),
+        compressors=numcodecs.Blosc("lz4"),
+        config={"write_empty_chunks": True},  # or a lost file could not be told from zeros
+    )
