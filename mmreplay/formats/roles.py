@@ -1,0 +1,147 @@
+"""For formats of named arrays: which are the observation, the action and the reward, and where text goes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmreplay import trees
+from mmreplay.errors import DatasetError, SchemaError
+from mmreplay.formats.reading import box, check_size, option, row_bytes
+from mmreplay.formats.source import Source, Steps
+
+Columns = Mapping[str, str | Sequence[str]] | None
+ENDINGS = ("terminated", "truncated")
+
+
+def choose(columns: Columns, usual: Mapping[str, list[str]], names: Iterable[str]) -> dict[str, list[str]]:
+    """The arrays of each field: those that the user names, or else the usual ones that are still free."""
+    names, chosen = list(names), {}
+    for field, given in (columns or {}).items():
+        if field not in usual:
+            raise SchemaError(f"{option('columns')} takes {', '.join(usual)} for this format, not {field!r}")
+        chosen[field] = []
+        for name in [given] if isinstance(given, str) else given:
+            if not (found := under(name, names)):
+                raise DatasetError(f"it has no usable {name!r}, only {', '.join(names)}")
+            chosen[field] += found
+    taken = {name for found in chosen.values() for name in found}
+    chosen = {field: [name for name in found if name not in taken] for field, found in usual.items()} | chosen
+    if not chosen["obs"]:
+        hint = option("columns", "obs=NAME")
+        raise DatasetError(f"cannot tell its observations; give {hint}, from {', '.join(names)}")
+    return chosen
+
+
+def under(group: str, names: Iterable[str], separator: str = "/") -> list[str]:
+    return [name for name in names if name == group or name.startswith(group + separator)]
+
+
+class Roles:
+    """Sorts a mapping of arrays into fields. Whatever has no role is an extra."""
+
+    def __init__(self, spaces: Mapping[str, Any], chosen: Mapping[str, list[str]]) -> None:
+        self._spaces = dict(spaces)
+        self._nests = {field: _nest(chosen[field]) for field in ("obs", "action", "reward")}
+        used = trees.leaves(self._nests)
+        self._nests["extras"] = {name: name for name in spaces if name not in used} or None
+        self._endings = {field: chosen[field] for field in ENDINGS if chosen.get(field)}
+        for field, names in self._endings.items():
+            if len(names) > 1 or spaces[names[0]].shape not in ((), (1,)):
+                raise DatasetError(f"{field} must be one flag a step, which {', '.join(names)} is not")
+        reward = self._nests["reward"]
+        self._is_reward_a_column = isinstance(reward, str) and spaces[reward].shape == (1,)
+        self.row_bytes = sum(
+            4 * space.max_length if space.shape is None else row_bytes(name, space.shape, space.dtype)
+            for name, space in spaces.items()
+        )
+        check_size("one step", self.row_bytes)
+
+    def source(self, steps: Iterable[Steps], **rest: Any) -> Source:
+        spaces = trees.map(self._spaces.__getitem__, self._nests)
+        reward = box("reward", (), spaces["reward"].dtype) if self._is_reward_a_column else spaces["reward"]
+        return Source(spaces["obs"], spaces["action"], reward, steps, spaces["extras"], **rest)
+
+    def steps(self, values: Mapping[str, np.ndarray], is_last: np.ndarray | None = None) -> Steps:
+        piece = Steps(**trees.map(values.__getitem__, self._nests), is_last=is_last)
+        if self._is_reward_a_column:
+            piece.reward = piece.reward[:, 0]
+        for field, (name,) in self._endings.items():  # the format, not a flag, says where episodes end
+            setattr(piece, field, (values[name].reshape(-1) != 0) & piece.flag("is_last"))
+        return piece
+
+
+def _nest(names: list[str]) -> Any:
+    """One array stands for itself. Several keep their names, less the groups that hold them all."""
+    if len(names) < 2:
+        return names[0] if names else None
+    nest: dict[str, Any] = {}
+    for name in names:
+        *groups, last = name.split("/")
+        level = nest
+        for group in groups:
+            level = level.setdefault(group, {})
+        level[last] = name
+    while len(nest) == 1 and isinstance(member := next(iter(nest.values())), dict):
+        nest = member
+    return nest
+
+
+class Texts:
+    """Looks through a column of text ahead of the import, since a Text space has a fixed length."""
+
+    def __init__(self) -> None:
+        self.varies = False  # within some episode
+        self._longest, self._characters = 1, set[str]()
+        self._previous: tuple[Any, str] = (None, "")
+
+    def see(self, episode: Any, texts: Iterable[str]) -> None:
+        for text in texts:
+            if (episode, text) != self._previous:
+                self.varies |= episode == self._previous[0]
+                self._previous, self._longest = (episode, text), max(self._longest, len(text))
+                self._characters.update(text)
+
+    def space(self) -> Any:
+        from gymnasium.spaces import Text
+
+        return Text(self._longest, min_length=0, charset="".join(sorted(self._characters)) or " ")
+
+
+def constant_texts(texts: Mapping[str, Texts], chosen: Mapping[str, list[str]]) -> list[str]:
+    """Those that belong in the episodes' infos rather than in each step."""
+    used = {name for names in chosen.values() for name in names}
+    return [name for name, seen in texts.items() if not seen.varies and name not in used]
+
+
+class Tally:
+    """Notes that count the episodes to which they apply."""
+
+    def __init__(self, notes: list[str]) -> None:
+        self._notes, self._counts = notes, dict[str, int]()
+
+    def count(self, remark: str) -> None:
+        self._counts[remark] = self._counts.get(remark, 0) + 1
+
+    def finish(self) -> None:
+        for remark, count in self._counts.items():
+            self._notes.append(f"in {count:,} episode{'s' * (count != 1)}, {remark}")
+
+
+def taker(blocks: Iterable[np.ndarray], name: str) -> Callable[[int], np.ndarray]:
+    """A function that gives the next so many rows, however the blocks are cut."""
+    following, held = iter(blocks), np.empty(0)
+
+    def take(count: int) -> np.ndarray:
+        nonlocal held
+        parts = []
+        while count:
+            if not len(held):
+                if (block := next(following, None)) is None:
+                    raise DatasetError(f"{name} has too few values")
+                held = block
+            parts.append(held[:count])
+            held, count = held[count:], count - len(parts[-1])
+        return np.concatenate(parts)
+
+    return take
