@@ -33,10 +33,11 @@ class Column(NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         keys, leading = key if isinstance(key, tuple) else (key,), len(self._axes)
+        if keys and _is_mask(keys[0], self.shape[:leading]):
+            keys = *np.nonzero(keys[0]), *keys[1:]
         outer, inner = keys[:leading], keys[leading:]
-        is_plain = all(map(_takes_one_axis, outer)) and all(isinstance(part, slice) for part in inner)
-        if not is_plain:
-            return self[()][key]
+        if not all(map(_takes_one_axis, outer)) or not all(isinstance(part, slice) for part in inner):
+            return self._index_a_copy(list(keys))
         grids = np.broadcast_arrays(*np.ogrid[tuple(slice(length) for length in self.shape[:leading])])
         chosen = {axis: np.asarray(grid[outer]) for axis, grid in zip(self._axes, grids, strict=True)}
         slots, envs = chosen["slot"], chosen.get("env", np.zeros_like(chosen["slot"]))
@@ -44,6 +45,28 @@ class Column(NDArrayOperatorsMixin):
         rows = np.zeros(slots.shape + self.shape[leading:], self.dtype)
         rows[is_filled] = self._read(self._ring.ids(slots[is_filled], envs[is_filled]))
         return rows[(slice(None),) * slots.ndim + inner]
+
+    def _index_a_copy(self, keys: list[Any]) -> Any:
+        """Copies the slots and environments that `keys` name, and leaves the rest of the work to numpy."""
+        wanted = [np.arange(length) for length in self.shape[: len(self._axes)]]
+        places = (place for place, part in enumerate(keys) if part is not None)
+        for axis, place in zip(range(len(wanted)), places, strict=False):
+            if not _takes_one_axis(part := keys[place]):
+                break
+            named = wanted[axis][part,]
+            if isinstance(part, slice):
+                wanted[axis], keys[place] = named, slice(None)
+            else:
+                wanted[axis] = np.unique(named)
+                keys[place] = wanted[axis].searchsorted(named)
+        return self[np.ix_(*wanted)][tuple(keys)]
+
+    def __contains__(self, value: Any) -> bool:
+        return value in np.asarray(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is an array with the values of that moment."""
+        return np.asarray, (np.asarray(self),)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise ReadOnlyError("stored steps cannot be changed; np.array(column) gives a copy that can")
@@ -67,6 +90,10 @@ class Column(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<column of shape {self.shape} and dtype {self.dtype}, on disk>"
+
+
+def _is_mask(key: Any, shape: tuple[int, ...]) -> bool:
+    return np.shape(key) == shape and np.asarray(key).dtype == bool
 
 
 def _takes_one_axis(key: Any) -> bool:

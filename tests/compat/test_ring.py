@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 from pathlib import Path
 
@@ -183,12 +184,56 @@ def test_a_column_is_indexed_like_an_array(tmp_path, no_syncs, key):
     np.testing.assert_array_equal(column(ring, ("env", "slot"))[key], array[key], strict=True)
 
 
+def test_any_index_of_a_column_agrees_with_numpy(tmp_path, no_syncs):
+    ring, array = new_ring(tmp_path / "s"), np.zeros((3, 5, 2), int)
+    for number in range(4):
+        array[:, number] = add(ring, number + 1)
+    values = column(ring, ("env", "slot"))
+    parts = [-1, slice(None, None, -2), [1, 0], (1, 1), [[1], [0]], np.array([True, False, True]), None, ...]
+    keys = [key for length in (1, 2, 3) for key in itertools.product(parts, repeat=length)]
+    for key in [*keys, (array[..., 0] > 2, 1), array > 2, (0, None, 9, 0), ([], 0, 0), (True, 0)]:
+        try:
+            expected = array[key]
+        except IndexError:
+            with pytest.raises(IndexError):
+                values[key]
+        else:
+            np.testing.assert_array_equal(values[key], expected, str(key), strict=True)
+
+
+@pytest.mark.parametrize(
+    "key", [(0, 1, 0), (0, 1, ...), (None, 0, 1), ([0, 0], 1, [0, 1]), np.arange(15).reshape(5, 3) == 1]
+)
+def test_a_column_reads_only_the_slots_that_are_indexed(tmp_path, no_syncs, key):
+    ring, read = new_ring(tmp_path / "s"), []
+    for number in range(5):
+        add(ring, number)
+
+    def rows(ids):
+        read.extend(ids.tolist())
+        return ring.buffer.get(ids, fields=["obs"])["obs"]
+
+    Column(ring, ("slot", "env"), rows)[key]
+    assert read == [1]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_column_keeps_the_values_of_its_moment(tmp_path, no_syncs, duplicate):
+    ring = new_ring(tmp_path / "s")
+    add(ring, 4)
+    expected, kept = np.array(column(ring)), duplicate(column(ring))
+    for number in range(6):
+        add(ring, number + 5)
+    np.testing.assert_array_equal(kept, expected, strict=True)
+
+
 def test_a_column_computes_like_an_array_but_cannot_be_changed(tmp_path, no_syncs):
     ring = new_ring(tmp_path / "s")
     add(ring, 4)
     values = column(ring)
     assert values.sum() == np.sum(values) == 15
     assert (values + 1).max() == 5
+    assert 4 in values and 3 not in values
     with pytest.raises(PermissionError):
         values[0] = 1
     with pytest.raises(PermissionError):
