@@ -345,3 +345,10 @@ def test_kills_keep_rows_metadata_versions_and_priorities_even_amid_a_rewrite(tm
     with pytest.raises(mmreplay.SchemaError, match="alpha is 0.6 in the store"):
         Buffer(50, (2,), np.int32, 0.5, path=path)
     assert os.listdir(tmp_path) == ["store"]
+
+
+def test_priorities_may_come_as_a_column():
+    buffer = Buffer(4, (2,), np.int64, alpha=1)
+    buffer.add(*rows(0, 3))
+    assert buffer.update_priorities([2, 0], np.array([[-5.0], [3.0]]), [1, 1]) == 0
+    assert np.allclose(buffer.tree[[0, 1, 2]], [3, 1, 5], 1e-5)

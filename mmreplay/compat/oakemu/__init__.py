@@ -197,7 +197,10 @@ class PrioritizedExperienceReplayBuffer:
     def update_priorities(self, indices: Any, priorities: Any, versions: Any = None) -> int:
         """Takes TD errors of either sign. Returns how many were skipped because their version has changed."""
         slots = checked_slots(indices, self.capacity)
-        values = np.abs(convert("priorities", priorities, np.dtype(np.float64), slots.shape)).ravel()
+        errors = as_array("priorities", priorities)
+        if errors.shape == (*slots.shape, 1):  # as TD errors are after a `gather`
+            errors = errors[..., 0]
+        values = np.abs(convert("priorities", errors, np.dtype(np.float64), slots.shape)).ravel()
         with self._lock:
             ids, current = self._store.occupants(slots.ravel())
             skipped = 0
