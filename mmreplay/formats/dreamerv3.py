@@ -81,9 +81,8 @@ def _layout(arrays: Mapping[str, npy.Array], columns: npz.Columns) -> npz.Layout
     state = [key for key in rest if _MODEL_STATE.fullmatch(key)]
     rest = [key for key in rest if key not in state]
     if "action" not in (columns or {}) and "action" not in arrays:
-        raise DatasetError(
-            f"it does not say which of {', '.join(rest)} are actions; give {option('columns', 'action=KEY,...')}"
-        )
+        choice = option("columns", "action=KEY,...")
+        raise DatasetError(f"it does not say which of {', '.join(rest)} are actions; give {choice}")
     obs = roles["obs"] or [key for key in rest if not _LOGGED.fullmatch(key)]
     extras = [key for key in rest if key not in obs]
     layout = npz.Layout(arrays, obs=obs, action=roles["action"], scalars=_SCALARS, extras=extras)

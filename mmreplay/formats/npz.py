@@ -1,4 +1,4 @@
-"""What the formats of named .npy arrays share: finding files, giving the arrays roles, and reading abreast."""
+"""What the formats of named .npy arrays share: finding files, the arrays' roles, and reading abreast."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
