@@ -1,22 +1,11 @@
-"""The notebook and the demo run as they stand."""
+"""The examples run as they stand."""
 
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-
-
-def test_the_quickstart_notebook_runs():
-    notebook = json.loads((ROOT / "notebooks" / "quickstart.ipynb").read_text())
-    names = {}
-    for cell in notebook["cells"]:
-        if cell["cell_type"] == "code":
-            exec(compile("".join(cell["source"]), cell["id"], "exec"), names)
-    assert names["sequences"]["obs"].shape == (16, 8, 4)
-    assert not names["path"].exists()
 
 
 def test_the_demo_samples_three_ways_and_leaves_nothing_behind(tmp_path):

@@ -27,7 +27,7 @@ def histograms(
     *,
     log: bool = False,
 ) -> list[Histogram]:
-    """One for each column of the pieces. Whole numbers that are `expected` get a bin even if they never occur.
+    """One for each column. Whole numbers that are `expected` get a bin, if only an empty one.
 
     With `log`, positive values that span more than two powers of ten get logarithmic bins.
     """

@@ -1,4 +1,4 @@
-"""HTML in which users' text stays text: a plain string is escaped wherever it goes, and only `Html` is not."""
+"""HTML in which users' text stays text: every string but an `Html` is escaped, wherever it goes."""
 
 import base64
 import html

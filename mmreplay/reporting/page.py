@@ -41,7 +41,9 @@ dd { margin: 0; font-size: 22px; font-weight: 600 }
 .strip img { image-rendering: pixelated; max-height: 220px; object-fit: contain }
 #examples { display: grid; gap: 10px; grid-template-columns: repeat(auto-fit, minmax(min(100%, 400px), 1fr)) }
 #examples h2, #examples .strips { grid-column: 1 / -1; margin-bottom: 0 }
-#examples .plots img { max-width: 440px; border: 0 }
+#examples .plots img { max-width: 540px; border: 0 }
+#plots .plots, #examples .plots { grid-template-columns: repeat(auto-fit, minmax(min(100%, 260px), 1fr)) }
+#plots img { max-width: 440px }
 figure { margin: 0; text-align: center }
 ul.card { margin: 0; padding-block: 4px; list-style: none }
 li { display: grid; grid-template-columns: 76px 190px 1fr; gap: 0 12px; padding: 6px 0; align-items: center }
@@ -71,7 +73,7 @@ _Path = str | os.PathLike[str]
 def report(
     path: _Path, dest: _Path | None = None, *, progress: Callable[[int, int], None] | None = None
 ) -> dict[str, Any]:
-    """Writes a page of plots, statistics and health checks, by default beside the store. Returns the checks."""
+    """Writes a page of plots and health checks, by default beside the store. Returns the checks."""
     require("matplotlib.figure", "plot")
     with opening.open(path) as buffer:
         root = Path(os.path.abspath(path))

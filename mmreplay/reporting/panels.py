@@ -86,12 +86,12 @@ def returns(buffer: ReplayBuffer, table: dict[str, Any]) -> list[Panel]:
 
 
 def _draw_returns(steps: np.ndarray, values: np.ndarray, complete: np.ndarray, axes: Any) -> None:
-    for which, label, colour in ((complete, "episode", _BLUE), (~complete, "incomplete", _ORANGE)):
+    for which, label, colour in ((complete, "complete", _BLUE), (~complete, "incomplete", _ORANGE)):
         x, y = steps[which], values[which]
         if len(x) > MOST_POINTS:  # a band of all, since a sample of dots would hide the outliers
             starts = np.linspace(0, len(x), MOST_POINTS // 10, endpoint=False).astype(np.int64)
             band = np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)
-            axes.fill_between(x[starts], *band, color=colour, alpha=0.3, lw=0, label=f"{label} range")
+            axes.fill_between(x[starts], *band, color=colour, alpha=0.3, lw=0, label=label)
         elif len(x):
             size, alpha = (4, 0.9) if len(x) < 100 else (2.5, 0.5)
             axes.plot(x, y, "o", color=colour, ms=size, mew=0, alpha=alpha, label=label)
@@ -100,11 +100,13 @@ def _draw_returns(steps: np.ndarray, values: np.ndarray, complete: np.ndarray, a
         window = max(5, len(x) // 20)
         ends = evenly(np.arange(window, len(x) + 1), MOST_POINTS // 10)
         means = [(y[end - window : end] / window).sum() for end in ends]
-        axes.plot(x[ends - 1], means, color=_DARK, lw=1.5, label=f"mean of last {window:,}")
+        axes.plot(x[ends - 1], means, color=_DARK, lw=1.5, label=f"mean of {window:,}")
     axes.set(xlabel="steps so far", ylabel="return")
     axes.set_xlim(left=0)
     if len(values):
-        axes.legend(fontsize=7, framealpha=0.8, edgecolor="none")
+        below = {"loc": "upper center", "bbox_to_anchor": (0.45, 0), "borderaxespad": 4.5}  # hiding no dot
+        tight = {"columnspacing": 0.8, "handlelength": 1, "handletextpad": 0.4}
+        axes.legend(fontsize=7, frameon=False, ncols=3, **below, **tight)
 
 
 def lengths(table: dict[str, Any]) -> list[Panel]:
@@ -128,7 +130,14 @@ def actions(buffer: ReplayBuffer) -> list[Panel]:
         [span if leaf.dtype.kind != "f" else None for (leaf, _), span in zip(chosen, bounds, strict=True)],
     )
     return [
-        _bars(leaf.element(index), histogram, "value", "steps", limit, span)
+        _bars(
+            "Actions" if leaf.element(index) == "action" else leaf.element(index),
+            histogram,
+            "value",
+            "steps",
+            limit,
+            span,
+        )
         for (leaf, index), histogram, span in zip(chosen, results, bounds, strict=True)
     ]
 

@@ -87,7 +87,7 @@ def _health(found: dict[str, Check]) -> Html:
     return tag("ul", *items, class_="card")
 
 
-def _plots(parts: list[panels.Panel]) -> Html:
+def _plots(parts: list[panels.Panel], inches: float = 3.3) -> Html:
     """An image for each panel, so that they flow with the window's width."""
     new_figure, images = require("matplotlib.figure", "plot").Figure, []
     # The browser sets the text, so a letter that matplotlib's font lacks does no harm.
@@ -95,7 +95,7 @@ def _plots(parts: list[panels.Panel]) -> Html:
     with require("matplotlib.style", "plot").context(["default", style]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         for panel in parts:
-            figure, file = new_figure((3.3, 2.6), layout="constrained"), io.BytesIO()
+            figure, file = new_figure((inches, 2.6), layout="constrained"), io.BytesIO()
             figure.get_layout_engine().set(w_pad=0.12, h_pad=0.1)
             panel.draw(figure.add_subplot())
             figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
@@ -120,7 +120,8 @@ def _examples(buffer: ReplayBuffer, episodes: Episodes, rows: dict[str, Any]) ->
         except GoneError:  # a writer evicted it meanwhile
             continue
         vectors = [leaf for leaf in fields if not leaf.is_image][:_MOST_FIELDS]
-        curves = [_plots([panels.curves(buffer, leaf, ids) for leaf in vectors])] if vectors else []
+        wide = 5.0 if len(vectors) == 1 else 3.6
+        curves = [_plots([panels.curves(buffer, leaf, ids) for leaf in vectors], wide)] if vectors else []
         yield tag("div", tag("h3", title), *strips, *curves, class_="card strips" if strips else "card")
 
 

@@ -1,0 +1,270 @@
+"""The health checks are exact, and the page is whole, inert and fits its window."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from gymnasium import spaces
+
+import mmreplay
+from mmreplay.reporting import checks, leaves
+from mmreplay_cli.report import report as command
+
+HOSTILE = '"><script>document.title=1</script><img src=x>$\\bad{$位\u202e' + "w" * 90
+VECTOR = spaces.Box(-9, 9, (3,)), spaces.Box(-1, 1, (2,))
+
+
+def episode(seed, length=6):
+    rng, last = np.random.default_rng(seed), np.arange(length) == length - 1
+    obs = rng.normal(size=(length + 1, 3))
+    steps = {"obs": obs[:-1], "action": rng.uniform(-1, 1, (length, 2)), "reward": rng.normal(size=length)}
+    return {**steps, "next_obs": obs[1:], "terminated": last, "truncated": np.zeros(length, bool)}
+
+
+@pytest.fixture
+def store(make):
+    def store(episodes):
+        buffer = make(*VECTOR)
+        for steps in episodes:
+            buffer.extend(**steps)
+            buffer.end_episode()
+        return buffer
+
+    return store
+
+
+@pytest.fixture
+def warned(monkeypatch):
+    """The checks that fail. Pieces are a few steps long, so every finding spans several."""
+    monkeypatch.setattr(leaves, "PIECE_BYTES", 100)
+
+    def warned(buffer, advance=lambda count: None):
+        found = checks.run(buffer, buffer.episodes.table(), advance)
+        return {name: check for name, check in found.items() if not check["ok"]}
+
+    return warned
+
+
+def test_healthy_empty_and_tiny_stores_get_no_warning(store, warned):
+    for episodes in ([episode(seed) for seed in range(5)], [], [episode(0, 1)]):
+        assert warned(store(episodes)) == {}
+
+
+def test_values_that_are_not_finite_are_counted_once_even_in_a_final_observation(store, warned):
+    first, second = episode(0), episode(1)
+    first["obs"][2, :2] = second["reward"][1] = second["reward"][5] = np.nan
+    second["next_obs"][5, 0] = -np.inf
+    ((name, check),) = warned(store([first, second])).items()
+    assert name == "non_finite"
+    assert [tuple(f.values()) for f in check["fields"]] == [
+        ("obs", 1, 2),
+        ("reward", 2, 7),
+        ("next_obs", 1, 11),
+    ]
+
+
+@pytest.mark.parametrize("last, constant", [(0, ["obs/big", "obs/image", "obs/task"]), (1, None)])
+def test_a_field_is_constant_only_if_no_step_differs(make, warned, last, constant):
+    boxes = {"big": spaces.Box(0, 2**62, (), np.int64), "image": spaces.Box(0, 9, (16, 16), np.uint8)}
+    buffer = make(spaces.Dict(**boxes, task=spaces.Text(3)), VECTOR[1], reward_space=None)
+    for step in range(9):
+        change, image = last * (step == 8), np.zeros((16, 16), np.uint8)
+        image[15, 15] = change
+        obs = {"big": 2**60 + change, "image": image, "task": "ab"[change]}
+        buffer.add(obs, [step / 9, 1], None, None, False, False)
+    assert warned(buffer).get("constant_fields", {}).get("fields") == constant
+    found = checks.run(buffer, buffer.episodes.table(), lambda count: None)
+    assert found["constant_fields"]["elements"] == ["action[1]"]
+
+
+@pytest.mark.parametrize("key, row", [("obs", 0), ("obs", 3), ("action", 5), ("reward", 0), ("next_obs", 5)])
+def test_episodes_that_differ_in_one_bit_are_no_duplicates(store, warned, key, row):
+    near = episode(0)
+    near[key][row] = np.nextafter(np.float32(near[key][row]), np.float32(0))
+    check = warned(store([episode(0), near, episode(1), episode(0), episode(0)]))["duplicate_episodes"]
+    assert (check["count"], check["groups"]) == (2, [[0, 3, 4]])
+
+
+@pytest.mark.filterwarnings("ignore:.*previous final observation")
+def test_duplicates_among_interleaved_streams_and_writers_match_a_plain_comparison(make, warned):
+    buffer, rng = make(spaces.Text(2), spaces.Discrete(2), writers=2), np.random.default_rng(0)
+    with mmreplay.open(buffer.path, "a") as other:
+        for _ in range(400):
+            writer, end = (buffer, other)[rng.integers(2)], rng.random() < 0.4
+            writer.add("ab"[rng.integers(2)], rng.integers(2), 0, None, end, False, stream=rng.integers(3))
+    groups = defaultdict(list)
+    for each in buffer.episodes:
+        steps = buffer.get(each.ids, fields=["obs", "action", "terminated"])
+        groups[repr([values.tolist() for values in steps.values()])].append(each.id)
+    expected = sorted(ids for ids in groups.values() if len(ids) > 1)
+    assert len(expected) > 5 and warned(buffer)["duplicate_episodes"]["groups"] == expected
+
+
+@pytest.mark.parametrize(
+    "space, inside, outside",
+    [
+        (
+            spaces.Box(np.float32([-1, 0]), np.float32([1, 5])),
+            [[-1, 0], [1, 5]],
+            [[1.0000001, 1], [0, -1e-30]],
+        ),
+        (spaces.Discrete(3, start=-1), [-1, 1], [-2, 2]),
+        (spaces.MultiDiscrete([2, 4], start=[1, 0]), [[1, 0], [2, 3]], [[0, 0], [3, 4]]),
+        (spaces.MultiBinary(2), [[0, 1], [1, 0]], [[2, 0], [0, -1]]),
+    ],
+)
+def test_an_action_on_a_bound_is_inside_and_one_beyond_is_not(make, warned, space, inside, outside):
+    buffer = make(action_space=spaces.Dict(arm=space))
+    for step, action in enumerate(inside + outside):
+        assert ("actions_out_of_bounds" in warned(buffer)) == (step > 2)
+        buffer.add(step, {"arm": action}, step, step + 1, False, False)
+    assert warned(buffer)["actions_out_of_bounds"]["fields"] == [
+        {"field": "action/arm", "steps": 2, "first_id": 2}
+    ]
+
+
+@pytest.mark.parametrize("cut, total, many", [(1, 2, False), (2, 20, False), (2, 19, True)])
+def test_cuts_are_many_above_a_tenth(store, warned, cut, total, many):
+    episodes = [episode(seed) for seed in range(total)]
+    for steps in episodes[:cut]:
+        steps["terminated"][:] = False
+    assert list(warned(store(episodes))) == ["many_cuts"] * many
+
+
+def test_a_writer_that_evicts_meanwhile_causes_no_false_warning(make, fill, warned):
+    buffer = make(capacity=60)
+    fill(buffer, 63, 5)
+    assert warned(buffer, lambda count: fill(buffer, 7, 5)) == {}
+
+
+def cells(page, heading):
+    row = re.search(f"<tr><th>{heading}</th>(.*?)</tr>", page)[1]
+    return re.findall("<td>(.*?)</td>", row)
+
+
+def test_the_page_lands_beside_an_untouched_store_with_pooled_statistics(store, fingerprint):
+    buffer = store([episode(seed) for seed in range(4)])
+    obs = buffer.get(buffer.ids())["obs"].astype(float)
+    buffer.close()
+    before, calls = fingerprint(buffer.path), []
+    result = mmreplay.report(f"{buffer.path}/", progress=lambda *call: calls.append(call))
+    assert (result["page"], result["steps"], result["episodes"]) == (f"{buffer.path}.html", 24, 4)
+    assert result["ok"] and calls[-1][0] == calls[-1][1] and fingerprint(buffer.path) == before
+    figures = [f"{figure:.4g}" for figure in (obs.mean(), obs.std(), obs.min(), obs.max())]
+    page = buffer.path.with_suffix(".html").read_text("utf-8")
+    assert cells(page, "obs") == ["float32", "3", "Box, -9 to 9", *figures, "0"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_odd_stores_get_a_page(make):
+    bare = make(spaces.Text(3), None, reward_space=None)
+    bare.add("a", None, None, None, True, False)
+    huge = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    wild = make(huge, spaces.Text(2), reward_space=spaces.Tuple([huge]), extras={"e": huge})
+    wild.add([1e308, -1e308], "x", ([np.nan, 1],), [0, 0], True, False, extras={"e": [np.nan] * 2})
+    for buffer, text in [(make(), "<dd>0</dd>"), (bare, "has no actions"), (wild, "<td>1e+308</td>")]:
+        with open(mmreplay.report(buffer.path)["page"], encoding="utf-8") as page:
+            assert text in page.read()
+
+
+def test_only_an_earlier_report_is_replaced(store, tmp_path):
+    page, notes = tmp_path / "new" / "page.html", tmp_path / "notes.html"
+    notes.write_text("<!doctype html>mine")
+    first, second = store([]), store([])
+    mmreplay.report(first.path, page)
+    mmreplay.report(second.path, page)
+    assert second.path.name in page.read_text("utf-8") and list(page.parent.iterdir()) == [page]
+    for taken in (notes, page.parent, first.path / "zarr.json"):
+        with pytest.raises(FileExistsError, match="no earlier report"):
+            mmreplay.report(first.path, taken)
+    assert notes.read_text() == "<!doctype html>mine"
+
+
+def test_the_command_prints_the_checks(store, tmp_path):
+    arguments = [str(store([episode(0), episode(0)]).path), str(tmp_path / "out.html")]
+    plain, as_json = (CliRunner().invoke(command, arguments + flags) for flags in ([], ["--json"]))
+    assert plain.exit_code == 0 and "warning  Repeats of an earlier episode: 1 of 2" in plain.stdout
+    result = json.loads(as_json.stdout)
+    assert not result["ok"] and result["checks"]["duplicate_episodes"]["groups"] == [[0, 1]]
+
+
+def test_the_table_for_jupyter_escapes_and_survives_closing(make):
+    buffer = make(spaces.Dict({HOSTILE: spaces.Discrete(3)}), capacity=5000)
+    buffer.info[HOSTILE] = [HOSTILE]
+    shown = buffer._repr_html_()
+    assert cells(shown, "steps") == ["0"] and cells(shown, "capacity") == ["5,000"]
+    assert "&lt;script&gt;" in shown and not re.search("<script|<img|\u202e", shown)
+    buffer.close()
+    assert cells(buffer._repr_html_(), "state") == ["closed"]
+
+
+def test_without_matplotlib_the_table_works_and_the_rest_says_what_to_install(store, run_python):
+    program = """
+        import sys
+
+        class Absent:
+            def find_spec(self, name, *_):
+                if name == "matplotlib":
+                    raise ModuleNotFoundError(name=name)
+
+        sys.meta_path.insert(0, Absent())
+        import mmreplay, mmreplay.plot
+
+        buffer = mmreplay.open(sys.argv[1])
+        print("<table>" in buffer._repr_html_())
+        for call in (lambda: mmreplay.plot.returns(buffer), lambda: mmreplay.report(buffer.path)):
+            try:
+                call()
+            except mmreplay.Error as error:
+                print(error)
+    """
+    output = run_python(program, store([]).path)
+    assert output.startswith("True") and output.count("pip install matplotlib") == 2
+
+
+# The report has no script, so a page around it does the measuring.
+PROBE = """<!doctype html><pre></pre>
+<iframe src="page.html" width="1280"></iframe><iframe src="page.html" width="360"></iframe>
+<script>onload = () => document.querySelector("pre").textContent = JSON.stringify([0, 1].map(i => {
+  const page = frames[i].document, all = selector => [...page.querySelectorAll(selector)];
+  return {
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    images: all("img").map(image => image.naturalWidth > 0 && image.width > 40),
+    frames: all(".strip img").length,
+    scripts: page.scripts.length,
+    links: all("[src], [href]").map(link => (link.src || link.href).slice(0, 5)),
+    warnings: all("li.warning").map(item => item.id),
+    text: page.body.innerText,
+  };
+}))</script>"""
+
+
+def test_in_a_browser_the_page_is_whole_inert_and_fits_wide_and_narrow(make, atari_play, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not browser:
+        pytest.skip("needs Chromium")
+    buffer = make(spaces.Dict({HOSTILE: atari_play[0]}), spaces.Dict({HOSTILE: spaces.Discrete(3)}))
+    buffer.info[HOSTILE] = HOSTILE
+    for obs, action, _, next_obs, *ends in atari_play[2]:
+        buffer.add({HOSTILE: obs}, {HOSTILE: action}, 0, {HOSTILE: next_obs}, *ends)
+    buffer.close()
+    mmreplay.report(buffer.path.rename(tmp_path / "<img src=y>&amp;"), tmp_path / "page.html")
+    (tmp_path / "probe.html").write_text(PROBE)
+    flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+        --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom""".split()
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    arguments = [browser, *flags, (tmp_path / "probe.html").as_uri()]
+    dom = subprocess.run(arguments, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
+    wide, narrow = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom, re.DOTALL)[1]))
+    for seen in (wide, narrow):
+        assert (seen["overflow"], seen["scripts"], set(seen["links"])) == (0, 0, {"data:"})
+        assert seen["images"] == [True] * 12 and seen["frames"] == 8
+        assert seen["warnings"] == ["constant_fields", "actions_out_of_bounds"]
+        assert HOSTILE.replace("\u202e", "\\u202e") in seen["text"] and "<img src=y>&amp;" in seen["text"]
