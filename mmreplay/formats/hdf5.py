@@ -4,8 +4,6 @@ import contextlib
 import itertools
 import math
 import re
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
-from mmreplay.formats import episodic
+from mmreplay.formats import episodic, hdf5_chunks
 from mmreplay.formats.reading import as_json, check_size, row_bytes
 from mmreplay.optional import require
 from mmreplay.schema import MAX_DEPTH, MAX_FIELDS
@@ -126,6 +124,7 @@ class Array(episodic.Array):
         self.kind = _kind(self.dtype) if all(self.shape) else "other"
         self._position = self._band_start = self._band_end = 0
         self._band: Any = None
+        self._values: Any = None
 
     def whole(self, limit: int) -> Any:
         """The value as JSON, or None if it is larger than the limit."""
@@ -141,9 +140,15 @@ class Array(episodic.Array):
     def take(self, count: int) -> np.ndarray:
         if not self._position:
             self._check()
+            self._values = hdf5_chunks.readable(self._dataset, self.name)
         parts, end = [], self._position + count
         while self._position < end:
-            parts.append(self._next_rows(end))
+            try:
+                parts.append(self._next_rows(end))
+            except OSError as error:
+                if error.errno:  # the system's, such as a full disk
+                    raise
+                raise DatasetError(f"{self.name} is damaged, or needs a missing filter: {error}") from None
             self._position += len(parts[-1])
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if self.kind == "text":
@@ -171,12 +176,12 @@ class Array(episodic.Array):
             height = (self._dataset.chunks or (1,))[0]
             aligned = end if end == self.rows else end - end % height
             if aligned > start:
-                return self._dataset[start:aligned]
+                return self._values[start:aligned]
             self._band_start, self._band_end = start, min(start + height, self.rows)
             rows = slice(start, self._band_end)
             size = (self._band_end - start) * math.prod(self.shape) * self.dtype.itemsize
             is_small = size <= _BAND_BYTES or self.dtype.hasobject
-            self._band = self._dataset[rows] if is_small else _Spilled(self._dataset, rows)
+            self._band = self._values[rows] if is_small else hdf5_chunks.Spilled(self._values, rows)
         end = min(end, self._band_end)
         # A copy lets the band go while the pieces made of it still wait to be stored.
         values = np.array(self._band[start - self._band_start : end - self._band_start])
@@ -197,29 +202,3 @@ def _kind(dtype: np.dtype) -> str:
     if _h5py().check_string_dtype(dtype):
         return "text"
     return "bytes" if _h5py().check_vlen_dtype(dtype) == np.uint8 else "other"
-
-
-class _Spilled:
-    """A band, decoded chunk by chunk into a temporary file."""
-
-    def __init__(self, dataset: Any, rows: slice) -> None:
-        self._shape, self._dtype = dataset.shape[1:], dataset.dtype
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._height = rows.stop - rows.start
-        self._cuts = [
-            [slice(first, first + chunk) for first in range(0, length, chunk)]
-            for length, chunk in zip(self._shape, dataset.chunks[1:], strict=True)
-        ]
-        for place in itertools.product(*self._cuts):
-            self._file.write(dataset[(rows, *place)].tobytes())
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        values, offset = np.empty((rows.stop - rows.start, *self._shape), self._dtype), 0
-        for place in itertools.product(*self._cuts):
-            part = values[(slice(None), *place)]
-            width = part.nbytes // len(part)
-            self._file.seek(offset + rows.start * width)
-            part[...] = np.frombuffer(self._file.read(part.nbytes), self._dtype).reshape(part.shape)
-            offset += self._height * width
-        return values

@@ -106,7 +106,8 @@ def _demo(
         fields["action"],
         fields["reward"] and episodic.scalar(fields["reward"]),
         _single(following or None),
-        *(episodic.scalar(fields[flag]) if flag in fields else False for flag in ("terminated", "truncated")),
+        terminated="terminated" in fields and episodic.scalar(fields["terminated"]),
+        truncated="truncated" in fields and episodic.scalar(fields["truncated"]),
         extras=rest,
         info=info,
     )
