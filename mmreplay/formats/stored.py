@@ -99,7 +99,7 @@ class Stored:
         """For each run, whether `info` may have anything."""
         return np.asarray(self._is_noted[self.runs["row"]] | (self.runs["t"] > 0))
 
-    def info(self, number: int) -> Any:
+    def info(self, number: int | np.integer[Any]) -> Any:
         """A run's episode info, with the mark of a lost start."""
         row, start = self.runs["row"][number], self.runs["t"][number]
         info = self.buffer._handle.episode_info(int(self.table["id"][row])) if self._is_noted[row] else {}

@@ -77,6 +77,7 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
         (~runs["has_next_obs"]).sum(),
         "left out the last step of {} episodes, with its reward and flags, since its next_obs is unknown",
     )
+    stored.note(len(runs) - episodes, "left out {} episodes that had no other step")
     stored.note(breaks_off[lengths > 0].sum(), "marked {} episodes that break off as truncated")
     stored.note(
         np.count_nonzero(runs["t"][lengths > 0]), "{} episodes lack their start, and say so in has_start"
