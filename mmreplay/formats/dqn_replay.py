@@ -75,13 +75,16 @@ class _Stacker:
         frames = rows["observation"]
         if self._history is None:
             self._history = np.zeros((self._size, *frames.shape[1:]), frames.dtype)
-        frames = np.concatenate([self._history, frames])
-        self._history = frames[-self._size :].copy()
+        seam = np.concatenate([self._history, frames[: self._size]])
+        self._history = np.concatenate([self._history, frames[-self._size :]])[-self._size :]
         if not len(kept):
             return
         held = len(self._held_end)
         stacks = np.empty((held + len(kept), *self._history.shape), frames.dtype)
-        np.take(frames, kept[:, None] + np.arange(1, self._size + 1), axis=0, out=stacks[held:], mode="clip")
+        windows = kept[:, None] + np.arange(1 - self._size, 1)
+        np.take(frames, windows, axis=0, out=stacks[held:], mode="clip")
+        early = windows[kept < self._size - 1]  # these reach into the piece before
+        stacks[held : held + len(early)] = seam[early + self._size]
         steps = {key: values[kept] for key, values in rows.items() if key != "observation"}
         if self._held is not None:
             stacks[:1] = self._held["observation"]

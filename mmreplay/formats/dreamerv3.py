@@ -44,6 +44,8 @@ def read(path: Path, *, columns: npz.Columns = None) -> Iterator[Source]:
         raise DatasetError("it holds no file named <time>-<uuid>-<successor>-<length>.npz")
     with npy.in_zip(chains[0][0].file) as arrays:
         layout = _layout(arrays, columns)
+    if unused := len(npz.files(path, "replay")) - sum(map(len, chains)):
+        layout.notes.append(f"skipped {unused:,} .npz file(s) with no chunk's name, or saved again later")
     total = sum(chunk.length or 0 for chain in chains for chunk in chain)
     yield Source(**layout.spaces("reward"), steps=_steps(chains, layout), total=total, notes=layout.notes)
 

@@ -44,7 +44,7 @@ def read(path: Path, *, columns: npz.Columns = None) -> Iterator[Source]:
         **spaces,
         steps=(steps for file in files for steps in _episode(file, layout, ending)),
         total=sum(int(length[1]) for length in lengths if length),
-        frame_stack=3 if len(shape) == 3 and shape[0] == 9 else None,  # DrQ-v2 joins three RGB frames
+        frame_stack=3 if len(shape) == 3 and shape[:1] == (9,) else None,  # DrQ-v2 joins three RGB frames
         notes=layout.notes,
     )
 

@@ -102,6 +102,7 @@ def test_chunks_are_chained_by_name_and_not_by_time(tmp_path, imported, any_piec
     report, buffer = imported(tmp_path, format="dreamerv3")
     expect_chains(buffer, [one, other], "vector")
     assert list(buffer.extras) == ["log/score"]
+    assert "skipped 1 .npz" in report["notes"][1]
     assert not any("cut episodes" in note for note in report["notes"])
 
 
