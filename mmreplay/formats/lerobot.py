@@ -82,11 +82,11 @@ class _Dataset:
     def _usual(self, names: dict[str, Any], cameras: dict[str, Any]) -> dict[str, list[str]]:
         pictures = [*cameras, *(name for name, column in self._columns.items() if column.kind == "image")]
         seen = under("observation", names, ".") or under("state", names, ".")
-        action = [name for name in ("action", "actions") if name in names][:1] or under("action", names, ".")
+        action = ["action"] if "action" in names else under("action", names, ".") or under("actions", names)
         return {
             "obs": list(dict.fromkeys([*seen, *pictures])),
             "action": action,
-            "reward": [name for name in ("next.reward", "reward") if name in names][:1],
+            "reward": under("next.reward", names) or under("reward", names),
             "terminated": [],
             "truncated": [],
         }
@@ -172,7 +172,8 @@ class _Dataset:
         try:
             for name, episodes in self._files.items():
                 with tables.opened(self._meta.root, name) as file:
-                    batches, batch = tables.batches(file, list(self._columns), size, name), ()
+                    batches = tables.batches(file, list(self._columns), size, name)
+                    batch: Any = ()
                     for episode in episodes:
                         done = 0
                         while done < episode.rows:

@@ -87,7 +87,7 @@ class Column:
         return array.astype(dtype, copy=False).reshape(len(column), *shape)
 
     def _flat(self, values: Any) -> tuple[Any, tuple[int, ...]]:
-        types, lengths = self._types, []
+        types, lengths = self._types, list[int]()
         while True:
             values = getattr(values, "storage", values)  # of an extension type
             if types.is_dictionary(values.type):

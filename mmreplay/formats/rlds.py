@@ -215,7 +215,9 @@ class _Dataset:
             if shape is None or count * math.prod(shape) > _MOST_METADATA:
                 self._tally.count(f"{feature.key} was skipped, as too large or uneven for an episode's info")
                 continue
-            values = feature.reader(example, count, shape)(count) if count and all(shape) else [[]] * count
+            values = np.empty((count, 0))
+            if count and all(shape):
+                values = feature.reader(example, count, shape)(count)
             name = feature.key.removeprefix("episode_metadata/")
             info[name] = as_json(values if feature.lengths else values[0])
         for name in self._constants:

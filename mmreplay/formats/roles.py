@@ -16,7 +16,7 @@ ENDINGS = ("terminated", "truncated")
 
 def choose(columns: Columns, usual: Mapping[str, list[str]], names: Iterable[str]) -> dict[str, list[str]]:
     """The arrays of each field: those that the user names, or else the usual ones that are still free."""
-    names, chosen = list(names), {}
+    names, chosen = list(names), dict[str, list[str]]()
     for field, given in (columns or {}).items():
         if field not in usual:
             raise SchemaError(f"{option('columns')} takes {', '.join(usual)} for this format, not {field!r}")
