@@ -66,6 +66,12 @@ def test_lengths_and_discrete_actions_are_counted_exactly(make, fill):
     assert bars(plot.actions(buffer).axes[0]) == {-1: 0, 0: 6, 1: 6, 2: 6, 3: 5, 4: 0}
 
 
+def test_a_bar_too_low_to_see_gets_a_dot(make):
+    buffer = make()
+    act(buffer, [0] * 500 + [1] * 5 + [3])
+    assert plot.actions(buffer).axes[0].collections[0].get_offsets().tolist() == [[3, 1]]
+
+
 def test_continuous_actions_match_numpys_histogram_across_pieces(make, monkeypatch):
     monkeypatch.setattr(leaves, "PIECE_BYTES", 1000)
     buffer = make(action_space=spaces.Box(-1, 1, (2,), np.float64))

@@ -140,7 +140,7 @@ class _Fingerprints:
         self._add(batch, ["next_obs", "has_next_obs"])
 
     def _add(self, batch: Batch, keys: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.searchsorted(self._ids, batch["episode"])
+        rows = np.searchsorted(self._ids, np.asarray(batch["episode"]))
         known = rows < len(self._ids)  # a writer may have begun more
         known[known] = self._ids[rows[known]] == batch["episode"][known]
         columns = [_as_bytes(values) for key in keys for values in trees.leaves(batch[key])]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
+from mmreplay.optional import require
 from mmreplay.reporting.histograms import Histogram, drawable, histograms
 from mmreplay.reporting.leaves import Leaf, fetch, leaves, scan, surviving
 from mmreplay.reporting.markup import counted, visible
@@ -68,6 +69,12 @@ def _remark(*parts: str, left_out: int = 0) -> str:
     return "; ".join(filter(None, [*parts, f"{left_out:,} not finite, left out" if left_out else ""]))
 
 
+def _count_along(axis: Any) -> None:
+    """Whole ticks, written as 20k and 3M."""
+    axis.get_major_locator().set_params(integer=True)
+    axis.set_major_formatter(require("matplotlib.ticker", "plot").EngFormatter(sep=""))
+
+
 def returns(buffer: ReplayBuffer, table: dict[str, Any]) -> list[Panel]:
     chosen, limit = _elements(leaves(buffer, "reward"))
     if not chosen or not len(table["id"]):
@@ -103,6 +110,7 @@ def _draw_returns(steps: np.ndarray, values: np.ndarray, complete: np.ndarray, a
         axes.plot(x[ends - 1], means, color=_DARK, lw=1.5, label=f"mean of {window:,}")
     axes.set(xlabel="steps so far", ylabel="return")
     axes.set_xlim(left=0)
+    _count_along(axes.xaxis)
     if len(values):
         below = {"loc": "upper center", "bbox_to_anchor": (0.45, 0), "borderaxespad": 4.5}  # hiding no dot
         tight = {"columnspacing": 0.8, "handlelength": 1, "handletextpad": 0.4}
@@ -173,8 +181,12 @@ def _bars(
         gaps = widths * (0.1 if histogram.style == "values" else 0)
         bars = {"align": "edge", "color": _BLUE, "edgecolor": "white", "linewidth": 0.3}
         axes.bar(edges[:-1] + gaps, histogram.counts, widths - 2 * gaps, **bars)
+        rare = (histogram.counts > 0) & (histogram.counts < histogram.counts.max() / 100)
+        if rare.any():  # their bars are too low to see, and outliers are what one looks for
+            centres = (edges[:-1] + widths / 2)[rare]
+            axes.scatter(centres, histogram.counts[rare], s=5, color=_DARK, zorder=3, clip_on=False)
         axes.set(xlabel=x, ylabel=y)
-        axes.locator_params(axis="y", integer=True)
+        _count_along(axes.yaxis)
         if histogram.style == "log":
             axes.set_xscale("log")
         elif histogram.style == "values":
