@@ -50,13 +50,22 @@ def _columns(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...])
 )
 @click.option("--split", help="The split to take (RLDS, robomimic).")
 @click.option("--max-episode-steps", type=COUNT, help="The time limit, for a file without timeouts (D4RL).")
-@click.option("--episode-end", help="Which flags end an episode (D4RL).")
+@click.option(
+    "--episode-end",
+    type=click.Choice(["flags", "timeouts", "terminals", "jumps", "none"]),
+    help="What ends an episode (D4RL).",
+)
 @click.option(
     "--last-action",
     type=click.Choice(["keep", "drop"]),
     help="Whether an episode's last row is a step (RLDS).",
 )
 @click.option("--stack-size", type=COUNT, help="The frames in an observation (DQN Replay).  [default: 4]")
+@click.option(
+    "--missing-chunks",
+    type=click.Choice(["error", "fill"]),
+    help="Whether an absent chunk is damage or the fill value (diffusion-policy).",
+)
 @click.option("--delimiter", help="The character between cells (CSV).")
 @click.option("--decimal", help="The decimal mark, . or , (CSV).")
 @click.option("--encoding", help="The text encoding (CSV).")

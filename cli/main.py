@@ -10,11 +10,14 @@ import mmreplay
 
 from .checkpoint import checkpoint
 from .compact import compact
+from .copy import copy
 from .create import create
+from .export import export
 from .import_ import import_
 from .inspect import inspect
 from .output import one_line
 from .record import record
+from .report import report
 from .verify import verify
 
 
@@ -35,7 +38,7 @@ class Commands(click.Group):
 @click.group(
     "mmreplay",
     cls=Commands,
-    commands=[create, record, inspect, verify, compact, checkpoint, import_],
+    commands=[create, record, inspect, verify, compact, checkpoint, import_, export, copy, report],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="mmreplay", prog_name="mmreplay")

@@ -1,4 +1,4 @@
-"""Checks what a caller adds, and turns it into one C-ordered array for each field."""
+"""Checks what a caller adds, and turns it into one array for each field, whose rows are C-ordered."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -98,7 +98,9 @@ def _array_taker(name: str, field: Field) -> _Taker:
 
     def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
         if type(value) is ndarray and value.dtype is dtype and value.shape == rows + shape:
-            arrays.append(value if value.flags.c_contiguous else value.copy())
+            # Rows may lie apart or overlap, as in a sliding window over frames.
+            is_usable = value.flags.c_contiguous or (rows and value[0].flags.c_contiguous)
+            arrays.append(value if is_usable else value.copy())
         else:
             arrays.append(convert(name, value, dtype, rows + shape))
 
@@ -184,4 +186,4 @@ def _encode(name: str, value: Any, rows: Rows, field: Field) -> np.ndarray:
         if len(text) > field.max_length:
             raise SchemaError(f"{name} has {len(text)} characters; its space allows {field.max_length}")
         encoded += text.encode("utf-8", "surrogatepass").ljust(field.size, TEXT_FILL)
-    return np.frombuffer(encoded, np.uint8)
+    return np.frombuffer(encoded, np.uint8).reshape(*rows, field.size)

@@ -169,3 +169,16 @@ def test_narrowing_rounds_as_numpy_does_and_leaves_odd_values_to_it():
     assert casts.narrowed(values).tobytes() == values.astype(np.float32).tobytes()
     for odd in (np.nan, np.inf, -1e39):
         assert casts.narrowed(np.array([1.0, odd])) is None
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(None, None, -1), slice(1, None, 3)], ids=str)
+def test_rows_that_overlap_or_lie_apart_are_stored_as_their_copies_are(make, rows):
+    frames = np.random.default_rng(0).integers(0, 256, (40, 16, 16), np.uint8)
+    stacks = np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0), -1, 1)
+    obs, next_obs = stacks[:-1][rows], stacks[1:][rows]
+    actions, flags = np.broadcast_to(np.float32([1, 2]), (len(obs), 2)), np.zeros(len(obs), bool)
+    buffer = make(spaces.Box(0, 255, (4, 16, 16), np.uint8), spaces.Box(0, 9, (2,)), reward_space=None)
+    buffer._handle.checks_loop = False
+    batch = buffer.get(buffer.extend(obs, actions, None, next_obs, flags, flags))
+    for key, expected in {"obs": obs, "next_obs": next_obs, "action": actions}.items():
+        np.testing.assert_array_equal(batch[key], expected)

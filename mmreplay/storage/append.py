@@ -21,7 +21,6 @@ from mmreplay.storage.layout import (
 )
 from mmreplay.storage.native import (
     accessor,
-    array_data,
     copy_value,
     equal,
     get,
@@ -34,6 +33,7 @@ from mmreplay.storage.native import (
     put_f64,
     record,
     release,
+    row_data,
     store,
     store_32,
     store_f64,
@@ -150,9 +150,7 @@ def _compare(writer: Any, stream_address: int, arrays: int, row: int) -> bool:
             break  # the observation's fields come first
         field.relation = _NEW
         if _stream_at(stream_address).has_obs:
-            field.relation = _relate(
-                field, stream_address + field.kept, array_data(arrays, number) + row * field.size
-            )
+            field.relation = _relate(field, stream_address + field.kept, row_data(arrays, number, row))
         is_same &= field.relation == _SAME
     return is_same
 
@@ -180,7 +178,7 @@ def _store_fields(writer: Any, stream: int, step: int, arrays: int, row: int, ha
     has_moved = False
     for number in range(writer.field_count):
         field = field_at(writer.fields + number * FIELD_BYTES)
-        value = array_data(arrays, number) + row * field.size
+        value = row_data(arrays, number, row)
         if field.reference < 0:
             copy_value(locate(writer, field.column, writer.end), value, field.size)
             continue
@@ -188,7 +186,7 @@ def _store_fields(writer: Any, stream: int, step: int, arrays: int, row: int, ha
         store(step + field.reference, newest)
         if field.paired:
             if has_next_obs:
-                before, value = value, array_data(arrays, writer.field_count + number) + row * field.size
+                before, value = value, row_data(arrays, writer.field_count + number, row)
                 relation = _relate(field, before, value)
                 has_moved |= relation != _SAME
                 after = _store_frames(writer, field, stream, value, relation)

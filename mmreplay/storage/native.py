@@ -192,6 +192,14 @@ def _emit_array_data(builder: Any, arrays: Any, index: Any) -> Any:
 
 
 array_data = operation(_INT(_INT, _INT), _emit_array_data)
+_ARRAY_STRIDES = _ARRAY_DATA + 24  # after the number of axes and the pointer to the shape
+
+
+@inline
+def row_data(arrays: int, index: int, row: int) -> int:
+    """The address of one row of an array. Row 0 is also that of an array without axes."""
+    stride = load(load(get(arrays + _TUPLE_ITEMS, index) + _ARRAY_STRIDES)) if row else 0
+    return int(array_data(arrays, index) + row * stride)
 
 
 @inline
