@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay import arguments
 from mmreplay.errors import DatasetError
 from mmreplay.formats import dqn_rings, npz
-from mmreplay.formats.reading import box, option, row_bytes
+from mmreplay.formats.reading import box, option
 from mmreplay.formats.source import Source, Steps
 
 _FIELDS = ("observation", "action", "reward", "terminal")
@@ -30,10 +30,9 @@ def read(path: Path, *, stack_size: int = 4) -> Iterator[Source]:
         frames = arrays["observation"]
     stack = "observation", (stack_size, *frames.shape[1:]), frames.dtype
     stretches = dqn_rings.stretches(rings, layout)
-    bytes_a_row = layout.bytes_a_row + row_bytes(*stack)
     yield Source(
         **layout.spaces("reward") | {"observation_space": box(*stack)},
-        steps=_steps(stretches, layout, stack_size, bytes_a_row),
+        steps=_steps(stretches, layout, stack_size),
         total=sum(span.count for stretch in stretches for span in stretch),
         frame_stack=stack_size if stack_size > 1 and len(frames.shape) > 2 else None,
         info={"checkpoints": [ring.number for ring in rings]},
@@ -41,14 +40,12 @@ def read(path: Path, *, stack_size: int = 4) -> Iterator[Source]:
     )
 
 
-def _steps(
-    stretches: list[list[dqn_rings.Span]], layout: npz.Layout, stack_size: int, bytes_a_row: int
-) -> Iterator[Steps]:
+def _steps(stretches: list[list[dqn_rings.Span]], layout: npz.Layout, stack_size: int) -> Iterator[Steps]:
     starts = blank_starts = 0
     for stretch in stretches:
         stacker = _Stacker(layout, stack_size, is_run_start=stretch[0].is_run_start)
         for span in stretch:
-            for rows, ends in span.rows(layout, bytes_a_row):
+            for rows, ends in span.rows(layout, 2 * layout.bytes_a_row):
                 yield from stacker.add(rows, ends, span.ring.number)
         yield from stacker.finish()
         starts, blank_starts = starts + stacker.starts, blank_starts + stacker.blank_starts
@@ -75,24 +72,19 @@ class _Stacker:
         frames = rows["observation"]
         if self._history is None:
             self._history = np.zeros((self._size, *frames.shape[1:]), frames.dtype)
-        seam = np.concatenate([self._history, frames[: self._size]])
-        self._history = np.concatenate([self._history, frames[-self._size :]])[-self._size :]
-        if not len(kept):
-            return
-        held = len(self._held_end)
-        stacks = np.empty((held + len(kept), *self._history.shape), frames.dtype)
-        windows = kept[:, None] + np.arange(1 - self._size, 1)
-        np.take(frames, windows, axis=0, out=stacks[held:], mode="clip")
-        early = windows[kept < self._size - 1]  # these reach into the piece before
-        stacks[held : held + len(early)] = seam[early + self._size]
-        steps = {key: values[kept] for key, values in rows.items() if key != "observation"}
+        frames = np.concatenate([self._history, frames])
+        self._history = frames[-self._size :].copy()
+        # Views, in which stack r + 1 ends at row r. Copying them would cost as much as gunzip does.
+        stacks = np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, self._size, axis=0), -1, 1)
+        rows = {**rows, "observation": stacks[1:]}
         if self._held is not None:
-            stacks[:1] = self._held["observation"]
-            steps = {key: np.concatenate([self._held[key], values]) for key, values in steps.items()}
-        steps["observation"], ends = stacks, np.concatenate([self._held_end, ends[kept]])
-        self._held, self._held_end = npz.pick(steps, [-1]), ends[-1:]
-        if len(ends) > 1:
-            yield self._piece(npz.pick(steps, slice(-1)), ends[:-1], stacks[1:])
+            yield self._piece(self._held, self._held_end, stacks[1:2])
+            self._held = None
+        if len(kept) and kept[-1] == len(ends) - 1:
+            self._held, self._held_end, kept = npz.pick(rows, [-1]), ends[-1:], kept[:-1]
+        for run in np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1) if len(kept) else ():
+            first, end = int(run[0]), int(run[-1]) + 1
+            yield self._piece(npz.pick(rows, slice(first, end)), ends[first:end], stacks[first + 2 : end + 2])
 
     def finish(self) -> Iterator[Steps]:
         if self._held is not None:

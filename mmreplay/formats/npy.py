@@ -14,6 +14,11 @@ import numpy as np
 from mmreplay.errors import DatasetError
 from mmreplay.formats.reading import check_size, row_bytes
 
+try:
+    from isal import isal_zlib as inflater  # several times faster, where it is installed
+except ImportError:
+    inflater = zlib  # type: ignore[misc]
+
 _MOST_HEADER_BYTES = 10_000  # numpy's own limit
 _MOST_RATIO = 1_032  # of deflate
 _BLOCK_BYTES = 1 << 18  # unpacked at a time, which stays in the processor's cache
@@ -145,14 +150,14 @@ class _Gunzip:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._member = zlib.decompressobj(31)
+        self._member = inflater.decompressobj(31)
 
     def take(self, size: int) -> bytes:
         while True:
             if self._member.eof:
                 if not (packed := self._member.unused_data or self._file.read(1)):
                     return b""
-                self._member = zlib.decompressobj(31)
+                self._member = inflater.decompressobj(31)
             else:
                 packed = self._member.unconsumed_tail or self._file.read(1 << 16)
             if block := self._member.decompress(packed, size):
@@ -167,5 +172,5 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except EOFError:
         raise DatasetError(f"{name} is cut short") from None
-    except (zipfile.BadZipFile, zlib.error) as error:
+    except (zipfile.BadZipFile, zlib.error, inflater.error) as error:
         raise DatasetError(f"{name} is damaged: {error}") from None
