@@ -3,6 +3,7 @@
 import gzip
 import io
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -23,8 +24,11 @@ def declaring(shape):
     return stream.getvalue() + bytes(64)
 
 
-@pytest.fixture(params=["gzip", "gzip in members", "zip", "deflated zip"])
-def read(request, tmp_path):
+@pytest.fixture(params=["gzip", "gzip without ISA-L", "gzip in members", "zip", "deflated zip"])
+def read(request, tmp_path, monkeypatch):
+    if "without" in request.param:
+        monkeypatch.setattr(npy, "inflater", zlib)
+
     def in_two_reads(array):
         return np.concatenate([array.read(1), array.read(array.rows - 1)])
 
