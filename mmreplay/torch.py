@@ -1,13 +1,19 @@
-"""Batches as PyTorch tensors."""
+"""Batches as PyTorch tensors, and a dataset of them."""
 
+import itertools
+import operator
+import os
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from mmreplay.errors import SchemaError
+from mmreplay import opening, trees
+from mmreplay.arguments import one_of, whole
+from mmreplay.buffer import Fields, ReplayBuffer
+from mmreplay.errors import NotEnoughData, SchemaError
 
 try:
     import torch  # type: ignore[import-not-found]
@@ -16,15 +22,122 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("mmreplay.torch needs PyTorch: pip install torch", name="torch") from None
 
-__all__ = ["ToDevice", "as_tensors"]
+__all__ = ["Dataset", "ToDevice", "as_tensors"]
 
 _Path = tuple[Any, ...]
+_Batch = dict[str, Any]
 _STAGES = 2  # one is filled while the other is on its way
 
 
 def as_tensors(batch: Any) -> Any:
     """The batch, nested as it is, with tensors that share its arrays' memory. Text stays as it is."""
     return _map(lambda _, tensor: tensor, batch, ())
+
+
+class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """Epochs of batches for `DataLoader(dataset, batch_size=None)`, shared out among ranks and workers.
+
+    A step's id decides who reads it, so the processes need not agree on a seed or an epoch's number.
+    """
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer | str | os.PathLike[str],
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        batches: int | str | None = None,
+        shard: tuple[int, int] | None = None,
+        transform: Callable[[ReplayBuffer, _Batch, np.random.Generator], Any] | None = None,
+        n_step: int = 1,
+        gamma: float | None = None,
+        fields: Fields = None,
+    ) -> None:
+        self.buffer = buffer if isinstance(buffer, ReplayBuffer) else opening.open(buffer)
+        if isinstance(batches, str):
+            one_of("batches", batches, ("equal",))
+        elif batches is not None:
+            batches = whole("batches", batches, 1)
+        if transform is not None and not callable(transform):
+            raise SchemaError(f"transform must be a function of (buffer, batch, rng), not {transform!r}")
+        fields = tuple(fields) if isinstance(fields, Iterator) else fields
+        self._options: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "fields": fields}
+        # This reads nothing. It refuses bad arguments here rather than in a worker.
+        self.buffer.epoch(
+            batch_size, shuffle=False, shard=(0, 1) if shard is None else shard, **self._options
+        )
+        self._size, self._shuffle, self._batches = int(batch_size), shuffle, batches
+        self._shard, self._transform = shard, transform
+        self._inherited_shard, self._epochs = (0, 1), 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker is in no process group, so its rank has to travel with the dataset.
+        return {**vars(self), "_inherited_shard": self._rank()}
+
+    def _rank(self) -> tuple[int, int]:
+        if self._shard is not None:
+            return self._shard
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return self._inherited_shard
+
+    def __iter__(self) -> Iterator[Any]:
+        (rank, ranks), info = self._rank(), torch.utils.data.get_worker_info()
+        if info is None:
+            worker, workers, seeds = 0, 1, [int(torch.randint(1 << 62, (), device="cpu"))]
+        else:  # a new worker has a new seed, and a persistent one counts its epochs
+            self._epochs += 1
+            worker, workers, seeds = info.id, info.num_workers, [info.seed, self._epochs]
+        shards = [(other + ranks * worker, ranks * workers) for other in range(ranks)]
+        rng = np.random.default_rng([*seeds, *shards[rank]])  # ranks often have the same seed
+        if self._batches is None:
+            batches = self._epoch(shards[rank], rng)
+        elif isinstance(self._batches, str):
+            batches = self._as_many_as_the_others(shards, rank, rng)
+        else:
+            count = len(range(worker, self._batches, workers))
+            batches = itertools.islice(self._full_batches(shards[rank], rng), count)
+        transform = self._transform
+        return (as_tensors(transform(self.buffer, batch, rng) if transform else batch) for batch in batches)
+
+    def _epoch(self, shard: tuple[int, int], rng: np.random.Generator) -> Iterator[_Batch]:
+        return self.buffer.epoch(self._size, shuffle=self._shuffle, shard=shard, rng=rng, **self._options)
+
+    def _full_batches(self, shard: tuple[int, int], rng: np.random.Generator) -> Iterator[_Batch]:
+        while True:
+            is_empty = True
+            for batch in self._epoch(shard, rng):
+                if _rows(batch) == self._size:
+                    is_empty = False
+                    yield batch
+            if is_empty:
+                raise NotEnoughData(
+                    f"{len(self.buffer):,} steps do not give each of {shard[1]} readers "
+                    f"a batch of {self._size}"
+                )
+
+    def _as_many_as_the_others(
+        self, shards: list[tuple[int, int]], rank: int, rng: np.random.Generator
+    ) -> Iterator[_Batch]:
+        """Splits a batch if this worker would otherwise have fewer than its twin in another rank."""
+        scans = (self.buffer.epoch(1 << 16, shuffle=False, shard=shard, fields=("id",)) for shard in shards)
+        steps = [sum(map(_rows, scan)) for scan in scans]
+        counts = [-(-count // self._size) for count in steps]
+        if min(steps) < max(counts):
+            raise NotEnoughData(
+                f"a reader with {min(steps):,} steps cannot give {max(counts):,} batches, as another does; "
+                "use larger batches or fewer workers, or give batches a number"
+            )
+        missing = max(counts) - counts[rank]
+        for batch in self._epoch(shards[rank], rng):
+            parts = min(_rows(batch), missing + 1)
+            missing -= parts - 1
+            for rows in np.array_split(np.arange(_rows(batch)), parts):
+                yield batch if parts == 1 else trees.map(operator.itemgetter(rows), batch)
+
+
+def _rows(batch: _Batch) -> int:
+    return len(trees.leaves(batch)[0])
 
 
 class ToDevice:

@@ -1,0 +1,146 @@
+"""`mmreplay.torch.Dataset` with real loader workers and real ranks."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import mmreplay
+from mmreplay import NotEnoughData, SchemaError
+
+torch = pytest.importorskip("torch")
+from torch.utils.data import DataLoader  # noqa: E402
+
+from mmreplay.torch import Dataset  # noqa: E402
+
+
+@pytest.fixture
+def buffer(make, fill):
+    """The live ids are 7 to 103, so one of four readers has a step more than fits three batches of 8."""
+    buffer = make(capacity=97)
+    fill(buffer, 104, 10)
+    return buffer
+
+
+def ids_of(batches):
+    return [batch["id"].tolist() for batch in batches]
+
+
+def joined(lists):
+    return [item for items in lists for item in items]
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_each_step_comes_once_an_epoch_in_an_order_that_torchs_seed_decides(buffer, workers, persistent):
+    def run(seed):
+        torch.manual_seed(seed)
+        context = "fork" if workers else None
+        options = {
+            "num_workers": workers,
+            "persistent_workers": persistent,
+            "multiprocessing_context": context,
+        }
+        loader = DataLoader(Dataset(buffer, 8), batch_size=None, **options)
+        return [tuple(joined(ids_of(loader))) for _ in range(2)]
+
+    first, again, other = run(0), run(0), run(1)
+    assert all(sorted(order) == list(range(7, 104)) for order in first + other)
+    assert first == again and len(set(first + other)) == 4
+
+
+RANKS = """
+    import json, os, sys
+    import torch
+    import torch.distributed as dist
+    from torch.utils.data import DataLoader
+    from mmreplay.torch import Dataset
+
+    def draw(buffer, batch, rng):
+        return {**batch, "draws": [int(rng.integers(1 << 60)), *buffer.sample(20)["id"].tolist()]}
+
+    def train(rank, dataset, folder):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/group", 2), rank=rank, world_size=2)
+        torch.manual_seed(0)  # the same in both ranks, as is usual
+        epochs = []
+        for context, persistent in (("fork", False), ("spawn", True)):
+            options = {"multiprocessing_context": context, "persistent_workers": persistent}
+            loader = DataLoader(dataset, batch_size=None, num_workers=2, **options)
+            for _ in range(2):
+                epochs.append([(batch["id"].tolist(), batch["draws"]) for batch in loader])
+        gathered = [None, None]
+        dist.all_gather_object(gathered, epochs)
+        if rank == 0:
+            print(json.dumps(gathered))
+        dist.destroy_process_group()
+
+    if __name__ == "__main__":
+        dataset = Dataset(sys.argv[1], 8, batches="equal", transform=draw)  # before there is a group
+        torch.multiprocessing.start_processes(train, (dataset, sys.argv[2]), 2, start_method="fork")
+"""
+
+
+def test_two_ranks_of_two_workers_share_each_epoch_and_no_random_stream(buffer, run_python, tmp_path):
+    ranks = json.loads(run_python(RANKS, buffer.path, tmp_path))
+    for first, second in zip(*ranks, strict=True):
+        assert len(first) == len(second) == 7
+        assert sorted(joined(ids for ids, _ in first + second)) == list(range(7, 104))
+    epochs = joined(ranks)
+    assert len({tuple(joined(ids for ids, _ in epoch)) for epoch in epochs}) == 8
+    draws = [draws for _, draws in joined(epochs)]
+    assert len({numbers[0] for numbers in draws}) == len({tuple(numbers[1:]) for numbers in draws}) == 56
+
+
+@pytest.mark.parametrize("size", [2, 3, 8, 100])
+def test_equal_batches_keep_each_step_once_with_several_writers(make, size):
+    buffer = make(writers=3)
+    writers = [buffer, mmreplay.open(buffer.path, "a"), mmreplay.open(buffer.path, "a")]
+    for writer, step in np.ndindex(3, 17):
+        writers[writer].add(step, 0, 0, step + 1, False, False)
+    ranks = [ids_of(Dataset(buffer, size, batches="equal", shard=(rank, 4))) for rank in range(4)]
+    assert {len(batches) for batches in ranks} == {-(-15 // size)}
+    assert all(1 <= len(ids) <= size for ids in joined(ranks))
+    assert sorted(joined(joined(ranks))) == buffer.ids().tolist()
+    for writer in writers:
+        writer.close()
+
+
+@pytest.mark.parametrize("count", [1, 5, 31])
+def test_a_number_of_batches_gives_that_many_full_ones(buffer, count):
+    dataset = Dataset(buffer, 8, batches=count, shard=(1, 2))
+    batches = ids_of(DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork"))
+    assert [len(set(ids)) for ids in batches] == [8] * count
+    assert len(set(joined(batches))) >= min(8 * count, 48) and all(i % 2 for i in joined(batches))
+
+
+def test_too_few_steps_raise_in_every_rank_instead_of_hanging(buffer):
+    for rank in range(2):
+        with pytest.raises(NotEnoughData, match="larger batches"):
+            list(Dataset(buffer, 1, batches="equal", shard=(rank, 2)))
+        with pytest.raises(NotEnoughData, match="a batch of 64"):
+            list(Dataset(buffer, 64, batches=3, shard=(rank, 2)))
+
+
+def test_each_epoch_sees_the_newest_steps_also_through_a_pickle(buffer, fill):
+    dataset = pickle.loads(pickle.dumps(Dataset(buffer, 50, shuffle=False, fields=iter(["id"]))))
+    fill(buffer, 3)
+    assert joined(ids_of(dataset)) == list(range(10, 107))
+
+
+def test_batches_are_tensors_with_text_and_n_step_rewards(make):
+    buffer = make(spaces.Dict({"task": spaces.Text(5), "x": spaces.Discrete(9)}))
+    for x in range(2):
+        buffer.add({"task": "go", "x": x}, 0, 2, {"task": "go", "x": x + 1}, False, False)
+    [batch] = DataLoader(Dataset(buffer.path, 4, shuffle=False, n_step=2, gamma=0.5), batch_size=None)
+    assert batch["obs"]["task"].tolist() == ["go", "go"]
+    assert torch.equal(batch["reward"], torch.tensor([3.0, 2.0]))
+
+
+@pytest.mark.parametrize(
+    "options", [{"batches": "even"}, {"batches": 0}, {"shard": (2, 2)}, {"n_step": 2}, {"transform": 1}]
+)
+def test_bad_arguments_are_refused_before_a_worker_starts(buffer, options):
+    with pytest.raises(SchemaError, match=next(iter(options))):
+        Dataset(buffer, 8, **options)
