@@ -9,7 +9,7 @@ import click
 import mmreplay
 
 from .options import COMPRESSION, COUNT, SEED, json_option
-from .output import print_json, progress_bar, say
+from .output import print_json, progress_bar, say, steps_in_episodes
 
 
 @click.command()
@@ -51,6 +51,6 @@ def copy(sources: tuple[str, ...], dest: str, as_json: bool, **options: Any) -> 
         return
     for path, counts in ((dest, report), (options["validation"], report["validation"])):
         if counts:
-            say(f"{path}: {counts['steps']:,} steps in {counts['episodes']:,} episodes")
+            say(f"{path}: {steps_in_episodes(counts)}")
     for note in report["notes"]:
         say(f"note: {note}")

@@ -7,7 +7,7 @@ import click
 import mmreplay
 
 from .options import json_option, path_argument
-from .output import print_json, progress_bar, say
+from .output import print_json, progress_bar, say, steps_in_episodes
 
 
 @click.command()
@@ -26,6 +26,6 @@ def export(path: str, dest: str, format: str, as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
-    say(f"{dest}: {report['steps']:,} steps in {report['episodes']:,} episodes, as {format}")
+    say(f"{dest}: {steps_in_episodes(report)}, as {format}")
     for note in report["notes"]:
         say(f"note: {note}")

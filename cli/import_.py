@@ -9,7 +9,7 @@ import click
 import mmreplay
 
 from .options import COMPRESSION, COUNT, json_option, path_argument
-from .output import print_json, progress_bar, say
+from .output import print_json, progress_bar, say, steps_in_episodes
 
 FORMATS = (
     "minari d4rl d3rlpy dqn-replay rlds diffusion-policy robomimic lerobot dreamerv3 exorl drqv2 ogbench "
@@ -82,6 +82,6 @@ def import_(source: str, path: str, as_json: bool, **options: Any) -> None:
     if as_json:
         print_json(report)
         return
-    say(f"{path}: {report['steps']:,} steps in {report['episodes']:,} episodes, from {report['format']}")
+    say(f"{path}: {steps_in_episodes(report)}, from {report['format']}")
     for note in report["notes"]:
         say(f"note: {note}")

@@ -39,6 +39,13 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def steps_in_episodes(report: dict[str, Any]) -> str:
+    counts = (
+        f"{report[f'{noun}s']:,} {noun}{'s' * (report[f'{noun}s'] != 1)}" for noun in ("step", "episode")
+    )
+    return " in ".join(counts)
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [[escape(str(cell)) for cell in row] for row in (header, *rows)]
     if not sys.stdout.isatty():

@@ -44,8 +44,9 @@ def read(path: Path, *, columns: Columns = None, missing_chunks: str = "error") 
         arrays, spaces = _step_arrays(files, int(ends[-1]), fills, notes)
         action = under("action", arrays) or under("actions", arrays)
         reward = under("reward", arrays) or under("rewards", arrays)
-        obs = [name for name in arrays if name not in action + reward]
-        usual = {"obs": obs, "action": action, "reward": reward, "terminated": [], "truncated": []}
+        flags = {flag: [flag] * (flag in arrays) for flag in ("terminated", "truncated")}
+        obs = [name for name in arrays if name not in (*action, *reward, *flags)]
+        usual = {"obs": obs, "action": action, "reward": reward, **flags}
         chosen = choose(columns, usual, arrays)
         if not chosen["action"]:
             notes.append(f"it has no action array; {option('columns', 'action=NAME')} names one or several")

@@ -33,7 +33,7 @@ FORMATS = {
     "parquet": "parquet",
     "csv": "csv",
 }
-_ALIASES = {"d3rlpy": "d4rl", "drqv2": "exorl"}
+ALIASES = {"d3rlpy": "d4rl", "drqv2": "exorl"}
 
 
 def import_dataset(
@@ -51,7 +51,7 @@ def import_dataset(
     if not source.exists():
         raise FileNotFoundError(errno.ENOENT, "there is no such dataset", str(source))
     if format is not None:
-        format = _ALIASES.get(arguments.one_of("format", format, (*FORMATS, *_ALIASES)), format)
+        format = ALIASES.get(arguments.one_of("format", format, (*FORMATS, *ALIASES)), format)
     with _blamed_on(source):
         format = format or _detect(source)
     read = _module(format).read

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmreplay import trees
 from mmreplay.errors import DatasetError
-from mmreplay.formats import episodic, hdf5, images, minari_arrow
+from mmreplay.formats import episodic, folders, hdf5, images, minari_arrow
 from mmreplay.formats.episodic import Array, Episode
 from mmreplay.formats.reading import check_size, row_bytes
 from mmreplay.formats.source import Source
@@ -40,7 +40,11 @@ def matches(path: Path) -> bool:
 def _data_folder(path: Path) -> Path:
     if path.is_file():
         return path.parent
-    return path / "data" if (path / "data").is_dir() else path
+    if (path / "data").is_dir():
+        return path / "data"
+    # Minari's root holds namespaces, and those hold the datasets.
+    below = folders.find(path, lambda folder: (folder / "data" / _METADATA).is_file(), 3)
+    return folders.only(below, _METADATA) / "data" if below else path
 
 
 def _parts(folder: Path) -> list[Path]:

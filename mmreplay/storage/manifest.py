@@ -116,7 +116,8 @@ class Manifest:
 def _read_content(root: Path, path: Path) -> Any:
     if root.parent.name.endswith(DRAFT) and root not in own_drafts:
         raise NotAStoreError(f"{root} is not a store: it is the draft of one that was never finished")
-    looks_like_store = (root / JOURNAL / METADATA).exists() if root.is_dir() else False
+    is_partition = (root / JOURNAL / "commits").exists() if root.is_dir() else False
+    looks_like_store = root.is_dir() and (root / JOURNAL / METADATA).exists() and not is_partition
     try:
         document = json.loads(path.read_bytes())
         if (document["zarr_format"], document["node_type"]) != (3, "group"):
