@@ -141,3 +141,14 @@ def test_a_shuffled_epoch_puts_any_step_anywhere(make, fill, count):
     assert_frequencies(orders * count + np.arange(count), range(count**2))
     pairs = [a * count + b for a in range(count) for b in range(count) if a != b]
     assert_frequencies(orders[:, 0] * count + orders[:, 1], pairs)
+
+
+@pytest.mark.parametrize("count", [4097, 9000, 16384, 70_001])
+def test_a_long_epoch_has_each_step_once_and_neighbours_are_unrelated(make, fill, count):
+    fill(buffer := make(), count)
+    for size in (7, 5000, 10**6):
+        order = np.concatenate([batch["id"] for batch in buffer.epoch(size, seed=size, fields=["id"])])
+        np.testing.assert_array_equal(np.sort(order), np.arange(count))
+        for values in (order * 16 // count, order % 16):
+            pairs = np.bincount(values[:-1] * 16 + values[1:], minlength=256)
+            assert stats.chisquare(pairs).pvalue > 1e-4

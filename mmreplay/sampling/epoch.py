@@ -6,33 +6,39 @@ import numpy as np
 
 from mmreplay.storage.compiling import kernel
 from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.native import address, put, random_bits
+from mmreplay.storage.native import address, get, put, random_bits
 from mmreplay.storage.view import View
 
-_ROUNDS = 12  # tiny sets need many for all their orders to be about equally likely
-_PIECE = 1 << 13
+_PIECE = 1 << 11  # numbers that are permuted together, within the first-level cache
+_FEW_BITS = 12
 
 
 @kernel
-def _permute(seed: int, total: int, start: int, count: int, ranks: int) -> None:
-    """A Feistel network permutes the numbers below a power of two. Those beyond `total` go round again."""
-    bits = 4
-    while 1 << bits < total:
-        bits += 1
-    for index in range(count):
-        value = start + index
-        while True:
-            low = bits >> 1
-            for number in range(_ROUNDS):
-                kept = value & ((1 << low) - 1)
-                mixed = ((value >> low) ^ random_bits(seed, kept * _ROUNDS + number)) & (
-                    (1 << bits - low) - 1
-                )
-                low = bits - low
-                value = kept << low | mixed
-            if value < total:
-                break
-        put(ranks, index, value)
+def _permute(seed: int, bits: int, total: int, start: int, ranks: int, count: int) -> int:
+    """A Feistel network permutes the numbers below 2**bits. The images below `total` are kept.
+
+    It goes from `start` until it has at least `count`, returns how many, and puts the next start behind them.
+    """
+    kept, size = 0, min(_PIECE, 1 << bits)
+    while kept < count and start < 1 << bits:
+        piece, low = ranks + 8 * kept, bits >> 1
+        for index in range(size):
+            put(piece, index, start + index)
+        # Tiny sets need many rounds for all their orders to be about equally likely.
+        for number in range(12 if bits <= _FEW_BITS else 5):
+            key, high = random_bits(seed, number), bits - low
+            for index in range(size):  # the inner loop, so that it becomes vector instructions
+                half = get(piece, index) & ((1 << low) - 1)
+                mixed = (get(piece, index) >> low) ^ random_bits(key, half)
+                put(piece, index, half << high | mixed & ((1 << high) - 1))
+            low = high
+        for index in range(size):
+            value = get(piece, index)
+            put(ranks, kept, value)
+            kept += value < total
+        start += size
+    put(ranks, kept, start)
+    return kept
 
 
 def batches_of_ids(view: View, size: int, seed: int | None, shard: int, shards: int) -> Iterator[np.ndarray]:
@@ -52,12 +58,22 @@ def batches_of_ids(view: View, size: int, seed: int | None, shard: int, shards: 
 def _batches(
     firsts: np.ndarray, before: np.ndarray, stride: int, size: int, seed: int | None
 ) -> Iterator[np.ndarray]:
-    total, piece = int(before[-1]), size * max(1, _PIECE // size)
-    for start in range(0, total, piece):
-        ranks = np.arange(start, min(total, start + piece))
-        if seed is not None:
-            _permute(seed, total, start, len(ranks), address(ranks))
-        runs = np.searchsorted(before, ranks, "right") - 1
-        ids = firsts[runs] + (ranks - before[runs]) * stride
+    for ranks in _ranks(int(before[-1]), size * max(1, 4 * _PIECE // size), seed):
+        runs = np.searchsorted(before, ranks, "right") - 1 if len(firsts) > 1 else 0
+        ids = (ranks if stride == 1 else ranks * stride) + (firsts - before[:-1] * stride)[runs]
         for offset in range(0, len(ids), size):
             yield ids[offset : offset + size]
+
+
+def _ranks(total: int, count: int, seed: int | None) -> Iterator[np.ndarray]:
+    """The numbers below `total`, `count` at a time. Each array is good until the next."""
+    if seed is None:
+        yield from (np.arange(start, min(total, start + count)) for start in range(0, total, count))
+        return
+    bits, count = max(4, (total - 1).bit_length()), min(count, total)
+    ranks, held, start = np.empty(count + _PIECE + 1, np.int64), 0, 0
+    for done in range(0, total, count or 1):
+        held += _permute(seed, bits, total, start, address(ranks) + 8 * held, count - held)
+        start, taken = int(ranks[held]), min(count, total - done)
+        yield ranks[:taken]
+        ranks[: held - taken], held = ranks[taken:held], held - taken
