@@ -62,7 +62,7 @@ def source(table: Table, columns: Columns | None) -> Source:
     fields = _fields(survey)
     plan = _Plan(fields, _extras(survey, others))
     table.notes += _assumptions(survey, plan)
-    spaces = trees.map(lambda leaf: leaf.space, {**fields, "extras": plan.extras or None})
+    spaces = _spaces({**fields, "extras": plan.extras or None})
     size = sum(leaf.size for leaf in trees.leaves({**fields, "extras": plan.extras}))
     reading.check_size("one row", size)
     return Source(
@@ -75,6 +75,14 @@ def source(table: Table, columns: Columns | None) -> Source:
         info={"columns": {field: chosen[field].names for field in sorted(chosen)}},
         notes=table.notes,
     )
+
+
+def _spaces(tree: Any) -> Any:
+    from gymnasium.spaces import Tuple
+
+    if isinstance(tree, dict):
+        return {key: _spaces(member) for key, member in tree.items()}
+    return Tuple(map(_spaces, tree)) if isinstance(tree, tuple) else tree and tree.space
 
 
 def _drop_unusable_counter(survey: Survey, others: list[str]) -> None:

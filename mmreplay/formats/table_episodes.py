@@ -121,8 +121,8 @@ class _Episodes:
         is_right = is_lone | (follows_step & (~goes_on | (may_end & rows["lacks_reward"])))
         if (wrong := is_final & ~is_right).any():
             raise DatasetError(
-                f"{self._where(rows, np.argmax(wrong))} has no action in {self._survey.names('action')[0]!r}, "
-                "which only an episode's last row may lack; fill it in"
+                f"{self._where(rows, np.argmax(wrong))} has no action in the column "
+                f"{self._survey.names('action')[0]!r}, which only an episode's last row may lack; fill it in"
             )
         self.counts["lone"] += int((is_final & is_lone).sum())
         self.counts["rewards"] += int((is_final & ~rows["lacks_reward"]).sum())

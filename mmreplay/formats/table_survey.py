@@ -60,7 +60,9 @@ class Column:
         if (values := cells.values) is None:
             return
         if values.dtype == object:
-            self.is_text, self.length = True, max(self.length, *map(len, values))
+            # Blocks with nothing but words such as "None" passed for empty, and went unmeasured.
+            least = 0 if table.is_typed else len("None")
+            self.is_text, self.length = True, max(self.length, least, *map(len, values))
             self.characters.update("".join(values))
             return
         if self.dtype is not None and values.shape[1:] != self.shape:
@@ -108,7 +110,7 @@ class Survey:
         if self.is_interleaved and self._reused and not {"stream", "t", "next_obs"} & set(chosen):
             raise DatasetError(
                 f"{self._reused} uses the id of an episode that has ended, and episodes are interleaved, so "
-                f"their rows cannot be told apart; name each row's run with {option('columns', 'stream=NAME')}"
+                f"they cannot be told apart; name each row's run with {option('columns', 'stream=NAME')}"
             )
 
     @property
