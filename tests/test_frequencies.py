@@ -152,3 +152,14 @@ def test_a_long_epoch_has_each_step_once_and_neighbours_are_unrelated(make, fill
         for values in (order * 16 // count, order % 16):
             pairs = np.bincount(values[:-1] * 16 + values[1:], minlength=256)
             assert stats.chisquare(pairs).pvalue > 1e-4
+
+
+@pytest.mark.parametrize(("streams", "shards"), [(4, 4), (16, 2), (6, 3), (64, 8)])
+def test_each_shard_of_an_epoch_has_its_share_of_every_stream(make, streams, shards):
+    buffer, zeros = make(), np.zeros(streams, int)
+    for _ in range(400):
+        buffer.add_vector(zeros, zeros, zeros, zeros, zeros, zeros)
+    for shard in range(shards):
+        (batch,) = buffer.epoch(10**6, shard=(shard, shards), fields=["stream"])
+        assert len(batch["stream"]) == 400 * streams // shards
+        assert stats.chisquare(np.bincount(batch["stream"], minlength=streams)).pvalue > 1e-4

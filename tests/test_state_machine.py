@@ -337,7 +337,8 @@ class Machine(RuleBasedStateMachine):
         window, shuffle, size = some_window(rng), rng.random() < 0.7, pick(rng, 3, 16)
         shards = pick(rng, 1, 1, 2, 3)
         shard = int(rng.integers(shards))
-        due = [id for id in self.model.ids() if id % shards == shard]
+        turn = lambda id: ((id & 2**48 - 1) // shards * 0x1E3779B97F4A7C15 >> 32) % 2**31  # noqa: E731
+        due = [id for id in self.model.ids() if (id & 2**48 - 1) % shards == (turn(id) + shard) % shards]
         seen = []
         for batch in self.either(rng).epoch(size, shuffle=shuffle, shard=(shard, shards), **window):
             ids = batch["id"].tolist()

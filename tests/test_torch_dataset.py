@@ -112,7 +112,8 @@ def test_a_number_of_batches_gives_that_many_full_ones(buffer, count):
     dataset = Dataset(buffer, 8, batches=count, shard=(1, 2))
     batches = ids_of(DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork"))
     assert [len(set(ids)) for ids in batches] == [8] * count
-    assert len(set(joined(batches))) >= min(8 * count, 48) and all(i % 2 for i in joined(batches))
+    assert len(set(joined(batches))) >= min(8 * count, 48)
+    assert set(joined(batches)) <= set(next(buffer.epoch(1000, shard=(1, 2)))["id"].tolist())
 
 
 def test_too_few_steps_raise_in_every_rank_instead_of_hanging(buffer):

@@ -11,6 +11,7 @@ from mmreplay.storage.view import View
 
 _PIECE = 1 << 11  # numbers that are permuted together, within the first-level cache
 _FEW_BITS = 12
+_GOLDEN = 0x1E3779B97F4A7C15
 
 
 @kernel
@@ -46,23 +47,35 @@ def batches_of_ids(view: View, size: int, seed: int | None, shard: int, shards: 
 
     A step's shard depends on its id alone, so shards never overlap, whatever their seeds and start times.
     """
-    firsts, counts = [], []
+    firsts, counts, bases = [], [], []
     for partition in view.manifest.partitions:
         for first, end in view.live_ranges(partition):
-            steps = range(first + (shard - first) % shards, end, shards)
-            firsts.append(partition << PARTITION_SHIFT | steps.start)
-            counts.append(len(steps))
-    return _batches(np.array(firsts, np.int64), np.cumsum([0, *counts]), shards, size, seed)
+            low, high = first // shards, (end - 1) // shards
+            oldest, newest = _dealt(np.array([low, high]), shard, shards).tolist()
+            rounds = range(low + (oldest < first), high + (newest < end))
+            firsts.append(rounds.start)
+            counts.append(len(rounds))
+            bases.append(partition << PARTITION_SHIFT)
+    before = np.cumsum([0, *counts])
+    offsets, partitions = np.array(firsts, np.int64) - before[:-1], np.array(bases, np.int64)
+
+    def batches() -> Iterator[np.ndarray]:
+        for ranks in _ranks(int(before[-1]), size * max(1, 4 * _PIECE // size), seed):
+            runs = np.searchsorted(before, ranks, "right") - 1 if len(firsts) > 1 else 0
+            ids = _dealt(ranks + offsets[runs], shard, shards)
+            ids += partitions[runs]
+            for offset in range(0, len(ids), size):
+                yield ids[offset : offset + size]
+
+    return batches()
 
 
-def _batches(
-    firsts: np.ndarray, before: np.ndarray, stride: int, size: int, seed: int | None
-) -> Iterator[np.ndarray]:
-    for ranks in _ranks(int(before[-1]), size * max(1, 4 * _PIECE // size), seed):
-        runs = np.searchsorted(before, ranks, "right") - 1 if len(firsts) > 1 else 0
-        ids = (ranks if stride == 1 else ranks * stride) + (firsts - before[:-1] * stride)[runs]
-        for offset in range(0, len(ids), size):
-            yield ids[offset : offset + size]
+def _dealt(rounds: np.ndarray, shard: int, shards: int) -> np.ndarray:
+    """A shard's step in each round of `shards` steps. In a fixed order, it might get only one stream."""
+    if shards == 1:
+        return rounds
+    turns = (rounds * _GOLDEN >> 32) & 0x7FFFFFFF
+    return rounds * shards + (turns + shard) % shards
 
 
 def _ranks(total: int, count: int, seed: int | None) -> Iterator[np.ndarray]:
