@@ -69,7 +69,8 @@ class CellReader:
 
     def _numbers(self, name: str, texts: list[str], lines: np.ndarray) -> Cells | None:
         """None if the cells are words."""
-        is_empty, shape, is_flags = np.zeros(len(texts), bool), (), False
+        is_empty, is_flags = np.zeros(len(texts), bool), False
+        shape: tuple[int, ...] = ()
         tokens, rows = "\n".join(texts).lower().split("\n"), list(range(len(texts)))
         if len(tokens) != len(texts) or not _ALL_NUMBERS.fullmatch("\n".join(tokens) + "\n"):
             if (parsed := self._tokens(name, texts, lines, is_empty)) is None:

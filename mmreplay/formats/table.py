@@ -12,7 +12,7 @@ from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source
 from mmreplay.formats.table_episodes import Rows
 from mmreplay.formats.table_names import ARRAYS, FLAGS, Choice, Columns, choose, listing
-from mmreplay.formats.table_survey import PART, Block, Column, Survey, Table, promoted
+from mmreplay.formats.table_survey import PART, Block, Cells, Column, Survey, Table, promoted
 
 _MOST_CHARACTERS = 4096  # of a text extra, since every step has room for the longest
 _MOST_EXTRAS = 256
@@ -62,7 +62,7 @@ def source(table: Table, columns: Columns | None) -> Source:
     fields = _fields(survey)
     plan = _Plan(fields, _extras(survey, others))
     table.notes += _assumptions(survey, plan)
-    spaces = _spaces({**fields, "extras": plan.extras or None})
+    spaces = {field: _spaces(tree) for field, tree in fields.items()}
     size = sum(leaf.size for leaf in trees.leaves({**fields, "extras": plan.extras}))
     reading.check_size("one row", size)
     return Source(
@@ -70,7 +70,7 @@ def source(table: Table, columns: Columns | None) -> Source:
         spaces.get("action"),
         spaces.get("reward"),
         table_episodes.steps(_rows(survey, plan, size), survey),
-        extras=spaces["extras"],
+        extras=dict(_spaces(plan.extras)) or None,
         total=sum(survey.sizes),
         info={"columns": {field: chosen[field].names for field in sorted(chosen)}},
         notes=table.notes,
@@ -78,11 +78,11 @@ def source(table: Table, columns: Columns | None) -> Source:
 
 
 def _spaces(tree: Any) -> Any:
-    from gymnasium.spaces import Tuple
+    from gymnasium.spaces import Dict, Tuple
 
     if isinstance(tree, dict):
-        return {key: _spaces(member) for key, member in tree.items()}
-    return Tuple(map(_spaces, tree)) if isinstance(tree, tuple) else tree and tree.space
+        return Dict([(key, _spaces(member)) for key, member in tree.items()])
+    return Tuple(map(_spaces, tree)) if isinstance(tree, tuple) else tree.space
 
 
 def _drop_unusable_counter(survey: Survey, others: list[str]) -> None:
@@ -109,7 +109,9 @@ def _fields(survey: Survey) -> dict[str, Any]:
                     f"{field} needs a number{', true or false' * (field in FLAGS)} in each row, which the "
                     f"column {name!r} does not have; mend it, or give {option('columns', f'{field}=NAME')}"
                 )
-    fields = {field: _tree(field, survey) for field in ("obs", "action", "reward") if field in chosen}
+    fields: dict[str, Any] = {
+        field: _tree(field, survey) for field in ("obs", "action", "reward") if field in chosen
+    }
     if "next_obs" in chosen:
         later = dict(zip(chosen["obs"].names, chosen["next_obs"].names, strict=True))
         fields["next_obs"] = trees.map(
@@ -184,7 +186,8 @@ def _text(columns: Sequence[Column]) -> Any:
 
 
 def _extras(survey: Survey, names: list[str]) -> dict[str, Any]:
-    table, leaves, gaps = survey.table, {}, []
+    table, gaps = survey.table, []
+    leaves: dict[str, _Leaf] = {}
     for name in names if table.is_typed else sorted(names):
         column = survey.columns[name]
         dtype = column.dtype
@@ -257,8 +260,8 @@ def _rows(survey: Survey, plan: _Plan, size: int) -> Iterator[Rows]:
         # Text is padded to the longest, so the rows can be far larger in the store than in the file.
         for part in reading.slices(len(block.positions), size):
             cells = {
-                name: each._make(None if array is None else array[part] for array in each)
-                for name, each in block.cells.items()
+                name: Cells(None if values is None else values[part], is_empty[part])
+                for name, (values, is_empty) in block.cells.items()
             }
             yield _checked(Block(block.positions[part], cells), survey, plan)
     if count != sum(survey.sizes):

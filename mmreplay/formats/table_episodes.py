@@ -140,7 +140,7 @@ class _Episodes:
                 f"{self._where(rows, row + 1)} has {later[row]} after {t[row]} in the column "
                 f"{self._survey.names('t')[0]!r}, within one episode. If environments are interleaved, give "
                 f"{option('columns', 'stream=NAME')}; if rows are out of order, sort them; if that column "
-                "does not count steps, give t= with no name"
+                f"does not count steps, give {option('columns', 't=')} with no name"
             )
         gaps = nowhere
         if self._survey.t_counts_steps and "next_obs" not in rows:  # with next_obs, the store sees for itself
