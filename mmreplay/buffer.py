@@ -337,7 +337,7 @@ class ReplayBuffer:
         *,
         shuffle: bool = True,
         seed: int | None = None,
-        shard: tuple[int, int] = (0, 1),
+        shard: tuple[int, ...] = (0, 1),
         n_step: int = 1,
         gamma: float | None = None,
         fields: Fields = None,
@@ -347,15 +347,17 @@ class ReplayBuffer:
         """Yields each step that is live now once, passing over those that are evicted meanwhile."""
         plan, rule, discount = self._transitions(LOOKUP, n_step, gamma, fields)
         size, handle = whole("batch_size", batch_size, 1, _MOST_ROWS), self._handle
-        if not isinstance(shard, tuple | list) or len(shard) != 2:
-            raise SchemaError(f"shard must be a pair (index, count), not {shard!r}")
-        shards = whole("shard's count", shard[1], 1)
-        index = whole("shard's index", shard[0], 0, shards - 1)
+        if not isinstance(shard, tuple | list) or len(shard) not in (2, 4):
+            raise SchemaError(f"shard must be a pair (index, count) or two such pairs in one, not {shard!r}")
+        checked: tuple[int, ...] = ()
+        for index, count in zip(shard[::2], shard[1::2], strict=True):
+            count = whole("shard's count", count, 1, 1 << 24)
+            checked += whole("shard's index", index, 0, count - 1), count
         with handle.reading:
             order = (
                 (handle.random if seed is None else Randomness.seeded(seed)).seed(rng) if shuffle else None
             )
-            pieces = handle.read(batches_of_ids, self._reader.view, size, order, index, shards)
+            pieces = handle.read(batches_of_ids, self._reader.view, size, order, checked)
             if shuffle and seed is None and rng is None:
                 handle.count_draw()
         batches = (

@@ -26,6 +26,7 @@ __all__ = ["Dataset", "ToDevice", "as_tensors"]
 
 _Path = tuple[Any, ...]
 _Batch = dict[str, Any]
+_Shard = tuple[int, int, int, int]  # a rank of so many, and one of its workers
 _STAGES = 2  # one is filled while the other is on its way
 
 
@@ -88,7 +89,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         else:  # a new worker has a new seed, and a persistent one counts its epochs
             self._epochs += 1
             worker, workers, seeds = info.id, info.num_workers, [info.seed, self._epochs]
-        shards = [(other + ranks * worker, ranks * workers) for other in range(ranks)]
+        shards = [(other, ranks, worker, workers) for other in range(ranks)]
         rng = np.random.default_rng([*seeds, *shards[rank]])  # ranks often have the same seed
         if self._batches is None:
             batches = self._epoch(shards[rank], rng)
@@ -100,10 +101,10 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         transform = self._transform
         return (as_tensors(transform(self.buffer, batch, rng) if transform else batch) for batch in batches)
 
-    def _epoch(self, shard: tuple[int, int], rng: np.random.Generator) -> Iterator[_Batch]:
+    def _epoch(self, shard: _Shard, rng: np.random.Generator) -> Iterator[_Batch]:
         return self.buffer.epoch(self._size, shuffle=self._shuffle, shard=shard, rng=rng, **self._options)
 
-    def _full_batches(self, shard: tuple[int, int], rng: np.random.Generator) -> Iterator[_Batch]:
+    def _full_batches(self, shard: _Shard, rng: np.random.Generator) -> Iterator[_Batch]:
         while True:
             is_empty = True
             for batch in self._epoch(shard, rng):
@@ -112,12 +113,12 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                     yield batch
             if is_empty:
                 raise NotEnoughData(
-                    f"{len(self.buffer):,} steps do not give each of {shard[1]} readers "
+                    f"{len(self.buffer):,} steps do not give each of {shard[1] * shard[3]} readers "
                     f"a batch of {self._size}"
                 )
 
     def _as_many_as_the_others(
-        self, shards: list[tuple[int, int]], rank: int, rng: np.random.Generator
+        self, shards: list[_Shard], rank: int, rng: np.random.Generator
     ) -> Iterator[_Batch]:
         """Splits a batch if this worker would otherwise have fewer than its twin in another rank."""
         scans = (self.buffer.epoch(1 << 16, shuffle=False, shard=shard, fields=("id",)) for shard in shards)

@@ -145,3 +145,10 @@ def test_batches_are_tensors_with_text_and_n_step_rewards(make):
 def test_bad_arguments_are_refused_before_a_worker_starts(buffer, options):
     with pytest.raises(SchemaError, match=next(iter(options))):
         Dataset(buffer, 8, **options)
+
+
+def test_ranks_with_different_numbers_of_workers_still_share_each_step_once(make, fill):
+    fill(buffer := make(capacity=300), 411)
+    shards = [(0, 2, 0, 1), *((1, 2, worker, 3) for worker in range(3))]
+    batches = [batch["id"].tolist() for shard in shards for batch in buffer.epoch(16, shard=shard)]
+    assert sorted(joined(batches)) == buffer.ids().tolist()

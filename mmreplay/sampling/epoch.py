@@ -1,5 +1,6 @@
 """Each step once, in a random order that takes no memory."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -42,16 +43,16 @@ def _permute(seed: int, bits: int, total: int, start: int, ranks: int, count: in
     return kept
 
 
-def batches_of_ids(view: View, size: int, seed: int | None, shard: int, shards: int) -> Iterator[np.ndarray]:
+def batches_of_ids(view: View, size: int, seed: int | None, shard: tuple[int, ...]) -> Iterator[np.ndarray]:
     """The ids that are live now, shuffled unless `seed` is None.
 
     A step's shard depends on its id alone, so shards never overlap, whatever their seeds and start times.
     """
-    firsts, counts, bases = [], [], []
+    firsts, counts, bases, shards = [], [], [], math.prod(shard[1::2])
     for partition in view.manifest.partitions:
         for first, end in view.live_ranges(partition):
             low, high = first // shards, (end - 1) // shards
-            oldest, newest = _dealt(np.array([low, high]), shard, shards).tolist()
+            oldest, newest = _dealt(np.array([low, high]), shard).tolist()
             rounds = range(low + (oldest < first), high + (newest < end))
             firsts.append(rounds.start)
             counts.append(len(rounds))
@@ -62,7 +63,7 @@ def batches_of_ids(view: View, size: int, seed: int | None, shard: int, shards: 
     def batches() -> Iterator[np.ndarray]:
         for ranks in _ranks(int(before[-1]), size * max(1, 4 * _PIECE // size), seed):
             runs = np.searchsorted(before, ranks, "right") - 1 if len(firsts) > 1 else 0
-            ids = _dealt(ranks + offsets[runs], shard, shards)
+            ids = _dealt(ranks + offsets[runs], shard)
             ids += partitions[runs]
             for offset in range(0, len(ids), size):
                 yield ids[offset : offset + size]
@@ -70,12 +71,13 @@ def batches_of_ids(view: View, size: int, seed: int | None, shard: int, shards: 
     return batches()
 
 
-def _dealt(rounds: np.ndarray, shard: int, shards: int) -> np.ndarray:
-    """A shard's step in each round of `shards` steps. In a fixed order, it might get only one stream."""
-    if shards == 1:
-        return rounds
-    turns = (rounds * _GOLDEN >> 32) & 0x7FFFFFFF
-    return rounds * shards + (turns + shard) % shards
+def _dealt(rounds: np.ndarray, shard: tuple[int, ...]) -> np.ndarray:
+    """A shard's step in each round of dealing. In a fixed order, it might get only one stream."""
+    for index, count in zip(shard[-2::-2], shard[::-2], strict=True):
+        if count > 1:
+            turns = (rounds * _GOLDEN >> 32) & 0x7FFFFFFF
+            rounds = rounds * count + (turns + index) % count
+    return rounds
 
 
 def _ranks(total: int, count: int, seed: int | None) -> Iterator[np.ndarray]:
