@@ -20,10 +20,10 @@ FORMATS = (
 def _columns(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> Any:
     columns: dict[str, list[str]] = {}
     for pair in pairs:
-        field, _, names = pair.partition("=")
-        if not field.strip() or not names.strip():
+        field, equals, names = pair.partition("=")
+        if not field.strip() or not equals:
             raise click.BadParameter(f"{pair!r} is not of the form FIELD=NAME[,NAME...]")
-        columns.setdefault(field.strip(), []).extend(name.strip() for name in names.split(","))
+        columns.setdefault(field.strip(), []).extend(filter(None, map(str.strip, names.split(","))))
     return {field: names[0] if len(names) == 1 else names for field, names in columns.items()} or None
 
 
@@ -46,9 +46,10 @@ def _columns(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...])
     multiple=True,
     callback=_columns,
     metavar="FIELD=NAME[,NAME...]",
-    help="Which of the source's columns or keys make a field, as in obs=x,y or action=torque. Repeatable.",
+    help="Which of the source's columns or keys make a field, as in obs=x,y or action=torque. "
+    "With no name, as in t=, it has none. Repeatable.",
 )
-@click.option("--split", help="The split to take (RLDS, robomimic).")
+@click.option("--split", help="The split to take (RLDS, robomimic, OGBench).")
 @click.option("--max-episode-steps", type=COUNT, help="The time limit, for a file without timeouts (D4RL).")
 @click.option(
     "--episode-end",

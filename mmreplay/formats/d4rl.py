@@ -108,9 +108,13 @@ def _whole_file(file: Any, is_d3rlpy: bool) -> Episode:
     timeouts = rest.pop("episode_terminals" if is_d3rlpy else "timeouts", None)
     if terminals is None:
         raise DatasetError("terminals must have one flag a step")
+    rows = episodic.steps_of(action, "the file")
+    for array in trees.leaves(obs):  # one more would pass for a final observation, which this format lacks
+        if array.rows == rows + 1:
+            raise DatasetError(f"{array.name} has {array.rows:,} rows, where {rows:,} are expected")
     return Episode(
         "the file",
-        episodic.steps_of(action, "the file"),
+        rows,
         obs,
         action,
         reward and episodic.scalar(reward),

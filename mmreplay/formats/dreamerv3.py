@@ -16,7 +16,7 @@ from mmreplay.formats import npy, npz
 from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
 
-_NAME = re.compile(r"[0-9]{8}T[0-9]{6}\w*-(?P<uuid>\w+)-(?P<successor>\w*)-(?P<length>[0-9]+)\.npz")
+_NAME = re.compile(r"\w+-(?P<uuid>\w+)-(?P<successor>\w*)-(?P<length>[0-9]+)\.npz")
 _SCALARS = ("reward", "is_first", "is_last", "is_terminal")
 _MODEL_STATE = re.compile(r"(dyn|enc|dec)/.*|stepid|id|deter|stoch|logit")
 _LOGGED = re.compile(r"log[_/].*|reset")

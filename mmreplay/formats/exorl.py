@@ -12,6 +12,7 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats import npy, npz
+from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
 
 _NAME = re.compile(r".*_(?P<index>[0-9]+)_[0-9]+\.npz")
@@ -20,7 +21,14 @@ _ON_ARRIVAL = ("discount", "logprob")  # the extras that are in the row of their
 
 
 def matches(path: Path) -> bool:
-    return any(_is_episode(npy.zip_keys(file)) for file in _files(path)[:3])
+    found = [keys for file in _files(path)[:3] if _is_episode(keys := npy.zip_keys(file))]
+    if any("is_last" in keys and "discount" not in keys for keys in found):
+        raise DatasetError(
+            "its arrays are DreamerV3's, but its file names are not, so it is unclear whether an action "
+            f"follows its row's observation or led to it; give {option('format')} as dreamerv3 for the "
+            "former, or as exorl for the latter"
+        )
+    return bool(found)
 
 
 def _is_episode(keys: set[str]) -> bool:
@@ -61,7 +69,8 @@ def _layout(arrays: Mapping[str, npy.Array], columns: npz.Columns) -> npz.Layout
     obs = roles["obs"] or (["observation"] if "observation" in arrays and "is_first" not in arrays else seen)
     endings = [key for key in ("discount", "is_terminal") if key in arrays] or ["discount"]
     extras = [key for key in rest if key not in obs]
-    return npz.Layout(arrays, obs=obs, action=roles["action"], scalars=["reward", *endings], extras=extras)
+    scalars = ["reward", *endings, *(key for key in ("is_first",) if key in arrays)]
+    return npz.Layout(arrays, obs=obs, action=roles["action"], scalars=scalars, extras=extras)
 
 
 def _episode(file: Path, layout: npz.Layout, ending: str) -> Iterator[Steps]:
@@ -72,6 +81,11 @@ def _episode(file: Path, layout: npz.Layout, ending: str) -> Iterator[Steps]:
             return
         for rows in npz.overlapping(layout.pieces(arrays, left + 1)):
             before, after = npz.pick(rows, slice(-1)), npz.pick(rows, slice(1, None))
+            if "is_first" in after and after["is_first"].any():
+                raise DatasetError(
+                    f"{file.name} has is_first after its first row, so it is not one episode; "
+                    f"if it is a chunk of DreamerV3, give {option('format', 'dreamerv3')}"
+                )
             left -= (count := len(after["reward"]))
             is_last = np.arange(count) == (-1 if left else count - 1)
             # dreamerv3-torch can have a discount of 0 at a time limit, so its flag decides.

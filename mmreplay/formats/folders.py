@@ -47,10 +47,14 @@ def inside(root: Path, name: str | Path) -> Path:
 def existing(root: Path, name: str | Path) -> Path:
     if not (path := inside(root, name)).exists():
         raise DatasetError(f"{name} is missing")
+    check_fetched(path, name)
+    return path
+
+
+def check_fetched(path: Path, name: str | Path) -> None:
     with path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":
             raise DatasetError(f"{name} is only a Git LFS pointer; fetch the file with `git lfs pull`")
-    return path
 
 
 def read_bytes(root: Path, name: str) -> bytes:

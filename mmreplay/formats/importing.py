@@ -5,6 +5,7 @@ import errno
 import importlib
 import inspect
 import os
+import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +14,12 @@ from typing import Any
 from mmreplay import arguments
 from mmreplay.drafts import drafting
 from mmreplay.errors import DatasetError, Error, SchemaError
+from mmreplay.formats import folders
 from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.writing import Progress, write
 from mmreplay.prefetching import prefetch
+from mmreplay.storage import manifest
 
 # Each module has `matches(path)` and the context manager `read(path, **options)`.
 FORMATS = {
@@ -34,6 +37,8 @@ FORMATS = {
     "csv": "csv",
 }
 ALIASES = {"d3rlpy": "d4rl", "drqv2": "exorl"}
+_ALONE = (".hdf5", ".h5", ".csv", ".tsv", ".zip")  # of files that are each a whole dataset
+_SUFFIXES = (*_ALONE, ".npz")
 
 
 def import_dataset(
@@ -78,7 +83,31 @@ def _detect(source: Path) -> str:
     for format in FORMATS:
         if _module(format).matches(source):
             return format
+    _explain(source)
     raise DatasetError(f"cannot tell its format; give {option('format')}, one of {', '.join(FORMATS)}")
+
+
+def _explain(source: Path) -> None:
+    """Raises the cause where naming a format would not help."""
+    if (source / manifest.JOURNAL).is_dir() and (source / "zarr.json").is_file():
+        raise DatasetError("it is a store already, which `copy` takes")
+    files = [source]
+    if source.is_dir():
+        if not any(source.iterdir()):
+            raise DatasetError("the folder is empty")
+        files = sorted(file for file in source.glob("[!.]*") if file.suffix in _SUFFIXES)
+    for file in filter(Path.is_file, files[:3]):
+        folders.check_fetched(file, file.name)
+        with file.open("rb") as stream:
+            head = stream.read(4)
+        if not head:
+            raise DatasetError(f"{file.name} is empty")
+        if head == b"PK\x03\x04" and not zipfile.is_zipfile(file):
+            raise DatasetError(f"{file.name} is cut short or damaged: the end of its zip archive is missing")
+    if source.is_dir() and (alone := [file for file in files if file.suffix in _ALONE]):
+        raise DatasetError(
+            f"give one file, such as {alone[0].name}; `copy` merges the stores of several imports"
+        )
 
 
 def _pieces(dataset: Source, source: Path) -> Iterator[Steps]:

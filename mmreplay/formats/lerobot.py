@@ -19,6 +19,7 @@ from mmreplay.formats.source import Source, Steps, with_next_obs
 from mmreplay.formats.video import Video
 
 _SURVEY_ROWS = 1024
+_SIGNS = ("info.json", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
 
 
 def matches(path: Path) -> bool:
@@ -38,7 +39,8 @@ def read(path: Path, *, columns: Columns = None) -> Iterator[Source]:
 
 def _roots(path: Path) -> list[Path]:
     def is_dataset(folder: Path) -> bool:
-        return (folder / "meta" / "info.json").is_file()
+        # Without info.json it is damaged. Taken for a Parquet log, it would lose its cameras unnoticed.
+        return any((folder / "meta" / name).is_file() for name in _SIGNS)
 
     path = path.absolute()
     folder = path.parent if path.name == "info.json" else path

@@ -23,6 +23,9 @@ _Stored = tuple[dict[str, Any], dict[str, Any]]  # an episode's arrays and attri
 
 
 def matches(path: Path) -> bool:
+    # Taken for a Parquet log, an episode's row of padding would become a step.
+    if _is_in_episode(path):
+        return True
     if path.is_file() and path.name not in (_MAIN, _METADATA):
         if not hdf5.single_file(path):
             return False
@@ -34,7 +37,16 @@ def matches(path: Path) -> bool:
     try:
         return not {"minari_version", "data_format"}.isdisjoint(_document(folder / _METADATA))
     except (OSError, DatasetError):
-        return (folder / _METADATA).is_file() and bool(_parts(folder / "0"))
+        is_described = (folder / _METADATA).is_file() and bool(_parts(folder / "0"))
+        return is_described or _is_in_episode(folder / "0")
+
+
+def _is_in_episode(path: Path) -> bool:
+    """Whether it is the folder of one episode in Arrow or Parquet, or a file of that."""
+    folder = (path.parent if path.is_file() else path).absolute()
+    if not (folder.name.isdigit() and (folder / _METADATA).is_file() and _parts(folder)):
+        return False
+    return "total_steps" in _document(folder / _METADATA)
 
 
 def _data_folder(path: Path) -> Path:
@@ -66,6 +78,8 @@ def _document(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def read(path: Path) -> Iterator[Source]:
+    if _is_in_episode(path):
+        raise DatasetError("it is one episode of a Minari dataset; give the folder that holds data/")
     folder = _data_folder(path)
     main = path if path.is_file() and path.name != _METADATA else folder / _MAIN
     is_described = main.name == _MAIN and (folder / _METADATA).is_file()

@@ -29,6 +29,8 @@ def _is_dataset(keys: set[str]) -> bool:
 def read(path: Path, *, split: str | None = None) -> Iterator[Source]:
     files, notes = _files(path, split)
     with npy.in_zip(files[0]) as arrays:
+        if "timeouts" in arrays:
+            raise DatasetError("it has timeouts, so its terminals are D4RL's; save the arrays as HDF5")
         scalars = ["terminals", *(key for key in ("rewards", "valids") if key in arrays)]
         others = [key for key in ("next_observations",) if key in arrays]
         extras = [key for key in arrays if key not in (*_NEEDED, *scalars, *others)]

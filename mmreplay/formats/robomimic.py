@@ -71,7 +71,9 @@ def _demo(
     group = hdf5.member(data, name)
     rest, attributes = hdf5.arrays(group), hdf5.attributes(group)
     following = rest.pop("next_obs", {})
-    fields = {field: _single(_pop_all(rest, keys, name)) for field, keys in chosen.items() if field != "obs"}
+    fields = {
+        field: _single(_pop_all(rest, keys, name) or None) for field, keys in chosen.items() if field != "obs"
+    }
     for field, key in (("action", "actions"), ("reward", "rewards")):
         if field not in fields:
             fields[field] = rest.pop(key, None)
@@ -106,8 +108,8 @@ def _demo(
         fields["action"],
         fields["reward"] and episodic.scalar(fields["reward"]),
         _single(following or None),
-        terminated="terminated" in fields and episodic.scalar(fields["terminated"]),
-        truncated="truncated" in fields and episodic.scalar(fields["truncated"]),
+        terminated=bool(fields.get("terminated")) and episodic.scalar(fields["terminated"]),
+        truncated=bool(fields.get("truncated")) and episodic.scalar(fields["truncated"]),
         extras=rest,
         info=info,
     )

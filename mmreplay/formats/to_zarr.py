@@ -7,6 +7,7 @@ import numcodecs
 import numpy as np
 import zarr
 
+from mmreplay.errors import DatasetError
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.to_columns import FLAG, Column, checked, columns, note_infos
 from mmreplay.formats.writing import Progress
@@ -15,6 +16,8 @@ from mmreplay.spaces import unbounded
 
 
 def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:
+    if dest.suffix.lower() == ".zip":
+        raise DatasetError(f"it makes a folder, which readers would take for a zip file if named {dest.name}")
     nest = {key: space for key, space in stored.spaces.items() if key != "next_obs"}
     nest |= {flag: FLAG for flag in ("terminated", "truncated") if stored.count(flag)}
     chosen = columns(nest, _short_name)

@@ -129,7 +129,7 @@ def test_each_natural_path_is_recognised_and_episodes_come_by_number(written, im
     for path in (folder, folder / "data", folder / "data/metadata.json", *folder.glob("data/*.hdf5")):
         assert importer.matches(path)
         assert_holds(imported(path, format="minari")[1], episodes)
-    assert not importer.matches(folder.parent)
+    assert importer.matches(folder.parent)  # as Minari's root
 
 
 @pytest.mark.parametrize("storage", STORAGES)
