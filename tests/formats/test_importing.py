@@ -78,6 +78,7 @@ def test_the_command_takes_a_mapping_and_never_overwrites(log, tmp_path):
     result = run("import", log, tmp_path / "store", *MAPPING)
     assert result.exit_code == 1 and "already exists" in result.stderr
     assert run("import", log, tmp_path / "other", "--column", "obs").exit_code == 2
+    assert run("import", log, tmp_path / "third", *MAPPING, "--column", "t=").exit_code == 0
     assert "--split" in run("import", log, tmp_path / "other", "--split", "train").stderr
 
 
