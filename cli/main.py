@@ -18,6 +18,7 @@ from .inspect import inspect
 from .output import one_line
 from .record import record
 from .report import report
+from .sync import sync
 from .verify import verify
 
 
@@ -38,7 +39,7 @@ class Commands(click.Group):
 @click.group(
     "mmreplay",
     cls=Commands,
-    commands=[create, record, inspect, verify, compact, checkpoint, import_, export, copy, report],
+    commands=[create, record, inspect, verify, compact, checkpoint, import_, export, copy, sync, report],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="mmreplay", prog_name="mmreplay")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mmreplay.maintenance.compact import compact
     from mmreplay.maintenance.inspect import inspect
     from mmreplay.maintenance.verify import verify
+    from mmreplay.mirrors.syncing import sync
     from mmreplay.opening import create, open
     from mmreplay.pacing import Pace
     from mmreplay.prefetching import prefetch
@@ -44,6 +45,7 @@ __all__ = [
     "open",
     "prefetch",
     "report",
+    "sync",
     "verify",
 ]
 
@@ -60,6 +62,7 @@ _HOMES = {
     "open": "opening",
     "prefetch": "prefetching",
     "report": "reporting.page",
+    "sync": "mirrors.syncing",
     "verify": "maintenance.verify",
 }
 

@@ -3,7 +3,10 @@
 import math
 import numbers
 import operator
+import os
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,6 +50,17 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise SchemaError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def is_address(location: Any) -> bool:
+    """Whether it names object storage. `Path` turns the two slashes into one, so both forms count."""
+    return re.match(r"[a-z][a-z0-9]+://|s3:/", os.fspath(location)) is not None
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    if is_address(path):
+        raise SchemaError(f"{path} is not a local path; `mmreplay sync` copies a store to or from S3")
+    return Path(path).absolute()
 
 
 def as_array(name: str, value: Any) -> np.ndarray:

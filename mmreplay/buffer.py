@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -45,8 +44,9 @@ class ReplayBuffer:
     # What it is
 
     @property
-    def path(self) -> Path:
-        return self._handle.root
+    def path(self) -> Any:
+        """A Path, or the address of a store in S3 as a string."""
+        return self._handle.location
 
     @property
     def mode(self) -> str:
@@ -109,6 +109,8 @@ class ReplayBuffer:
     def __reduce__(self) -> tuple[Any, ...]:
         from mmreplay.opening import open
 
+        if cache := self._handle.cache:
+            return functools.partial(open, cache_bytes=cache.most_bytes), (self.path,)
         return open, (str(self.path),)
 
     # Adding
@@ -399,7 +401,7 @@ class ReplayBuffer:
     def checkpoints(self) -> list[str]:
         """Their names, oldest first."""
         self._handle.check_open()
-        return checkpoints.names(self.path)
+        return list(self._handle.cache.checkpoints) if self._handle.cache else checkpoints.names(self.path)
 
     def delete_checkpoint(self, name: str) -> None:
         self._handle.prepare_to_save()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from mmreplay.arguments import local_path
 from mmreplay.errors import StoreExistsError
 from mmreplay.storage import disk, manifest
 from mmreplay.storage.locks import Lock
@@ -13,7 +14,7 @@ from mmreplay.storage.locks import Lock
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """Gives a path that does not exist yet. A kill leaves a hidden folder, which the next try clears."""
-    path = Path(os.path.realpath(path))
+    path = Path(os.path.realpath(local_path(path)))
     _check_vacant(path)
     workshop = path.with_name(f".{path.name}{manifest.DRAFT}")
     workshop.mkdir(parents=True, exist_ok=True)

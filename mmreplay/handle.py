@@ -15,6 +15,7 @@ import numpy as np
 from mmreplay import forking
 from mmreplay.errors import ClosedError, GoneError, LockedError, ReadOnlyError, SchemaError
 from mmreplay.info import Info
+from mmreplay.mirrors.cache import Cache
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.reader import Reader
 from mmreplay.storage import checkpoints, control, store
@@ -37,9 +38,10 @@ def _is_mine(lock: Any) -> bool:
 
 
 class Handle:
-    def __init__(self, root: Path, mode: str, seed: int | None) -> None:
-        self.root, self.mode = root, mode
-        self.reader = Reader(View(root))
+    def __init__(self, root: Path, mode: str, seed: int | None, cache: Cache | None = None) -> None:
+        self.root, self.mode, self.cache = root, mode, cache
+        self.location = cache.url if cache else root
+        self.reader = Reader(View(root, cache))
         self.manifest = self.reader.view.manifest  # as opened: its codecs and folders may change
         self.flush_seconds = self.manifest.settings.flush_seconds
         self.is_closed = False
@@ -73,14 +75,14 @@ class Handle:
 
     def check_open(self) -> None:
         if self.is_closed:
-            raise ClosedError(f"the buffer at {self.root} is closed")
+            raise ClosedError(f"the buffer at {self.location} is closed")
 
     def prepare_to_save(self) -> None:
         """Called before anything changes that a commit must save."""
         self.check_open()
         if self.mode != "a":
             raise ReadOnlyError(
-                f'{self.root} is read-only here; open it with mode "a" in this process to write'
+                f'{self.location} is read-only here; open it with mode "a" in this process to write'
             )
         if self._failure:
             self._is_failure_known = True
@@ -285,6 +287,8 @@ class Handle:
                 self._let_go()
             finally:
                 self.reader.close()
+                if self.cache:
+                    self.cache.close()
 
     def close_unasked(self) -> None:
         """For garbage collection and exit. A caller who deleted the store wants nothing saved."""

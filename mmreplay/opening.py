@@ -3,13 +3,13 @@
 import os
 import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from mmreplay import arguments, spaces
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import SchemaError, StoreExistsError
 from mmreplay.handle import Handle
+from mmreplay.mirrors.cache import Cache
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.schema import GROUPS, Schema
 from mmreplay.storage import checkpoints, layout, store
@@ -44,7 +44,7 @@ def create(
     exist_ok: bool = False,
 ) -> ReplayBuffer:
     """Makes a store and opens it to add. With `exist_ok`, the same call resumes a store that matches."""
-    root = Path(path).absolute()
+    root = arguments.local_path(path)
     settings = Settings.checked(capacity, alpha, writers, frame_stack, compression, flush_seconds)
     schema = _schema(observation_space, action_space, reward_space, extras)
     planned = layout.plan(schema, settings.partition_capacity, settings.frame_stack, compression)
@@ -61,10 +61,21 @@ def create(
 
 
 def open(
-    path: str | os.PathLike[str], mode: str = "r", *, checkpoint: str | None = None, seed: int | None = None
+    path: str | os.PathLike[str],
+    mode: str = "r",
+    *,
+    checkpoint: str | None = None,
+    seed: int | None = None,
+    cache_bytes: int = 4 << 30,
 ) -> ReplayBuffer:
-    """Opens a store or a checkpoint. Mode "r" writes no byte; mode "a" may add steps and save priorities."""
-    root, mode = Path(path).absolute(), arguments.one_of("mode", mode, ("r", "a"))
+    """Opens a store or a checkpoint. Mode "r" writes no byte; mode "a" may add steps and save priorities.
+
+    Of a store at `s3://bucket/prefix`, it keeps up to `cache_bytes` of chunk files on the local disk.
+    """
+    if arguments.one_of("mode", mode, ("r", "a")) == "r" and arguments.is_address(path):
+        cache = Cache(str(path), checkpoint, arguments.whole("cache_bytes", cache_bytes, 0, 1 << 62))
+        return ReplayBuffer(Handle(cache.root, mode, seed, cache))
+    root = arguments.local_path(path)
     if checkpoint is not None:
         root = checkpoints.find(root, checkpoint)
     if mode != "r" and checkpoints.is_one(root):

@@ -52,6 +52,7 @@ def import_dataset(
     **options: Any,
 ) -> dict[str, Any]:
     """Makes a store of a dataset. Returns its `format`, `steps`, `episodes`, and `notes` on what was left."""
+    arguments.local_path(source)
     source = Path(source)
     if not source.exists():
         raise FileNotFoundError(errno.ENOENT, "there is no such dataset", str(source))

@@ -2,12 +2,12 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmreplay import arguments
+from mmreplay.arguments import local_path
 from mmreplay.errors import CorruptError
 from mmreplay.maintenance.inspect import bytes_on_disk
 from mmreplay.maintenance.verify import Counter, Progress
@@ -29,7 +29,7 @@ def compact(
     path: str | os.PathLike[str], compression: str | None = None, *, progress: Progress | None = None
 ) -> dict[str, Any]:
     """Drops evicted frames, compresses the rest harder and folds the journals. Ids and priorities stay."""
-    root = Path(path).absolute()
+    root = local_path(path)
     if compression is not None:
         arguments.one_of("compression", compression, COMPRESSIONS)
     with store.exclusive(Manifest.read(root)) as old:

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.episodes import Episodes
+from mmreplay import opening
 from mmreplay.handle import Handle
-from mmreplay.storage import checkpoints
 from mmreplay.storage.manifest import FORMAT, JOURNAL, Manifest
 
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Describes a store as JSON. It writes nothing, reads no observation, and works beside a live writer."""
-    with contextlib.closing(Handle(Path(path).absolute(), "r", None)) as handle:
+    with opening.open(path) as buffer:
+        handle = buffer._handle
         view = handle.reader.view
         steps, total_added = handle.read(lambda: (view.count(), int(view.parts["end"].sum())))
         manifest = view.manifest
         return {
-            "path": str(manifest.root),
+            "path": str(buffer.path),
             "format": FORMAT,
             "closed": all(standing.commit.closed for standing in view.standings),
             "steps": steps,
@@ -33,11 +33,11 @@ def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
             "alpha": manifest.settings.alpha,
             "compression": manifest.compression,
             "info": dict(handle.info()),
-            "checkpoints": checkpoints.names(manifest.root),
+            "checkpoints": buffer.checkpoints,
             "fields": _fields(manifest),
-            "episodes": _episodes(Episodes(None, handle).table()),
+            "episodes": _episodes(buffer.episodes.table()),
             "priorities": handle.read(_priorities, handle),
-            "bytes": _bytes(manifest, steps),
+            "bytes": _bytes(manifest, steps, handle.cache.sizes if handle.cache else None),
         }
 
 
@@ -102,13 +102,17 @@ def bytes_on_disk(folder: Path) -> int:
     return sum({status.st_ino: status.st_size for status in _files(folder)}.values())
 
 
-def _bytes(manifest: Manifest, steps: int) -> dict[str, Any]:
+def _bytes(manifest: Manifest, steps: int, sizes: dict[str, int] | None) -> dict[str, Any]:
+    """`sizes` has those of the files of a store in S3."""
     layout = manifest.layout
     names = [column.name for column in layout.columns] + [JOURNAL]
-    columns = {
-        name: sum(bytes_on_disk(manifest.folder(p) / name) for p in manifest.partitions) for name in names
-    }
-    total = bytes_on_disk(manifest.root)
+    if sizes is None:
+        folders = [manifest.folder(partition) for partition in manifest.partitions]
+        columns = {name: sum(bytes_on_disk(folder / name) for folder in folders) for name in names}
+        total = bytes_on_disk(manifest.root)
+    else:
+        columns = {name: sum(size for key, size in sizes.items() if f"/{name}/" in key) for name in names}
+        total = sum(sizes.values())
     raw = steps * (2 + math.fsum(p.field.size * (1 + p.is_paired) for p in layout.placements))
     per_step = total / steps if steps else None
     return {"total": total, "per_step": per_step, "raw": int(raw), "ratio": raw / total, "columns": columns}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mmreplay.arguments import local_path
 from mmreplay.errors import CorruptError
 from mmreplay.maintenance import repair as repairs
 from mmreplay.storage import commits
@@ -35,7 +36,7 @@ def verify(
 
     With `repair`, it takes every lock and keeps all that is intact.
     """
-    root = Path(path).absolute()
+    root = local_path(path)
     if not repair:
         return _check(root, progress)
     done = repairs.repair(root)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,29 +55,58 @@ def names(root: Path) -> list[str]:
 
 
 def make(root: Path, name: str) -> None:
-    path, draft = _path(root, name), _folder(root) / disk.UNFINISHED
+    path = _path(root, name)
     with store.notes_lock(root):  # which keeps out other checkpoints, and whatever replaces a generation
         if path.exists():
             raise StoreExistsError(f"{root} already has a checkpoint {name!r}; delete it first")
         store.settle(root)
         source = Manifest.read(root)
-        target = replace(source, root=draft, generation=0)
-        disk.make_folder(_folder(root))
-        disk.sync(root / JOURNAL)  # or a power cut could lose the folder with all its checkpoints
-        try:
-            _clear_draft(root)
-            disk.make_folder(draft)
-            disk.make_folder(draft / JOURNAL)
-            metadata.write(draft / JOURNAL, metadata.JOURNAL_FOLDER)
-            _copy_store(source, target, is_restore=False)
-            disk.publish(target.spare_path, [target.encode()])
-            disk.publish(draft / METADATA, [target.encode()])
-        except BaseException:
-            with contextlib.suppress(OSError):
-                disk.remove_tree(draft)
-            raise
-        disk.rename(draft, path)
-        disk.sync(_folder(root))  # now the checkpoint exists
+        with publishing(root, name) as draft:
+            _freeze(source, draft, resumes=True)
+
+
+def snapshot(root: Path, folder: Path, *, locks: bool) -> None:
+    """Like a checkpoint, but in any folder. A writer that goes on from it cuts the open episodes."""
+    with store.notes_lock(root) if locks else contextlib.nullcontext():
+        _begin(folder)
+        _freeze(Manifest.read(root), folder, resumes=False)
+
+
+@contextlib.contextmanager
+def publishing(root: Path, name: str) -> Iterator[Path]:
+    """Gives a folder that becomes the checkpoint, in place of any so named. The caller holds the lock."""
+    path, draft = _path(root, name), _folder(root) / disk.UNFINISHED
+    disk.make_folder(_folder(root))
+    disk.sync(root / JOURNAL)  # or a power cut could lose the folder with all its checkpoints
+    try:
+        if path.exists():
+            discard(root, name)
+        _clear_draft(root)
+        _begin(draft)
+        yield draft
+    except BaseException:
+        with contextlib.suppress(OSError):
+            disk.remove_tree(draft)
+        raise
+    disk.rename(draft, path)
+    disk.sync(_folder(root))  # now the checkpoint exists
+
+
+def _begin(folder: Path) -> None:
+    disk.make_folder(folder)
+    disk.make_folder(folder / JOURNAL)
+    metadata.write(folder / JOURNAL, metadata.JOURNAL_FOLDER)
+
+
+def _freeze(source: Manifest, folder: Path, *, resumes: bool) -> None:
+    target = replace(source, root=folder, generation=0)
+    _copy_store(source, target, is_restore=False, resumes=resumes)
+    write_manifests(target)
+
+
+def write_manifests(manifest: Manifest) -> None:
+    disk.publish(manifest.spare_path, [manifest.encode()])
+    disk.publish(manifest.root / METADATA, [manifest.encode()])
 
 
 def restore(current: Manifest, name: str) -> None:
@@ -85,15 +115,20 @@ def restore(current: Manifest, name: str) -> None:
     if source.store_id != current.store_id:
         raise CorruptError(f"{source.root} is a checkpoint of another store")
     with generation.building(replace(source, root=current.root, generation=current.generation)) as target:
-        _copy_store(source, target, is_restore=True)
+        _copy_store(source, target, is_restore=True, resumes=True)
 
 
 def delete(root: Path, name: str) -> None:
     with store.notes_lock(root):
-        path, draft = find(root, name), _folder(root) / disk.UNFINISHED
-        _clear_draft(root)
-        disk.rename(path, draft)
-        _clear_draft(root)
+        find(root, name)
+        discard(root, name)
+
+
+def discard(root: Path, name: str) -> None:
+    """The caller holds the lock."""
+    _clear_draft(root)
+    disk.rename(_path(root, name), _folder(root) / disk.UNFINISHED)
+    _clear_draft(root)
 
 
 def _clear_draft(root: Path) -> None:
@@ -103,7 +138,7 @@ def _clear_draft(root: Path) -> None:
         disk.remove_tree(draft)
 
 
-def _copy_store(source: Manifest, target: Manifest, *, is_restore: bool) -> None:
+def _copy_store(source: Manifest, target: Manifest, *, is_restore: bool, resumes: bool) -> None:
     for partition in source.partitions:
         store.make_partition_folders(target, partition)
         standing = _copy_partition(source, target, partition)
@@ -111,7 +146,10 @@ def _copy_store(source: Manifest, target: Manifest, *, is_restore: bool) -> None
         rollbacks = commit.rollbacks + ((head.end, head.episodes),) * is_restore
         # Not closed, because the copies may hold rows that a writer added after `head`.
         commit = replace(
-            commit, closed=False, resumes=commit.resumes or standing.is_live, rollbacks=rollbacks
+            commit,
+            closed=False,
+            resumes=commit.resumes or (resumes and standing.is_live),
+            rollbacks=rollbacks,
         )
         generation.finish_partition(target, partition, commit, head)
     for name in SHARED_JOURNALS:
@@ -157,7 +195,7 @@ def _link_final_files(
     changing = {}
     for _, number, chunk in by_age:
         column = old.columns[number]
-        if column.is_compressed or not _is_final(standing.commit, number, chunk, column.rows):
+        if column.is_compressed or not is_final(standing.commit, number, chunk, column.rows):
             mapping, is_sealed = old.map(number, chunk)
             if not is_sealed:
                 changing[number, chunk] = mapping
@@ -166,7 +204,7 @@ def _link_final_files(
     return changing
 
 
-def _is_final(commit: Commit, number: int, chunk: int, rows: int) -> bool:
+def is_final(commit: Commit, number: int, chunk: int, rows: int) -> bool:
     if number == NEXT and (commit.tails[:, 1] // rows == chunk).any():
         return False
     return (chunk + 1) * rows <= commit.extents[number].settled

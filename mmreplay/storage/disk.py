@@ -121,6 +121,12 @@ def publish(path: Path, pieces: Iterable[Any]) -> int:
     return size
 
 
+def sync_folders(path: Path) -> None:
+    """Makes the names in a folder and in those below it durable."""
+    for folder, _, _ in os.walk(path):
+        sync(Path(folder))
+
+
 def publish_tree(draft: Path, path: Path) -> None:
     """Moves a finished file or folder, written by any library, to a path that is free or an empty folder."""
     for entry in [*draft.rglob("*"), draft]:

@@ -58,7 +58,7 @@ def spare_manifest(root: Path) -> Manifest:
     return max(found, key=lambda manifest: manifest.generation)
 
 
-def write(path: Path, data: np.ndarray) -> None:
+def write(path: Path, data: np.ndarray | bytes) -> None:
     """Its name becomes durable later, with its folder's metadata or the spare manifest."""
     disk.write_new(path, [data])
     disk.sync(path)  # or the generation could be published without it

@@ -105,13 +105,7 @@ def create(manifest: Manifest, random: Entry) -> bool:
     root = manifest.root
     if (root / METADATA).exists():
         return False
-    _check_vacant(root)
-    for folder in [*reversed(root.parents), root]:
-        if not folder.exists():
-            disk.make_folder(folder)
-        with contextlib.suppress(OSError):  # folders above may be unreadable, or of a kind that cannot sync
-            disk.sync(folder.parent)  # or a power cut could lose the whole store
-    disk.make_folder(root / JOURNAL)
+    make_root(root)
     with gate(root):
         if (root / METADATA).exists():
             return False
@@ -132,6 +126,17 @@ def create(manifest: Manifest, random: Entry) -> bool:
         disk.rename(draft, root / METADATA)
         disk.sync(root)  # now the store exists
     return True
+
+
+def make_root(root: Path) -> None:
+    """Makes the folder for a new store, as far as its locks need it."""
+    _check_vacant(root)
+    for folder in [*reversed(root.parents), root]:
+        if not folder.exists():
+            disk.make_folder(folder)
+        with contextlib.suppress(OSError):  # folders above may be unreadable, or of a kind that cannot sync
+            disk.sync(folder.parent)  # or a power cut could lose the whole store
+    disk.make_folder(root / JOURNAL)
 
 
 def _check_vacant(root: Path) -> None:

@@ -4,7 +4,7 @@ import mmap
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -52,10 +52,20 @@ def _read_heads(view_address: int) -> int:
     return int(view.total)
 
 
+class Remote(Protocol):
+    """Has the chunk files of a store whose folder has only its journals."""
+
+    url: str
+    most_bytes: int  # to keep mapped
+
+    def map(self, partition: int, number: int, chunk: int) -> tuple[Mapping, bool]: ...
+
+
 class View:
     """For one thread at a time."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, remote: Remote | None = None) -> None:
+        self._remote = remote
         self.root = root
         self.history = 0  # goes up when ids may have changed their meaning or their files
         self.is_cold = False
@@ -220,9 +230,14 @@ class View:
             codecs.raise_interruption()
             if self._reload():
                 raise Stale
-            raise CorruptError(f"{files.path(number, key[1])} is damaged; `mmreplay verify` names the steps")
+            path = files.path(number, key[1])
+            name = f"{self._remote.url}/{path.relative_to(self.root)}" if self._remote else path
+            raise CorruptError(f"{name} is damaged; `mmreplay verify` names the steps")
         try:
-            mapping, is_sealed = files.map(number, key[1])
+            if self._remote:
+                mapping, is_sealed = self._remote.map(partition, number, key[1])
+            else:
+                mapping, is_sealed = files.map(number, key[1])
         except FileNotFoundError:
             if self._reload() or self._was_evicted(partition, number, key):
                 raise Stale from None
@@ -233,10 +248,20 @@ class View:
         self._needed, self._progress = self._needed + 1 if progress == self._progress else 0, progress
         while len(Mapping.alive) > MOST_MAPS and len(self.table.held) > max(FEWEST_MAPS, self._needed):
             self.table.drop(*next(iter(self.table.held)))
+        if self._remote:
+            self._shrink_to(self._remote.most_bytes - mapping.size)
         if files.columns[number].is_compressed and not is_sealed:
             self._unsealed.add(key)
         self._oldest[key[0]] = min(key[1], self._oldest.get(key[0], key[1]))
         self.table.put(*key, mapping, sealed=is_sealed)
+
+    def _shrink_to(self, most_bytes: int) -> None:
+        held = self.table.held
+        excess = sum(mapping.size for mapping in held.values()) - most_bytes
+        while excess > 0 and len(held) > self._needed:
+            key, oldest = next(iter(held.items()))
+            excess -= oldest.size
+            self.table.drop(*key)
 
     def _was_evicted(self, partition: int, number: int, key: tuple[int, int]) -> bool:
         # If a second try wants the same file, a live step refers to it after all.

@@ -1,0 +1,163 @@
+"""Makes a folder hold what an inventory lists: as a new generation, which links the files that it had."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from mmreplay.errors import LockedError, StoreExistsError
+from mmreplay.mirrors.folders import Folder, Receipt, stamp_of
+from mmreplay.mirrors.inventory import (
+    MANIFESTS,
+    Inventory,
+    Item,
+    Tally,
+    each,
+    final_names,
+    prefix_of,
+)
+from mmreplay.storage import checkpoints, disk, generation, metadata, store
+from mmreplay.storage.commits import Commit
+from mmreplay.storage.control import Control
+from mmreplay.storage.manifest import JOURNAL, METADATA, Manifest
+
+
+@contextlib.contextmanager
+def locked(root: Path) -> Iterator[Manifest | None]:
+    """Keeps others out of a folder, and gives its manifest if it is a store."""
+    if (root / METADATA).exists():
+        with store.exclusive(Manifest.read(root)) as manifest:
+            yield manifest
+        return
+    store.make_root(root)
+    with store.gate(root):
+        if (root / METADATA).exists():
+            raise LockedError(f"another process has just created {root}")
+        yield None
+
+
+def standing(manifest: Manifest) -> list[Commit]:
+    """The commits, with the steps that a killed writer added after them."""
+    shared = Control(manifest, writable=False)
+    surveys = (
+        store.survey(manifest, shared, p, has_lock=True, checks_copies=False) for p in manifest.partitions
+    )
+    return [replace(survey.commit, head=survey.head) for survey in surveys]
+
+
+class Receiver:
+    """The caller holds the locks. What was fetched outlasts an interruption, in `journal/incoming`."""
+
+    def __init__(self, root: Path, old: Manifest | None, has: Folder | None, origin: Inventory) -> None:
+        self._root, self._old, self._has, self._origin = root, old, has, origin
+        self._incoming, self._receipt = root / JOURNAL / "incoming", Receipt.read(root)
+        self._pool: dict[str, tuple[Path, bool]] = {}  # by digest: a file, and whether it may be shared
+        for name, path in has.paths.items() if has else ():
+            item = has.items[name]  # type: ignore[union-attr]
+            if item.stamp or item.digest not in self._pool:
+                self._pool[item.digest] = path, bool(item.stamp)
+
+    def receive(self, manifest: Manifest, last: list[Commit], force: bool, tally: Tally) -> None:
+        marker, held = self._root / f"{METADATA}.new", checkpoints.names(self._root)
+        parts = [part for part in (*self._origin.checkpoints(), None) if self._differs(part)]
+        for name in set(parts) & set(held) - set(self._receipt.checkpoints) if self._old and not force else ():
+            raise StoreExistsError(
+                f"{self._root} has another checkpoint {name!r}; force the sync to replace it"
+            )
+        if self._old is None:
+            disk.write_new(marker, [])  # from here on, what lies about is known to be ours
+            store.remove_other_generations(replace(manifest, root=self._root, generation=-1))
+            metadata.write(self._root / JOURNAL, metadata.JOURNAL_FOLDER)
+        self._fetch(parts, tally)
+        for name in filter(None, parts):
+            self._build_checkpoint(name)
+        number, final = self._old.generation if self._old else -1, final_names(manifest, last)
+        if None in parts:
+            with generation.building(replace(manifest, root=self._root, generation=number)) as new:
+                self._fill(new, None, final)
+            number += 1
+        disk.remove(marker)
+        for name in set(held) & set(self._receipt.checkpoints) - set(self._origin.checkpoints()):
+            checkpoints.discard(self._root, name)
+        Receipt(self._digests(final), self._origin.checkpoints(), number - self._origin.age).write(self._root)
+        disk.remove_tree(self._incoming)
+
+    def _differs(self, checkpoint: str | None) -> bool:
+        def contents(inventory: Inventory) -> dict[str, str]:
+            items = inventory.part(checkpoint).items()
+            return {name: item.digest for name, item in items if name not in MANIFESTS}
+
+        if self._has is None or (checkpoint is None and not self._has.is_closed):
+            return True
+        return contents(self._has) != contents(self._origin)
+
+    def _files(self, checkpoint: str | None) -> dict[str, Item]:
+        items = self._origin.part(checkpoint).items()
+        return {name: item for name, item in items if name not in (*MANIFESTS, f"{JOURNAL}/{METADATA}")}
+
+    def _fetch(self, parts: list[str | None], tally: Tally) -> None:
+        """Gathers every content in `incoming`, where it is safe from the deletion of what lent it."""
+        needed = {
+            item.digest: prefix_of(part) + name for part in parts for name, item in self._files(part).items()
+        }
+        missing = {
+            name
+            for key, name in needed.items()
+            if key not in self._pool and not (self._incoming / key).exists()
+        }
+        tally.expect(missing)
+        if needed:
+            disk.make_folder(self._incoming)
+
+        def fetch(key: str) -> None:
+            path, (lent, is_final) = self._incoming / key, self._pool.get(key, (None, False))
+            if lent is not None and is_final:
+                disk.remove(path)
+                return generation.link_or_copy(lent, path)
+            if lent is not None or not path.exists():
+                generation.write(
+                    disk.unfinished(path), lent.read_bytes() if lent else self._origin.read(needed[key])
+                )
+                disk.rename(disk.unfinished(path), path)
+                if lent is None:
+                    tally.count(needed[key])
+
+        each(fetch, needed)
+
+    def _fill(self, new: Manifest, checkpoint: str | None, final: set[str] | None) -> None:
+        """A writer changes files in place, so only final ones are shared."""
+        for name, item in self._files(checkpoint).items():
+            source, path = self._incoming / item.digest, _path(new, name)
+            disk.make_folder(path.parent)
+            disk.remove(path)
+            if final is None or name in final:
+                generation.link_or_copy(source, path)
+            else:
+                generation.write(path, source.read_bytes())
+        for partition in new.partitions:
+            disk.sync_folders(new.folder(partition))
+
+    def _build_checkpoint(self, name: str) -> None:
+        data = self._origin.read(prefix_of(name) + METADATA)
+        with checkpoints.publishing(self._root, name) as draft:
+            disk.write_new(draft / METADATA, [data])
+            new = Manifest.read(draft)
+            for partition in new.partitions:
+                store.make_partition_folders(new, partition)
+            self._fill(new, name, None)
+            checkpoints.write_manifests(new)
+
+    def _digests(self, final: set[str]) -> dict[str, str]:
+        """Of the files at both ends that cannot change, so that the next sync need not read them."""
+        digests = {item.stamp: item.digest for item in self._origin.items.values() if item.stamp}
+        for part in (None, *self._origin.checkpoints()) if self._origin.is_checked else ():
+            manifest = Manifest.read(self._root / prefix_of(part))
+            for name, item in self._files(part).items():
+                if part or name in final:
+                    digests[stamp_of(_path(manifest, name))] = item.digest
+        return digests
+
+
+def _path(manifest: Manifest, name: str) -> Path:
+    partition, _, rest = name.partition("/")
+    return manifest.folder(int(partition)) / rest

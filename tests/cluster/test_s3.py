@@ -1,0 +1,347 @@
+"""`sync`, `open` and `inspect` on moto's S3 server."""
+
+import contextlib
+import itertools
+import json
+import multiprocessing
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import uuid
+
+import boto3
+import numpy as np
+import pytest
+import zarr
+from mirroring import contents, new_store, play
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+import mmreplay
+
+pytestmark = pytest.mark.usefixtures("no_syncs")
+PAGE = 7  # objects in one page of a listing
+
+
+class Server:
+    """Logs each request, keeps listings short, and refuses the requests that `refuses` picks."""
+
+    def __init__(self):
+        self._application = DomainDispatcherApplication(create_backend_app)
+        self.requests, self.refuses = [], lambda method, path: False
+
+    def __call__(self, environ, start_response):
+        method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
+        if "list-type" in environ["QUERY_STRING"]:
+            environ["QUERY_STRING"] += f"&max-keys={PAGE}"
+            method = "LIST"
+        elif "HTTP_X_AMZ_COPY_SOURCE" in environ:
+            method = "COPY"
+        self.requests.append((method, path))
+        if self.refuses(method, path):
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            start_response("403 Forbidden", [("Content-Type", "application/xml")])
+            return [b"<Error><Code>AccessDenied</Code><Message>Refused by the test</Message></Error>"]
+        return self._application(environ, start_response)
+
+    def count(self, method):
+        return sum(kind == method for kind, _ in self.requests)
+
+
+@pytest.fixture(scope="module")
+def running():
+    application = Server()
+    http = make_server("127.0.0.1", 0, application, threaded=True)
+    thread = threading.Thread(target=http.serve_forever)
+    thread.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{http.port}")
+        yield application, boto3.client("s3")
+    http.shutdown()
+    thread.join()
+
+
+@pytest.fixture
+def server(running):
+    running[0].requests, running[0].refuses = [], lambda method, path: False
+    return running[0]
+
+
+class Place:
+    def __init__(self, client):
+        self.client, self.bucket = client, uuid.uuid4().hex
+        self.url = f"s3://{self.bucket}/runs/a b"
+        client.create_bucket(Bucket=self.bucket)
+
+    def at(self, name):
+        return {"Bucket": self.bucket, "Key": f"runs/a b/{name}"}
+
+    def names(self):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket)
+        return {
+            entry["Key"].removeprefix("runs/a b/") for page in pages for entry in page.get("Contents", [])
+        }
+
+    def upload(self, folder):
+        for path in folder.rglob("*"):
+            if path.is_file():
+                self.client.put_object(**self.at(path.relative_to(folder).as_posix()), Body=path.read_bytes())
+
+
+@pytest.fixture
+def s3(running, server):
+    return Place(running[1])
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setattr("mmreplay.storage.layout.MAX_ROWS", 16)
+    return tmp_path / "source"
+
+
+def test_a_preempted_job_resumes_on_another_node(source, s3, server, tmp_path):
+    with new_store(source, capacity=64) as buffer:
+        play(buffer, 40)
+        buffer.checkpoint("forty")
+        mmreplay.sync(source, s3.url)
+        play(buffer, 50)
+        mmreplay.sync(source, s3.url)
+        expected = contents(source)
+    mmreplay.sync(s3.url, tmp_path / "node")
+    assert contents(tmp_path / "node") == contents(s3.url) == expected
+    assert mmreplay.verify(tmp_path / "node")["ok"]
+    with new_store(tmp_path / "node", capacity=64) as buffer:
+        buffer.restore("forty")
+        play(buffer, 5, salt=3)
+    mmreplay.sync(tmp_path / "node", s3.url)
+    assert contents(s3.url) == contents(tmp_path / "node")
+    assert server.count("LIST") > 6, "the listings were not paged"
+
+
+def test_only_changed_files_travel_and_evicted_ones_go(source, s3, server, tmp_path):
+    with new_store(source, capacity=200) as buffer:
+        play(buffer, 200)
+    first = mmreplay.sync(source, s3.url)
+    mmreplay.sync(s3.url, tmp_path / "back")
+    s3.client.put_object(**s3.at("model.pt"), Body=b"mine")
+    server.requests.clear()
+    assert mmreplay.sync(source, s3.url)["files_sent"] == 0
+    assert server.count("PUT") == server.count("COPY") == server.count("DELETE") == 0
+    with new_store(source, capacity=200) as buffer:
+        play(buffer, 20)
+        buffer.checkpoint("linked")
+    second = mmreplay.sync(source, s3.url)
+    assert server.count("PUT") == second["files_sent"] + 2  # the index, before and after tidying
+    assert second["files_sent"] < first["files_sent"] / 2
+    assert "0/reward/c.0" not in s3.names() and "model.pt" in s3.names()
+    assert not [name for name in s3.names() if "staged" in name]
+    assert mmreplay.sync(s3.url, tmp_path / "back")["files_sent"] <= second["files_sent"]
+    assert contents(tmp_path / "back") == contents(source)
+
+
+def test_stock_zarr_reads_the_mirror(source, s3):
+    for _ in range(2):
+        with new_store(source) as buffer:
+            play(buffer, 20)
+        mmreplay.compact(source)
+        mmreplay.sync(source, s3.url)
+    root = zarr.open_group(s3.url, mode="r", storage_options={"skip_instance_cache": True})
+    rewards = root[root.attrs["mmreplay"]["partitions"][0]]["reward"]
+    assert rewards[: rewards.attrs["end"]].tolist() == list(range(40))
+
+
+@pytest.mark.parametrize("kind", ["first", "later", "restored"])
+def test_an_upload_that_breaks_off_anywhere_leaves_the_old_mirror_or_the_new(source, s3, server, kind):
+    with new_store(source, capacity=24) as buffer:
+        play(buffer, 10)
+        if kind == "restored":
+            buffer.checkpoint("ten")
+        play(buffer, 10)
+        if kind != "first":
+            mmreplay.sync(source, s3.url)
+        old = None if kind == "first" else contents(source)
+        if kind == "restored":
+            buffer.restore("ten")
+        play(buffer, 25, salt=5)
+    new, seen = contents(source), []
+    for attempt in itertools.count():  # each gets a little further, as the same files are not sent again
+        writes = itertools.count()
+        server.refuses = lambda method, _, writes=writes: (
+            method in ("PUT", "COPY", "DELETE") and next(writes) >= 9
+        )
+        with contextlib.suppress(PermissionError):
+            mmreplay.sync(source, s3.url)
+            break
+        try:
+            seen.append(contents(s3.url))
+        except FileNotFoundError:
+            seen.append(None)
+        assert seen[-1] in (old, new) and attempt < 50
+    assert old in seen and seen == sorted(seen, key=lambda state: state == new)
+    assert contents(s3.url) == new
+
+
+def test_a_killed_upload_leaves_the_old_mirror(source, s3, server):
+    with new_store(source) as buffer:
+        play(buffer, 20)
+        mmreplay.sync(source, s3.url)
+        old = contents(source)
+        play(buffer, 60)
+    command, puts = [sys.executable, "-m", "mmreplay_cli", "sync", source, s3.url], itertools.count()
+    with subprocess.Popen(command) as process:
+        server.refuses = lambda method, _: (
+            method == "PUT" and next(puts) == 12 and process.send_signal(signal.SIGKILL)
+        )
+    assert process.returncode == -signal.SIGKILL
+    assert contents(s3.url) == old
+    subprocess.run(command, check=True)
+    assert contents(s3.url) == contents(source)
+
+
+def test_a_download_that_breaks_off_is_no_store_and_goes_on_where_it_was(source, s3, server, tmp_path):
+    with new_store(source) as buffer:
+        play(buffer, 100)
+    whole = mmreplay.sync(source, s3.url)
+    server.refuses = lambda method, path: path.endswith("steps/c.5.0")
+    with pytest.raises(PermissionError, match="steps/c.5.0"):
+        mmreplay.sync(s3.url, tmp_path / "back")
+    with pytest.raises(FileNotFoundError, match="has no zarr.json"):
+        mmreplay.open(tmp_path / "back")
+    server.refuses = lambda method, path: False
+    assert mmreplay.sync(s3.url, tmp_path / "back")["files_sent"] < whole["files_sent"] / 2
+    assert contents(tmp_path / "back") == contents(source)
+
+
+@pytest.mark.parametrize("harm", ["missing", "changed"])
+def test_a_missing_or_changed_object_is_an_error_that_names_it(source, s3, tmp_path, harm):
+    with new_store(source) as buffer:
+        play(buffer, 40)
+    mmreplay.sync(source, s3.url)
+    if harm == "missing":
+        s3.client.delete_object(**s3.at("0/reward/c.1"))
+    else:
+        s3.client.put_object(**s3.at("0/reward/c.1"), Body=bytes((source / "0/reward/c.1").stat().st_size))
+    with mmreplay.open(s3.url) as buffer:
+        assert buffer.get(3)["reward"] == 3
+        with pytest.raises(mmreplay.CorruptError, match="reward/c.1 is missing or damaged"):
+            buffer.get(20)
+    with pytest.raises(mmreplay.CorruptError, match="reward/c.1"):
+        mmreplay.sync(s3.url, tmp_path / "back")
+    assert mmreplay.sync(source, s3.url, force=harm == "changed")["files_sent"] == 1
+    assert contents(s3.url) == contents(source)
+
+
+def test_opening_fetches_no_chunk_and_the_cache_stays_within_its_bound(
+    tmp_path, s3, server, atari_play, monkeypatch
+):
+    monkeypatch.setattr("mmreplay.storage.layout.MAX_ROWS", 64)
+    observation_space, action_space, steps = atari_play
+    with mmreplay.create(tmp_path / "atari", observation_space, action_space) as buffer:
+        for step in steps:
+            buffer.add(*step)
+    size = mmreplay.sync(tmp_path / "atari", s3.url)["bytes"]
+    server.requests.clear()
+    with mmreplay.open(s3.url, cache_bytes=size // 3) as buffer:
+        assert not [path for _, path in server.requests if "/c." in path]
+        for number in [*range(0, 600, 17)] * 2:
+            np.testing.assert_array_equal(buffer.get(number)["next_obs"], steps[number][3])
+            assert sum(held.size for held in buffer._handle.reader.view.table.held.values()) <= size // 3
+        folder = buffer._handle.root
+        assert not list(folder.rglob("c.*"))
+    assert not folder.exists()
+    with mmreplay.open(s3.url, cache_bytes=0) as buffer:
+        batch = buffer.sample(64)
+        np.testing.assert_array_equal(batch["obs"], [steps[number][0] for number in batch["id"]])
+    with mmreplay.open(s3.url) as buffer:
+        buffer.get(buffer.ids())
+        server.requests.clear()
+        buffer.sample(64)
+        assert not server.requests
+
+
+def first_reward(buffer):
+    return float(buffer.get(17)["reward"])
+
+
+def test_checkpoints_inspect_pickles_and_forks(source, s3):
+    with new_store(source) as buffer:
+        play(buffer, 20)
+        buffer.checkpoint("twenty")
+        play(buffer, 20)
+    mmreplay.sync(source, s3.url)
+    remote, local = mmreplay.inspect(s3.url), mmreplay.inspect(source)
+    assert remote["path"] == s3.url and remote["bytes"]["columns"] == local["bytes"]["columns"]
+    assert remote | {"path": 0, "bytes": 0} == local | {"path": 0, "bytes": 0}
+    assert contents(s3.url, checkpoint="twenty") == contents(source, checkpoint="twenty")
+    with pytest.raises(FileNotFoundError, match="no checkpoint 'x'"):
+        mmreplay.open(s3.url, checkpoint="x")
+    with mmreplay.open(s3.url, checkpoint="twenty") as buffer:
+        assert len(pickle.loads(pickle.dumps(buffer))) == 20
+        with pytest.raises(PermissionError):
+            buffer.clear()
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: sys.exit(first_reward(buffer) != 17)
+        )
+        child.start()
+        child.join()
+        assert child.exitcode == 0 and first_reward(buffer) == 17
+
+
+def test_a_reader_never_mixes_two_states_of_a_mirror(source, s3):
+    with new_store(source) as buffer:
+        play(buffer, 20)
+        mmreplay.sync(source, s3.url)
+        reader = mmreplay.open(s3.url)
+        play(buffer, 5)
+        mmreplay.sync(source, s3.url)
+    assert reader.get(2, fields=["reward"])["reward"] == 2
+    with pytest.raises(OSError, match="open it again"):
+        reader.get(18)
+
+
+def test_a_closed_store_that_another_tool_uploaded_opens(source, s3, tmp_path):
+    with new_store(source) as buffer:
+        play(buffer, 30)
+        buffer.checkpoint("thirty")
+    mmreplay.compact(source)
+    s3.upload(source)
+    assert contents(s3.url) == contents(s3.url, checkpoint="thirty") == contents(source)
+    mmreplay.sync(s3.url, tmp_path / "back")
+    mmreplay.sync(s3.url, f"{s3.url}2")
+    assert contents(tmp_path / "back") == contents(f"{s3.url}2") == contents(source)
+    with new_store(source) as buffer:
+        play(buffer, 5)
+    mmreplay.sync(source, s3.url)
+    assert contents(s3.url) == contents(source)
+
+
+def test_what_cannot_be_read_or_replaced_is_refused_with_the_cause(source, s3, tmp_path):
+    with pytest.raises(FileNotFoundError, match="has no zarr.json"):
+        mmreplay.open(s3.url)
+    with pytest.raises(FileNotFoundError):
+        mmreplay.open("s3://no-such-bucket/run")
+    s3.client.put_object(**s3.at("thesis.tex"), Body=b"mine")
+    with new_store(source) as buffer:
+        play(buffer, 5)
+        with pytest.raises(FileExistsError, match="neither empty nor a store"):
+            mmreplay.sync(source, s3.url)
+        s3.upload(source)
+    with pytest.raises(mmreplay.SchemaError, match=f"{s3.url} is a copy of a store that was open"):
+        mmreplay.open(s3.url)
+    new_store(tmp_path / "other").close()
+    with pytest.raises(FileExistsError, match="another store"):
+        mmreplay.sync(tmp_path / "other", s3.url, force=True)
+
+
+@pytest.mark.parametrize("entry", [{"../../evil": "../../evil"}, {"0/reward/c.0": "../other/c.0"}])
+def test_an_index_cannot_name_files_outside_its_store(source, s3, tmp_path, entry):
+    with new_store(source) as buffer:
+        play(buffer, 5)
+    mmreplay.sync(source, s3.url)
+    index = json.load(s3.client.get_object(**s3.at("journal/mirror.json"))["Body"])
+    index["files"] |= {name: [key, 1, "0", ""] for name, key in entry.items()}
+    s3.client.put_object(**s3.at("journal/mirror.json"), Body=json.dumps(index).encode())
+    with pytest.raises(mmreplay.CorruptError, match="mirror.json is damaged"):
+        mmreplay.sync(s3.url, tmp_path / "back")
