@@ -7,13 +7,18 @@ RUN := .venv/bin/python
 UPSTREAM := $(basename $(notdir $(wildcard tests/upstream/*.txt)))
 in_env = NUMBA_CACHE_DIR=build/envs/$(1)/kernels build/envs/$(1)/bin/python
 
-.PHONY: demo test test-upstream torture lint bench bench-scale bench-compat
+.PHONY: demo test test-cluster test-upstream torture lint bench bench-scale bench-compat
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
 
 test: .venv/installed-dev
 	$(RUN) -m pytest $(PYTEST_ARGS)
+	$(MAKE) test-cluster
+
+# Ray and S3, in a network namespace that has only loopback.
+test-cluster: .venv/installed-dev
+	$(RUN) tests/loopback.py -m pytest tests/cluster $(PYTEST_ARGS)
 
 # Libraries whose pins clash with ours get an environment each. `make test-upstream-xuance` runs one.
 test-upstream: $(UPSTREAM:%=test-upstream-%)

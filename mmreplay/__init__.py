@@ -68,7 +68,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("offline", "plot", "torch"):
+    if name in ("offline", "plot", "ray", "torch"):
         return importlib.import_module(f"mmreplay.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mmreplay' has no attribute {name!r}")
