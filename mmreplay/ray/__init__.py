@@ -1,0 +1,1 @@
+"""A buffer over several machines, and stores as Ray datasets."""
