@@ -29,7 +29,11 @@ def matches(path: Path) -> bool:
 
 @contextlib.contextmanager
 def read(path: Path, *, columns: Columns | None = None) -> Iterator[Source]:
-    yield table.source(_Parquet(path), columns)
+    log = _Parquet(path)
+    for folder in path.absolute().parents[:3]:
+        if (folder / "meta" / "info.json").is_file():
+            log.notes.append(f"read it as a log, without the videos and tasks that importing {folder} gives")
+    yield table.source(log, columns)
 
 
 def _parts(folder: Path) -> Iterator[Path]:

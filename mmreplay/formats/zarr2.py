@@ -10,6 +10,7 @@ import itertools
 import lzma
 import math
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -44,10 +45,16 @@ class Files:
         """The names of all arrays below a group."""
         if self._archive is not None:
             start, end = f"{self._prefix}{group}/", "/.zarray"
-            names = (name for name in self._archive.namelist() if name.startswith(start))
-            return sorted({name[len(start) : -len(end)] for name in names if name.endswith(end)})
+            names = [name[len(start) :] for name in self._archive.namelist() if name.startswith(start)]
+            arrays = {name.removesuffix(end) for name in names if name.endswith(end)}
+            for name in names:
+                if arrays.isdisjoint(itertools.accumulate(name.split("/"), "{}/{}".format)):
+                    _check_is_no_chunk(f"{group}/{name}")
+            return sorted(arrays)
         found = []
-        for folder, members, _ in os.walk(self._root / group):
+        for folder, members, strays in os.walk(self._root / group):
+            for stray in strays:
+                _check_is_no_chunk(Path(folder, stray).relative_to(self._root).as_posix())
             for member in list(members):
                 if (path := Path(folder, member)).joinpath(".zarray").exists():
                     found.append(path.relative_to(self._root / group).as_posix())
@@ -75,6 +82,12 @@ class Files:
         if not isinstance(document := {} if data is None else folders.parse_json(data, name), dict):
             raise DatasetError(f"{name} is not a JSON object")
         return document
+
+
+def _check_is_no_chunk(name: str) -> None:
+    """For a file outside all arrays. Copying by `*` leaves hidden files behind, and so whole arrays."""
+    if chunk := re.fullmatch(r"(.+?)(/[0-9]+(\.[0-9]+)*)+", name):
+        raise DatasetError(f"{chunk[1]} has chunks, but its .zarray is missing")
 
 
 class Array:

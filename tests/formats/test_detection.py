@@ -1,6 +1,7 @@
 """Files that resemble another format, or no longer their own, are never read by the wrong rules."""
 
 import json
+import shutil
 
 import h5py
 import numpy as np
@@ -121,6 +122,20 @@ def test_the_command_can_say_that_a_field_has_no_column(tmp_path, no_syncs):
         assert result.exit_code == 0, result.output
         with mmreplay.open(paths[1]) as buffer:
             assert buffer.reward_space is None and extra in buffer.extras
+
+
+def test_a_part_of_lerobot_says_what_the_whole_would_give(real_data, imported):
+    report, _ = imported(min(real_data.glob("lerobot/*/data/*/*.parquet")))
+    assert report["format"] == "parquet" and "without the videos" in report["notes"][0]
+
+
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_a_zarr_array_that_lost_its_description_is_not_passed_over(tmp_path, imported, make, fill, is_zipped):
+    fill(buffer := make(), 4, 2)
+    mmreplay.export(buffer.path, path := tmp_path / "out.zarr", format="zarr")
+    (path / "data/reward/.zarray").unlink()
+    with pytest.raises(DatasetError, match="data/reward has chunks, but its .zarray is missing"):
+        imported(shutil.make_archive(path, "zip", path) if is_zipped else path)
 
 
 def test_a_zarr_export_does_not_pose_as_a_zip_file(tmp_path, make, fill):
