@@ -76,7 +76,7 @@ def _destinations(dest: _Path, validation: _Path | None, fraction: float | None)
         if fraction is not None:
             raise SchemaError("validation_fraction needs `validation`, the path of a second store")
         return [Path(dest)]
-    first, second = Path(dest).resolve(), Path(validation).resolve()
+    first, second = (arguments.local_path(path).resolve() for path in (dest, validation))
     if first.is_relative_to(second) or second.is_relative_to(first):
         raise SchemaError(f"the validation store {validation} must lie apart from {dest}")
     return [first, second]

@@ -136,7 +136,7 @@ def _field(buffer: ReplayBuffer, field: str | FieldPath | None) -> leaves.Leaf:
 
 def _ids(buffer: ReplayBuffer, episode: Episode | int) -> np.ndarray:
     if isinstance(episode, Episode):
-        if episode._episodes._handle.root != buffer.path:
+        if episode._episodes._handle.location != buffer.path:
             raise SchemaError(f"{episode!r} belongs to another store")
         return episode.ids
     wanted, episodes = whole("episode", episode, 0, 1 << 62), buffer.episodes

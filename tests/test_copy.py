@@ -230,3 +230,16 @@ def test_the_command_merges_filters_and_splits(scored, tmp_path, monkeypatch):
     assert "not an mmreplay store" in run("absent new", 1).stderr
     for wrong in ("store0", "store0 new --top 2", "store0 new --validation-fraction 0.5"):
         run(wrong, 2)
+
+
+def test_an_s3_address_is_no_destination(make, fill, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fill(buffer := make(), 6, 2)
+    for call in (
+        lambda: mmreplay.copy(buffer.path, "s3://a/b", validation="s3://a/c"),
+        lambda: mmreplay.export(buffer.path, "s3://a/b", format="npz"),
+        lambda: mmreplay.report(buffer.path, "s3://a/b.html"),
+    ):
+        with pytest.raises(mmreplay.SchemaError, match="not a local path"):
+            call()
+    assert not (tmp_path / "s3:").exists()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay import drafts, opening
+from mmreplay.arguments import is_address, local_path
 from mmreplay.errors import StoreExistsError
 from mmreplay.optional import require
 from mmreplay.reporting import checks, sections
@@ -76,8 +77,10 @@ def report(
     """Writes a page of plots and health checks, by default beside the store. Returns the checks."""
     require("matplotlib.figure", "plot")
     with opening.open(path) as buffer:
-        root = Path(os.path.abspath(path))
-        page = Path(f"{root}.html" if dest is None else os.path.abspath(dest))
+        location = str(buffer.path) if is_address(path) else os.path.abspath(path)
+        name = Path(location).name
+        default = f"{name if is_address(path) else location}.html"
+        page = Path(os.path.abspath(local_path(default if dest is None else dest)))
         _is_earlier_report(page)  # to refuse before the long read
         episodes = buffer.episodes
         table = episodes.table()
@@ -90,9 +93,9 @@ def report(
                 progress(min(done, 2 * steps), 2 * steps)
 
         found = checks.run(buffer, table, advance)
-        body = sections.body(buffer, root, episodes, found)
+        body = sections.body(buffer, location, episodes, found)
         advance(steps)  # the statistics and plots read about as much again
-    title = tag("title", f"{root.name}: mmreplay report")
+    title = tag("title", f"{name}: mmreplay report")
     content = f"{_START}{_HEAD}{title}</head>\n{tag('body', body)}</html>\n".encode()
     if _is_earlier_report(page):
         disk.publish(page.resolve(), [content])
@@ -100,7 +103,7 @@ def report(
         with drafts.drafting(page) as draft:
             draft.write_bytes(content)
     return {
-        "path": str(root),
+        "path": location,
         "page": str(page),
         "steps": steps,
         "episodes": len(table["id"]),

@@ -25,7 +25,7 @@ _MOST_FIELDS = 3  # of an episode: so many strips, and so many panels of curves
 _STRIP = 8
 
 
-def body(buffer: ReplayBuffer, root: Path, episodes: Episodes, found: dict[str, Check]) -> Html:
+def body(buffer: ReplayBuffer, location: str, episodes: Episodes, found: dict[str, Check]) -> Html:
     rows = episodes.table()
     overview = [*panels.returns(buffer, rows), *panels.lengths(rows), *panels.priorities(buffer)]
     actions = panels.actions(buffer)
@@ -42,8 +42,8 @@ def body(buffer: ReplayBuffer, root: Path, episodes: Episodes, found: dict[str, 
     }
     return tag(
         "main",
-        tag("h1", root.name),
-        tag("p", "mmreplay report on ", tag("code", root), class_="quiet"),
+        tag("h1", Path(location).name),
+        tag("p", "mmreplay report on ", tag("code", location), class_="quiet"),
         _tiles(rows),
         *(tag("section", tag("h2", title), *inner, id=key) for key, (title, inner) in parts.items() if inner),
     )

@@ -1,6 +1,6 @@
 """A sum tree of masses, and the same interface on the priorities of a buffer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -8,9 +8,6 @@ from mmreplay.arguments import as_array, integers, whole
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.intake import convert
 from mmreplay.sampling.tree import EPSILON
-
-if TYPE_CHECKING:
-    from mmreplay.compat.oakemu import PrioritizedExperienceReplayBuffer
 
 _FLOAT64 = np.dtype(np.float64)
 
@@ -79,7 +76,7 @@ class SumTree:
 class BufferTree(SumTree):
     """Reads and sets a buffer's own priorities, so it always agrees with what the buffer draws."""
 
-    def __init__(self, owner: "PrioritizedExperienceReplayBuffer") -> None:
+    def __init__(self, owner: Any) -> None:
         self.capacity, self._owner = owner.capacity, owner
 
     @property
