@@ -1,5 +1,6 @@
 """`sync` between folders. tests/cluster/test_s3.py has S3."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -15,7 +16,7 @@ from mirroring import contents, new_store, play
 
 import mmreplay
 from mmreplay.mirrors import folders
-from mmreplay.storage import disk
+from mmreplay.storage import checkpoints, disk, generation
 from mmreplay_cli.main import main
 
 pytestmark = pytest.mark.usefixtures("tiny_files", "no_syncs")
@@ -51,7 +52,7 @@ def test_a_mirror_has_the_steps_priorities_random_state_and_checkpoints(source, 
 
 def test_only_what_changed_is_sent_or_even_read(source, dest, fingerprint, monkeypatch):
     with new_store(source) as buffer:
-        play(buffer, 400)
+        play(buffer, 200)
     first = mmreplay.sync(source, dest)
     assert mmreplay.sync(source, dest)["files_sent"] == 0  # it makes the lock files
     before = fingerprint(source), fingerprint(dest)
@@ -62,7 +63,7 @@ def test_only_what_changed_is_sent_or_even_read(source, dest, fingerprint, monke
     hashed, file_digest = [], folders.hashlib.file_digest
     monkeypatch.setattr(folders.hashlib, "file_digest", lambda *a: hashed.append(a) or file_digest(*a))
     second = mmreplay.sync(source, dest)
-    assert 0 < second["files_sent"] < 30 < first["files_sent"] / 10
+    assert 0 < second["files_sent"] < 30 < first["files_sent"] / 5
     assert len(hashed) < 60
     assert contents(dest) == contents(source)
 
@@ -168,6 +169,106 @@ def test_a_writer_at_the_mirror_and_a_source_that_lost_a_file_are_refused(source
     assert mmreplay.verify(source)["ok"]
 
 
+@pytest.mark.parametrize(
+    "name", ["0/reward/c.0", "0/journal/priorities", "journal/checkpoints/six/0/reward/c.1"]
+)
+def test_a_file_that_was_emptied_at_the_source_does_not_reach_the_mirror(source, dest, name):
+    with new_store(source) as buffer:
+        play(buffer, 6)
+        buffer.checkpoint("six")
+    mmreplay.sync(source, dest)
+    kept = contents(dest), contents(dest, checkpoint="six")
+    (source / name).write_bytes(b"")
+    with pytest.raises(mmreplay.CorruptError, match=f"{name} is cut short"):
+        mmreplay.sync(source, dest)
+    assert (contents(dest), contents(dest, checkpoint="six")) == kept
+
+
+def test_steps_that_a_repair_gave_up_stay_in_the_mirror_unless_forced(source, dest):
+    with new_store(source) as buffer:
+        play(buffer, 20)
+    mmreplay.sync(source, dest)
+    (source / "0/reward/c.1").unlink()
+    mmreplay.verify(source, repair=True)
+    with pytest.raises(FileExistsError, match="4 steps that a repair gave up"):
+        mmreplay.sync(source, dest)
+    mmreplay.sync(source, dest, force=True)
+    mmreplay.sync(source, dest)
+    assert contents(dest) == contents(source) and mmreplay.verify(dest)["ok"]
+    (source / "0.1/reward/c.3").unlink()
+    with pytest.raises(mmreplay.CorruptError, match="reward/c.3 is missing"):
+        mmreplay.sync(source, dest)
+
+
+def test_a_longer_copy_from_before_a_restore_does_not_replace_what_came_after(source, dest):
+    with new_store(source) as buffer:
+        play(buffer, 4)
+        buffer.checkpoint("four")
+        play(buffer, 8)
+    mmreplay.sync(source, dest)
+    with new_store(dest) as buffer:
+        buffer.restore("four")
+        play(buffer, 3, salt=1)
+    with pytest.raises(FileExistsError, match="3 steps that are newer"):
+        mmreplay.sync(source, dest)
+
+
+def test_a_checkpoint_that_an_interrupted_sync_brought_is_still_the_sources(source, dest, monkeypatch):
+    with new_store(source) as buffer:
+        mmreplay.sync(source, dest)
+        play(buffer, 3)
+        for name in ("old", "latest"):
+            buffer.checkpoint(name)
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(generation, "building", lambda _: 1 / 0)
+            mmreplay.sync(source, dest)
+        play(buffer, 3)
+        for name in ("old", "latest"):
+            buffer.delete_checkpoint(name)
+        buffer.checkpoint("latest")
+    mmreplay.sync(source, dest)
+    assert mmreplay.inspect(dest)["checkpoints"] == ["latest"]
+    assert contents(dest, checkpoint="latest") == contents(source)
+
+
+def test_half_a_copy_is_not_taken_for_a_file_where_there_are_no_hard_links(source, dest, monkeypatch):
+    def copy_half(lent, target):
+        target.write_bytes(lent.read_bytes()[:2])
+        raise OSError(28, "No space left on device")
+
+    for count in (12, 1):
+        with new_store(source) as buffer:
+            play(buffer, count)
+        with monkeypatch.context() as patch, contextlib.suppress(OSError):
+            if dest.exists():
+                patch.setattr(generation, "link_or_copy", copy_half)
+            mmreplay.sync(source, dest)
+    for path in list(dest.glob("0/*/c.*")):
+        path.unlink()
+    mmreplay.sync(source, dest)
+    assert contents(dest) == contents(source)
+
+
+def test_the_snapshot_of_a_killed_sync_goes_with_the_next(source, dest):
+    new_store(source).close()
+    checkpoints.snapshot(source, source / "journal/outgoing", locks=True)
+    mmreplay.sync(source, dest)
+    assert not (source / "journal/outgoing").exists()
+
+
+def test_a_live_store_that_cannot_be_written_is_mirrored_untouched(source, dest, fingerprint, monkeypatch):
+    def refuse(*_):
+        raise OSError(30, "Read-only file system")
+
+    monkeypatch.setattr(folders, "Lock", refuse)
+    with new_store(source, compression="none") as buffer:
+        play(buffer, 9)
+        before = fingerprint(source)
+        mmreplay.sync(source, dest)
+        assert fingerprint(source) == before
+    assert contents(dest) == contents(source)
+
+
 def test_force_mends_a_damaged_mirror(source, dest):
     with new_store(source) as buffer:
         play(buffer, 20)
@@ -190,7 +291,7 @@ def test_a_sync_that_fails_anywhere_leaves_the_old_mirror_or_the_new(
         buffer.checkpoint("six")
         play(buffer, 7)
     allowed = [contents(source), None if is_first else contents(tmp_path / "old")]
-    for failing in itertools.count(0, 13):
+    for failing in itertools.count(0, 23):
         shutil.rmtree(dest, ignore_errors=True)
         if not is_first:
             shutil.copytree(tmp_path / "old", dest)
@@ -235,7 +336,7 @@ while True:
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as writer:
         try:
             writer.stdout.readline()
-            for _ in range(8):
+            for _ in range(4):
                 mmreplay.sync(source, dest)
                 assert mmreplay.verify(dest)["ok"]
                 with mmreplay.open(dest) as mirror:

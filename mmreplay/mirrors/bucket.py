@@ -12,6 +12,10 @@ from mmreplay.optional import require
 SCHEME = "s3://"
 
 
+def _connect() -> Any:
+    return require("s3fs", "s3").S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+
+
 class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
@@ -23,8 +27,7 @@ class Bucket:
     @contextlib.contextmanager
     def _asking(self, key: str) -> Iterator[Any]:
         if self._client[0] != os.getpid():  # a client's connections and thread do not survive a fork
-            s3fs = require("s3fs", "s3")
-            self._client = os.getpid(), s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+            self._client = os.getpid(), _connect()
         try:
             yield self._client[1]
         except Exception as error:  # botocore's own errors are no OSError, and none names the object
@@ -45,6 +48,10 @@ class Bucket:
             if name.startswith(f"{self._prefix}/") and not name.endswith("/")
         }
 
+    def tag(self, key: str) -> str:
+        with self._asking(key) as client:
+            return client.info(f"{self._prefix}/{key}").get("ETag", "").strip('"')
+
     def get(self, key: str, most: int) -> bytes:
         """At most one byte more than `most`, whatever the object's size."""
         with self._asking(key) as client:
@@ -58,7 +65,12 @@ class Bucket:
         with self._asking(key) as client:
             bucket, _, folder = f"{self._prefix}/".partition("/")
             # s3fs's own copy first asks for the object's size, to split those above 5 GB.
-            client.call_s3("copy_object", Bucket=bucket, Key=folder + key, CopySource={"Bucket": bucket, "Key": folder + source})
+            client.call_s3(
+                "copy_object",
+                Bucket=bucket,
+                Key=folder + key,
+                CopySource={"Bucket": bucket, "Key": folder + source},
+            )
 
     def delete(self, key: str) -> None:
         with self._asking(key) as client:

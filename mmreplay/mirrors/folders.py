@@ -20,7 +20,7 @@ from mmreplay.mirrors.inventory import (
     last_commits,
     prefix_of,
 )
-from mmreplay.storage import checkpoints, disk
+from mmreplay.storage import checkpoints, disk, generation
 from mmreplay.storage.locks import Lock
 from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
 
@@ -31,7 +31,7 @@ class Changed(LockedError):
 
 @dataclass
 class Receipt:
-    """What the last sync into a folder left there. Losing it costs only time."""
+    """What the last sync into a folder left there, or set out to."""
 
     digests: dict[str, str] = field(default_factory=dict)  # by stamp
     checkpoints: list[str] = field(default_factory=list)  # that came by sync, and so may go by it
@@ -51,7 +51,7 @@ class Receipt:
 
     def write(self, root: Path) -> None:
         if self != self.read(root):
-            disk.write_new(disk.unfinished(self.path(root)), [json.dumps(asdict(self)).encode()])
+            generation.write(disk.unfinished(self.path(root)), json.dumps(asdict(self)).encode())
             disk.rename(disk.unfinished(self.path(root)), self.path(root))
 
 
@@ -123,17 +123,24 @@ def _journal_statuses(manifest: Manifest) -> list[object]:
     return [journal.status() for journal in (*journals, *map(manifest.journal, SHARED_JOURNALS))]
 
 
+def _sending(root: Path) -> Lock:
+    return Lock(root / JOURNAL / "sync.lock", f"another sync is sending {root}")
+
+
 @contextlib.contextmanager
 def at_rest(root: Path, known: dict[str, str], *, is_restless: bool) -> Iterator[Folder]:
     """A closed store is read in place. Of any other, or one that keeps changing, a snapshot is taken."""
+    frozen, is_writable = root / JOURNAL / "outgoing", True
+    if frozen.exists():  # a killed sync's snapshot keeps evicted files on the disk
+        with contextlib.suppress(OSError), _sending(root):
+            disk.remove_tree(frozen)
     if not is_restless and all(commit.closed for commit in last_commits(Manifest.read(root))):
         if (folder := Folder(root, known)).is_closed:  # a writer may have come since
             yield folder
             return
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(Lock(root / JOURNAL / "sync.lock", f"another sync is sending {root}"))
-            frozen, is_writable = root / JOURNAL / "outgoing", True
+            stack.enter_context(_sending(root))
         except LockedError:
             raise
         except OSError:

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from mmreplay.errors import CorruptError, SchemaError
-from mmreplay.storage import checkpoints, commits
+from mmreplay.storage import checkpoints, commits, shards
 from mmreplay.storage.commits import Commit
-from mmreplay.storage.manifest import JOURNAL, METADATA, SPARE, Manifest
+from mmreplay.storage.layout import Column
+from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, SPARE, Manifest
 
 CHECKPOINTS = f"{JOURNAL}/checkpoints/"
 MANIFESTS = (METADATA, f"0/{JOURNAL}/{SPARE}")  # they name their generation, so each copy needs its own
@@ -87,10 +88,10 @@ class Inventory(ABC):
                 )
         return manifest
 
-    def standing(self) -> tuple[Manifest, list[Commit]]:
+    def standing(self, checkpoint: str | None = None) -> tuple[Manifest, list[Commit]]:
         """The manifest, whose root is gone, and each partition's commit."""
         with tempfile.TemporaryDirectory(prefix="mmreplay-") as folder:
-            manifest = self.outline(Path(folder))
+            manifest = self.outline(Path(folder), checkpoint)
             return manifest, last_commits(manifest)
 
     @contextlib.contextmanager
@@ -144,13 +145,22 @@ def final_names(manifest: Manifest, last: list[Commit]) -> set[str]:
     }
 
 
-def check_whole(inventory: Inventory, manifest: Manifest, last: list[Commit]) -> None:
+def check_whole(inventory: Inventory, checkpoint: str | None, manifest: Manifest, last: list[Commit]) -> None:
     """A store that has lost a file must not replace a copy that still has it."""
+    least_bytes = {f"0/{JOURNAL}/{name}": 1 for name in SHARED_JOURNALS}
     for partition, commit in enumerate(last):
         for column, extent in zip(manifest.layout.columns, commit.extents, strict=True):
-            for chunk in column.chunks(extent.first, extent.end) if not commit.holes else ():
-                if (name := f"{partition}/{column.name}/{column.key(chunk)}") not in inventory.items:
-                    raise CorruptError(f"{inventory.location}/{name} is missing")
+            for chunk in column.chunks(extent.first, extent.end):
+                least_bytes[f"{partition}/{column.name}/{column.key(chunk)}"] = least_file_bytes(column)
+    items = inventory.part(checkpoint)
+    for name, size in least_bytes.items():
+        if name not in items or items[name].size < size:
+            harm = "cut short" if name in items else "missing"
+            raise CorruptError(f"{inventory.location}/{prefix_of(checkpoint)}{name} is {harm}")
+
+
+def least_file_bytes(column: Column) -> int:
+    return shards.index_bytes(column) if column.is_compressed else column.file_bytes
 
 
 def first_generation(manifest: Manifest) -> bytes:

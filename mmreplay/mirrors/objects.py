@@ -4,13 +4,14 @@ Writing the index is the commit. No object that it lists is ever replaced: a fil
 `journal/staged` until a new index lists it there, and only then takes its own name.
 """
 
+import contextlib
 import errno
 import json
 import re
 
-from mmreplay.errors import CorruptError, NotAStoreError, SchemaError, StoreExistsError
+from mmreplay.errors import CorruptError, LockedError, NotAStoreError, SchemaError, StoreExistsError
 from mmreplay.mirrors.bucket import Bucket
-from mmreplay.mirrors.inventory import CHECKPOINTS, NAME, Inventory, Item, Tally, digest, each
+from mmreplay.mirrors.inventory import CHECKPOINTS, NAME, Inventory, Item, Tally, digest, each, prefix_of
 from mmreplay.storage.manifest import JOURNAL, METADATA
 
 _INDEX, _FORMAT = f"{JOURNAL}/mirror.json", 1
@@ -26,13 +27,18 @@ class Objects(Inventory):
         self.items, self.age = {}, 0
         self.keys: dict[str, str] = {}
         self.store_id: str | None = None
-        try:
-            self._index = bucket.get(_INDEX, _MOST_BYTES)
-        except FileNotFoundError:
-            self._index, self.is_checked = b"", False
-            self._take_listing()
-        else:
+        self._index = self._fetch_index()
+        self.is_checked = bool(self._index)
+        if self._index:
             self._take_index()
+        else:
+            self._take_listing()
+
+    def _fetch_index(self) -> bytes:
+        try:
+            return self.bucket.get(_INDEX, _MOST_BYTES)
+        except FileNotFoundError:
+            return b""
 
     def _take_index(self) -> None:
         try:
@@ -69,16 +75,29 @@ class Objects(Inventory):
             top = key[: key.find("/") + 1]
             if NAME.fullmatch(key) and (top in folders or not top[:1].isdigit()):
                 name = folders.get(top, top) + key[len(top) :]
-                self.items[name], self.keys[name] = (
-                    Item(size, re.sub(r"[^\w-]", "", tag) or digest(key.encode())),
-                    key,
-                )
+                self.items[name], self.keys[name] = Item(size, _plain(tag) or digest(key.encode())), key
 
-    def require_store(self) -> "Objects":
-        if not self.items:
-            cause = "its first sync has not finished" if self._index else f"it has no {METADATA}"
-            raise NotAStoreError(f"{self.location} is not a store: {cause}")
-        return self
+    @classmethod
+    def to_read(cls, url: str, checkpoint: str | None = None) -> "Objects":
+        """A store, or one of its checkpoints, which the address may name too."""
+        if checkpoint is None and (found := re.fullmatch(rf"(.+)/{CHECKPOINTS}([^/]+)/?", url)):
+            url, checkpoint = found[1], found[2]
+        objects = cls(Bucket(url))
+        if not objects.items:
+            cause = "its first sync has not finished" if objects._index else f"it has no {METADATA}"
+            raise NotAStoreError(f"{objects.location} is not a store: {cause}")
+        if checkpoint is not None:
+            objects._narrow_to(checkpoint)
+        return objects
+
+    def _narrow_to(self, checkpoint: str) -> None:
+        if checkpoint not in (names := self.checkpoints()):
+            raise NotAStoreError(
+                f"{self.location} has no checkpoint {checkpoint!r}; it has {names or 'none'}"
+            )
+        self.items, self.age = self.part(checkpoint), 0
+        self.keys = {name: self.keys[prefix_of(checkpoint) + name] for name in self.items}
+        self.location += f"/{CHECKPOINTS}{checkpoint}"
 
     def read(self, name: str) -> bytes:
         item = self.items[name]
@@ -88,19 +107,23 @@ class Objects(Inventory):
         for other, candidate in now.items.items():
             if candidate.digest == item.digest and (data := now._checked(now.keys[other], item)) is not None:
                 return data
-        if now._index != self._index:
-            raise OSError(errno.ESTALE, "a sync has replaced it meanwhile; open it again", self.location)
-        raise CorruptError(f"{self.location}/{self.keys[name]} is missing or damaged")
+        if now._index != self._index or (not self.is_checked and self.keys[name] in now.keys.values()):
+            raise OSError(errno.ESTALE, "it has been replaced meanwhile; open it again", self.location)
+        raise CorruptError(f"{self.bucket.url}/{self.keys[name]} is missing or damaged")
 
     def _checked(self, key: str, item: Item) -> bytes | None:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             data = self.bucket.get(key, item.size)
-        except FileNotFoundError:
-            return None
-        # An ETag need not be a checksum, so without an index only the size can be held against an object.
-        return (
-            data if len(data) == item.size and (not self.is_checked or digest(data) == item.digest) else None
-        )
+            if digest(data) == item.digest:
+                return data
+            # An ETag need not be a checksum, but it changes when the object does.
+            if (
+                not self.is_checked
+                and len(data) == item.size
+                and _plain(self.bucket.tag(key)) in ("", item.digest)
+            ):
+                return data
+        return None
 
     # Writing
 
@@ -111,17 +134,11 @@ class Objects(Inventory):
             if listing:
                 raise StoreExistsError(f"{self.location} is neither empty nor a store")
             self._publish(store_id, 0, {}, {})  # from here on, what lies about is known to be ours
-        in_use = set(self.keys.values())
-        present = {key: tag for key, (_, tag) in listing.items()}
-        for name, key in self.keys.items() if not force else ():
-            if key in listing and listing[key][0] == self.items[name].size:
-                present[key] = self.items[name].digest
-        keys = {
-            name: name
-            if name not in in_use or present.get(name) == item.digest
-            else f"{JOURNAL}/staged/{item.digest}"
-            for name, item in items.items()
-        }
+        present, in_use = self._contents(listing, force), set(self.keys.values())
+        keys = {name: name for name in items}
+        for name in in_use & items.keys():
+            if present.get(name) != items[name].digest:
+                keys[name] = f"{JOURNAL}/staged/{items[name].digest}"
         wanted = {key: name for name, key in keys.items() if present.get(key) != items[name].digest}
         # Each content is sent once, and copied within the bucket to its other names.
         holders = {tag: key for key, tag in present.items() if key not in wanted}
@@ -143,6 +160,17 @@ class Objects(Inventory):
         self._publish(store_id, origin.age, items, keys)
         self._tidy(store_id, origin.age, items, keys, [*listing, *wanted])
 
+    def _contents(self, listing: dict[str, tuple[int, str]], force: bool) -> dict[str, str]:
+        """Each object's digest. The index is believed only where the ETag cannot tell."""
+        contents = {key: tag for key, (_, tag) in listing.items()}
+        tags_are_digests = contents.get(_INDEX) == digest(self._index)
+        for name, key in self.keys.items():
+            size, tag = listing.get(key, (-1, ""))
+            has_parts = "-" in tag
+            if size == self.items[name].size and not force and (has_parts or not tags_are_digests):
+                contents[key] = self.items[name].digest
+        return contents
+
     def _tidy(
         self, store_id: str, age: int, items: dict[str, Item], keys: dict[str, str], objects: list[str]
     ) -> None:
@@ -155,9 +183,19 @@ class Objects(Inventory):
     def _publish(self, store_id: str, age: int, items: dict[str, Item], keys: dict[str, str]) -> None:
         files = {name: [keys[name], item.size, item.digest, item.stamp] for name, item in items.items()}
         index = json.dumps({"format": _FORMAT, "store": store_id, "age": age, "files": files}).encode()
-        if index != self._index:
-            self.bucket.put(_INDEX, index)
-            self._index = index
+        if index == self._index:
+            return
+        if (
+            self._fetch_index() != self._index
+        ):  # no lock, but a job that was thought dead may still be sending
+            raise LockedError(f"another sync has written to {self.location} meanwhile; run one at a time")
+        self.bucket.put(_INDEX, index)
+        self._index = index
+
+
+def _plain(tag: str) -> str:
+    """An ETag that is safe as a file's name."""
+    return re.sub(r"[^\w-]", "", tag)
 
 
 def _with_digests(origin: Inventory) -> dict[str, Item]:

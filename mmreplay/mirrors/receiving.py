@@ -52,35 +52,48 @@ class Receiver:
         self._root, self._old, self._has, self._origin = root, old, has, origin
         self._incoming, self._receipt = root / JOURNAL / "incoming", Receipt.read(root)
         self._pool: dict[str, tuple[Path, bool]] = {}  # by digest: a file, and whether it may be shared
-        for name, path in has.paths.items() if has else ():
-            item = has.items[name]  # type: ignore[union-attr]
-            if item.stamp or item.digest not in self._pool:
-                self._pool[item.digest] = path, bool(item.stamp)
+        if has is not None:
+            for name, path in has.paths.items():
+                item = has.items[name]
+                if item.stamp or item.digest not in self._pool:
+                    self._pool[item.digest] = path, bool(item.stamp)
 
     def receive(self, manifest: Manifest, last: list[Commit], force: bool, tally: Tally) -> None:
-        marker, held = self._root / f"{METADATA}.new", checkpoints.names(self._root)
-        parts = [part for part in (*self._origin.checkpoints(), None) if self._differs(part)]
-        for name in set(parts) & set(held) - set(self._receipt.checkpoints) if self._old and not force else ():
+        here = replace(manifest, root=self._root, generation=self._old.generation if self._old else -1)
+        held, wanted = set(checkpoints.names(self._root)), self._origin.checkpoints()
+        own = held - set(self._receipt.checkpoints) if self._old else set()
+        parts = [part for part in (*wanted, None) if self._differs(part)]
+        if not force and (clashes := sorted(own.intersection(parts))):
             raise StoreExistsError(
-                f"{self._root} has another checkpoint {name!r}; force the sync to replace it"
+                f"{self._root} has another checkpoint {clashes[0]!r}; force the sync to replace it"
             )
+        marker = self._root / f"{METADATA}.new"
         if self._old is None:
-            disk.write_new(marker, [])  # from here on, what lies about is known to be ours
-            store.remove_other_generations(replace(manifest, root=self._root, generation=-1))
-            metadata.write(self._root / JOURNAL, metadata.JOURNAL_FOLDER)
+            self._begin(marker, here)
+        if force:
+            disk.remove_tree(self._incoming)
         self._fetch(parts, tally)
+        # This comes first, so that after an interruption nothing passes for the work of the mirror's user.
+        extra = here.generation + (None in parts) - self._origin.age
+        Receipt(self._receipt.digests, sorted({*wanted, *(held - own)}), extra).write(self._root)
         for name in filter(None, parts):
             self._build_checkpoint(name)
-        number, final = self._old.generation if self._old else -1, final_names(manifest, last)
+        final = final_names(manifest, last)
         if None in parts:
-            with generation.building(replace(manifest, root=self._root, generation=number)) as new:
+            with generation.building(here) as new:
                 self._fill(new, None, final)
-            number += 1
         disk.remove(marker)
-        for name in set(held) & set(self._receipt.checkpoints) - set(self._origin.checkpoints()):
+        for name in sorted(held - own - set(wanted)):
             checkpoints.discard(self._root, name)
-        Receipt(self._digests(final), self._origin.checkpoints(), number - self._origin.age).write(self._root)
+        Receipt(self._digests(final), sorted(wanted), extra).write(self._root)
         disk.remove_tree(self._incoming)
+
+    def _begin(self, marker: Path, here: Manifest) -> None:
+        disk.write_new(marker, [])
+        disk.sync(self._root)  # from here on, what lies about is known to be ours
+        store.remove_other_generations(here)
+        disk.remove(self._root / JOURNAL / "control")
+        metadata.write(self._root / JOURNAL, metadata.JOURNAL_FOLDER)
 
     def _differs(self, checkpoint: str | None) -> bool:
         def contents(inventory: Inventory) -> dict[str, str]:
@@ -111,16 +124,17 @@ class Receiver:
 
         def fetch(key: str) -> None:
             path, (lent, is_final) = self._incoming / key, self._pool.get(key, (None, False))
+            if lent is None and path.exists():
+                return
+            draft = disk.unfinished(path)  # since what has its name is believed, even after a kill
+            disk.remove(draft)
             if lent is not None and is_final:
-                disk.remove(path)
-                return generation.link_or_copy(lent, path)
-            if lent is not None or not path.exists():
-                generation.write(
-                    disk.unfinished(path), lent.read_bytes() if lent else self._origin.read(needed[key])
-                )
-                disk.rename(disk.unfinished(path), path)
-                if lent is None:
-                    tally.count(needed[key])
+                generation.link_or_copy(lent, draft)
+            else:
+                generation.write(draft, lent.read_bytes() if lent else self._origin.read(needed[key]))
+            disk.rename(draft, path)
+            if lent is None:
+                tally.count(needed[key])
 
         each(fetch, needed)
 

@@ -16,6 +16,7 @@ from mmreplay.mirrors.objects import Objects
 from mmreplay.storage import checkpoints
 from mmreplay.storage.commits import Commit
 from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.ranges import Ranges, without
 
 _TRIES = 3  # a writer may start, or a checkpoint go, while the files are read
 
@@ -37,9 +38,13 @@ def sync(
     _check_apart(source, dest)
     tally = Tally(progress)
     for tries in range(1, _TRIES + 1):
-        with contextlib.suppress(*[Changed] * (tries < _TRIES)), contextlib.ExitStack() as stack:
-            _sync(source, dest, force, tally, stack, is_restless=tries > 1)
+        try:
+            with contextlib.ExitStack() as stack:
+                _sync(source, dest, force, tally, stack, is_restless=tries > 1)
             break
+        except Changed:
+            if tries == _TRIES:
+                raise
     return tally.report()
 
 
@@ -66,11 +71,13 @@ def _sync(
     known = {} if force else known
     origin: Inventory
     if is_address(source):
-        origin = Objects(Bucket(str(source))).require_store()
+        origin = Objects.to_read(str(source))
     else:
         origin = stack.enter_context(at_rest(local_path(source), known, is_restless=is_restless))
     manifest, last = origin.standing()
-    check_whole(origin, manifest, last)
+    check_whole(origin, None, manifest, last)
+    for name in origin.checkpoints():
+        check_whole(origin, name, *origin.standing(name))
     tally.origin = origin
 
     if mirror is not None:
@@ -82,10 +89,13 @@ def _sync(
     root, has = local_path(dest), None
     if old := stack.enter_context(receiving.locked(root)):
         _check_same(old.store_id, manifest, dest)
-        with contextlib.suppress(*[CorruptError] * force):
+        try:
             has = Folder(root, known)
+        except CorruptError:
             if not force:
-                _check_not_ahead(has, receiving.standing(old), origin, last)
+                raise
+        if has is not None and not force:
+            _check_not_ahead(has, receiving.standing(old), origin, last)
     receiving.Receiver(root, old, has, origin).receive(manifest, last, force, tally)
 
 
@@ -96,10 +106,32 @@ def _check_same(store_id: str | None, manifest: Manifest, dest: Location) -> Non
 
 def _check_not_ahead(dest: Inventory, held: list[Commit], origin: Inventory, last: list[Commit]) -> None:
     """Two paths in the wrong order must not cost a night's steps. A `restore` at the source is no mistake."""
-    was_restored = origin.age > dest.age and any(commit.rollbacks for commit in last)
-    newer = sum(max(0, old.head.end - new.head.end) for old, new in zip(held, last, strict=True))
-    if newer and not was_restored:
+    pairs = list(zip(held, last, strict=True))
+    if origin.age > dest.age and any(commit.rollbacks for commit in last):
+        newer = 0
+    else:
+        newer = sum(max(0, old.head.end - _shared_end(old, new, dest.age > origin.age)) for old, new in pairs)
+    lost = sum(high - low for old, new in pairs for low, high in _given_up(old, new))
+    if newer or lost:
+        steps = (
+            f"{newer:,} steps that are newer than those of"
+            if newer
+            else f"{lost:,} steps that a repair gave up in"
+        )
         raise StoreExistsError(
-            f"{dest.location} has {newer:,} steps that are newer than those of {origin.location}; "
+            f"{dest.location} has {steps} {origin.location}; "
             "sync the other way, or drop them with --force (`force=True` in Python)"
         )
+
+
+def _shared_end(old: Commit, new: Commit, is_later_generation: bool) -> int:
+    """Where the steps end that both have. A mirror that was restored has its own from there on."""
+    unknown = set(old.rollbacks) - set(new.rollbacks) if is_later_generation else set()
+    return min([new.head.end, *(step for step, _ in unknown)])
+
+
+def _given_up(old: Commit, new: Commit) -> Ranges:
+    """The steps of `old` that `new` would have too, but for its holes."""
+    return without(
+        old.live, [(0, new.head.first), *new.live, (new.head.end, max(old.head.end, new.head.end))]
+    )

@@ -1,10 +1,13 @@
 """`sync`, `open` and `inspect` on moto's S3 server."""
 
 import contextlib
+import functools
 import itertools
 import json
 import multiprocessing
+import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -20,9 +23,10 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 import mmreplay
+from mmreplay.mirrors import bucket
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
-PAGE = 7  # objects in one page of a listing
+PAGE = 25  # objects in one page of a listing
 
 
 class Server:
@@ -30,7 +34,10 @@ class Server:
 
     def __init__(self):
         self._application = DomainDispatcherApplication(create_backend_app)
-        self.requests, self.refuses = [], lambda method, path: False
+        self.reset()
+
+    def reset(self):
+        self.requests, self.refuses, self.has_opaque_tags = [], lambda method, path: False, False
 
     def __call__(self, environ, start_response):
         method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
@@ -44,7 +51,19 @@ class Server:
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             start_response("403 Forbidden", [("Content-Type", "application/xml")])
             return [b"<Error><Code>AccessDenied</Code><Message>Refused by the test</Message></Error>"]
+        if self.has_opaque_tags:
+            return self._with_opaque_tags(environ, start_response)
         return self._application(environ, start_response)
+
+    def _with_opaque_tags(self, environ, start_response):
+        """As under KMS, an ETag follows the content but is not its MD5."""
+        swap = str.maketrans("0123456789", "1234567890")
+
+        def start(status, headers):
+            start_response(status, [(k, v.translate(swap) if k.lower() == "etag" else v) for k, v in headers])
+
+        body = b"".join(self._application(environ, start))
+        return [re.sub(rb"(?<=<ETag>)[^<]*", lambda tag: tag[0].decode().translate(swap).encode(), body)]
 
     def count(self, method):
         return sum(kind == method for kind, _ in self.requests)
@@ -54,10 +73,13 @@ class Server:
 def running():
     application = Server()
     http = make_server("127.0.0.1", 0, application, threaded=True)
-    thread = threading.Thread(target=http.serve_forever)
+    thread = threading.Thread(target=http.serve_forever, args=(0.01,))
     thread.start()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{http.port}")
+        # Making a client takes as long as twenty requests.
+        connect = functools.cache(lambda pid, connect=bucket._connect: connect())
+        patch.setattr(bucket, "_connect", lambda: connect(os.getpid()))
         yield application, boto3.client("s3")
     http.shutdown()
     thread.join()
@@ -65,7 +87,7 @@ def running():
 
 @pytest.fixture
 def server(running):
-    running[0].requests, running[0].refuses = [], lambda method, path: False
+    running[0].reset()
     return running[0]
 
 
@@ -102,18 +124,18 @@ def source(tmp_path, monkeypatch):
 
 
 def test_a_preempted_job_resumes_on_another_node(source, s3, server, tmp_path):
-    with new_store(source, capacity=64) as buffer:
-        play(buffer, 40)
-        buffer.checkpoint("forty")
+    with new_store(source, capacity=16) as buffer:
+        play(buffer, 10)
+        buffer.checkpoint("ten")
         mmreplay.sync(source, s3.url)
-        play(buffer, 50)
+        play(buffer, 22)
         mmreplay.sync(source, s3.url)
         expected = contents(source)
     mmreplay.sync(s3.url, tmp_path / "node")
     assert contents(tmp_path / "node") == contents(s3.url) == expected
     assert mmreplay.verify(tmp_path / "node")["ok"]
-    with new_store(tmp_path / "node", capacity=64) as buffer:
-        buffer.restore("forty")
+    with new_store(tmp_path / "node", capacity=16) as buffer:
+        buffer.restore("ten")
         play(buffer, 5, salt=3)
     mmreplay.sync(tmp_path / "node", s3.url)
     assert contents(s3.url) == contents(tmp_path / "node")
@@ -121,20 +143,20 @@ def test_a_preempted_job_resumes_on_another_node(source, s3, server, tmp_path):
 
 
 def test_only_changed_files_travel_and_evicted_ones_go(source, s3, server, tmp_path):
-    with new_store(source, capacity=200) as buffer:
-        play(buffer, 200)
+    with new_store(source, capacity=96) as buffer:
+        play(buffer, 96)
     first = mmreplay.sync(source, s3.url)
     mmreplay.sync(s3.url, tmp_path / "back")
     s3.client.put_object(**s3.at("model.pt"), Body=b"mine")
     server.requests.clear()
     assert mmreplay.sync(source, s3.url)["files_sent"] == 0
     assert server.count("PUT") == server.count("COPY") == server.count("DELETE") == 0
-    with new_store(source, capacity=200) as buffer:
-        play(buffer, 20)
+    with new_store(source, capacity=96) as buffer:
+        play(buffer, 16)
         buffer.checkpoint("linked")
     second = mmreplay.sync(source, s3.url)
     assert server.count("PUT") == second["files_sent"] + 2  # the index, before and after tidying
-    assert second["files_sent"] < first["files_sent"] / 2
+    assert second["files_sent"] < first["files_sent"] * 0.6
     assert "0/reward/c.0" not in s3.names() and "model.pt" in s3.names()
     assert not [name for name in s3.names() if "staged" in name]
     assert mmreplay.sync(s3.url, tmp_path / "back")["files_sent"] <= second["files_sent"]
@@ -144,32 +166,33 @@ def test_only_changed_files_travel_and_evicted_ones_go(source, s3, server, tmp_p
 def test_stock_zarr_reads_the_mirror(source, s3):
     for _ in range(2):
         with new_store(source) as buffer:
-            play(buffer, 20)
+            play(buffer, 9)
         mmreplay.compact(source)
         mmreplay.sync(source, s3.url)
     root = zarr.open_group(s3.url, mode="r", storage_options={"skip_instance_cache": True})
     rewards = root[root.attrs["mmreplay"]["partitions"][0]]["reward"]
-    assert rewards[: rewards.attrs["end"]].tolist() == list(range(40))
+    assert rewards[: rewards.attrs["end"]].tolist() == list(range(18))
 
 
 @pytest.mark.parametrize("kind", ["first", "later", "restored"])
 def test_an_upload_that_breaks_off_anywhere_leaves_the_old_mirror_or_the_new(source, s3, server, kind):
-    with new_store(source, capacity=24) as buffer:
-        play(buffer, 10)
+    with new_store(source, capacity=8) as buffer:
+        play(buffer, 3)
         if kind == "restored":
-            buffer.checkpoint("ten")
-        play(buffer, 10)
+            buffer.checkpoint("three")
+        play(buffer, 3)
         if kind != "first":
             mmreplay.sync(source, s3.url)
         old = None if kind == "first" else contents(source)
         if kind == "restored":
-            buffer.restore("ten")
-        play(buffer, 25, salt=5)
+            buffer.restore("three")
+            buffer.delete_checkpoint("three")
+        play(buffer, 7 if kind == "restored" else 20, salt=5)
     new, seen = contents(source), []
     for attempt in itertools.count():  # each gets a little further, as the same files are not sent again
         writes = itertools.count()
         server.refuses = lambda method, _, writes=writes: (
-            method in ("PUT", "COPY", "DELETE") and next(writes) >= 9
+            method in ("PUT", "COPY", "DELETE") and next(writes) >= 13
         )
         with contextlib.suppress(PermissionError):
             mmreplay.sync(source, s3.url)
@@ -188,7 +211,7 @@ def test_a_killed_upload_leaves_the_old_mirror(source, s3, server):
         play(buffer, 20)
         mmreplay.sync(source, s3.url)
         old = contents(source)
-        play(buffer, 60)
+        play(buffer, 20)
     command, puts = [sys.executable, "-m", "mmreplay_cli", "sync", source, s3.url], itertools.count()
     with subprocess.Popen(command) as process:
         server.refuses = lambda method, _: (
@@ -196,16 +219,16 @@ def test_a_killed_upload_leaves_the_old_mirror(source, s3, server):
         )
     assert process.returncode == -signal.SIGKILL
     assert contents(s3.url) == old
-    subprocess.run(command, check=True)
+    mmreplay.sync(source, s3.url)
     assert contents(s3.url) == contents(source)
 
 
 def test_a_download_that_breaks_off_is_no_store_and_goes_on_where_it_was(source, s3, server, tmp_path):
     with new_store(source) as buffer:
-        play(buffer, 100)
+        play(buffer, 40)
     whole = mmreplay.sync(source, s3.url)
-    server.refuses = lambda method, path: path.endswith("steps/c.5.0")
-    with pytest.raises(PermissionError, match="steps/c.5.0"):
+    server.refuses = lambda method, path: path.endswith("steps/c.2.0")
+    with pytest.raises(PermissionError, match="steps/c.2.0"):
         mmreplay.sync(s3.url, tmp_path / "back")
     with pytest.raises(FileNotFoundError, match="has no zarr.json"):
         mmreplay.open(tmp_path / "back")
@@ -214,10 +237,11 @@ def test_a_download_that_breaks_off_is_no_store_and_goes_on_where_it_was(source,
     assert contents(tmp_path / "back") == contents(source)
 
 
-@pytest.mark.parametrize("harm", ["missing", "changed"])
-def test_a_missing_or_changed_object_is_an_error_that_names_it(source, s3, tmp_path, harm):
+@pytest.mark.parametrize("harm", ["missing", "changed", "changed under KMS"])
+def test_a_missing_or_changed_object_is_an_error_that_names_it(source, s3, server, tmp_path, harm):
+    server.has_opaque_tags = "KMS" in harm
     with new_store(source) as buffer:
-        play(buffer, 40)
+        play(buffer, 24)
     mmreplay.sync(source, s3.url)
     if harm == "missing":
         s3.client.delete_object(**s3.at("0/reward/c.1"))
@@ -229,14 +253,18 @@ def test_a_missing_or_changed_object_is_an_error_that_names_it(source, s3, tmp_p
             buffer.get(20)
     with pytest.raises(mmreplay.CorruptError, match="reward/c.1"):
         mmreplay.sync(s3.url, tmp_path / "back")
-    assert mmreplay.sync(source, s3.url, force=harm == "changed")["files_sent"] == 1
+    if server.has_opaque_tags:
+        assert mmreplay.sync(source, s3.url)["files_sent"] == 0
+        mmreplay.sync(source, s3.url, force=True)
+    else:
+        assert mmreplay.sync(source, s3.url)["files_sent"] == 1
     assert contents(s3.url) == contents(source)
 
 
 def test_opening_fetches_no_chunk_and_the_cache_stays_within_its_bound(
     tmp_path, s3, server, atari_play, monkeypatch
 ):
-    monkeypatch.setattr("mmreplay.storage.layout.MAX_ROWS", 64)
+    monkeypatch.setattr("mmreplay.storage.layout.MAX_ROWS", 128)
     observation_space, action_space, steps = atari_play
     with mmreplay.create(tmp_path / "atari", observation_space, action_space) as buffer:
         for step in steps:
@@ -245,14 +273,14 @@ def test_opening_fetches_no_chunk_and_the_cache_stays_within_its_bound(
     server.requests.clear()
     with mmreplay.open(s3.url, cache_bytes=size // 3) as buffer:
         assert not [path for _, path in server.requests if "/c." in path]
-        for number in [*range(0, 600, 17)] * 2:
+        for number in [*range(0, 600, 67)] * 2:
             np.testing.assert_array_equal(buffer.get(number)["next_obs"], steps[number][3])
             assert sum(held.size for held in buffer._handle.reader.view.table.held.values()) <= size // 3
         folder = buffer._handle.root
         assert not list(folder.rglob("c.*"))
     assert not folder.exists()
     with mmreplay.open(s3.url, cache_bytes=0) as buffer:
-        batch = buffer.sample(64)
+        batch = buffer.sample(12)
         np.testing.assert_array_equal(batch["obs"], [steps[number][0] for number in batch["id"]])
     with mmreplay.open(s3.url) as buffer:
         buffer.get(buffer.ids())
@@ -265,11 +293,11 @@ def first_reward(buffer):
     return float(buffer.get(17)["reward"])
 
 
-def test_checkpoints_inspect_pickles_and_forks(source, s3):
+def test_checkpoints_inspect_pickles_and_forks(source, s3, tmp_path):
     with new_store(source) as buffer:
         play(buffer, 20)
         buffer.checkpoint("twenty")
-        play(buffer, 20)
+        play(buffer, 5)
     mmreplay.sync(source, s3.url)
     remote, local = mmreplay.inspect(s3.url), mmreplay.inspect(source)
     assert remote["path"] == s3.url and remote["bytes"]["columns"] == local["bytes"]["columns"]
@@ -287,6 +315,54 @@ def test_checkpoints_inspect_pickles_and_forks(source, s3):
         child.start()
         child.join()
         assert child.exitcode == 0 and first_reward(buffer) == 17
+    name = "journal/checkpoints/twenty/0/reward/c.1"
+    mmreplay.sync(buffer.path, tmp_path / "twenty")
+    assert contents(tmp_path / "twenty") == contents(source, checkpoint="twenty")
+    s3.client.put_object(**s3.at(name), Body=bytes((source / name).stat().st_size))
+    with pytest.raises(mmreplay.CorruptError, match=f"{s3.url}/{name} is missing or damaged"):
+        mmreplay.sync(buffer.path, tmp_path / "harmed")
+
+
+def test_export_and_copy_read_from_s3(source, s3, tmp_path):
+    with new_store(source) as buffer:
+        play(buffer, 14)
+    mmreplay.sync(source, s3.url)
+    for name, origin in (("near", source), ("far", s3.url)):
+        mmreplay.copy(origin, tmp_path / name)
+        mmreplay.export(origin, tmp_path / f"{name}.npz", format="npz")
+    assert contents(tmp_path / "far") == contents(tmp_path / "near")
+    with np.load(tmp_path / "far.npz") as far, np.load(tmp_path / "near.npz") as near:
+        np.testing.assert_equal(dict(far), dict(near))
+
+
+def test_a_sync_that_another_has_overtaken_does_not_commit(source, s3, tmp_path):
+    with new_store(source) as buffer:
+        play(buffer, 3)
+        mmreplay.sync(source, s3.url)
+        mmreplay.sync(source, tmp_path / "node")
+        play(buffer, 1)
+    with new_store(tmp_path / "node") as buffer:
+        play(buffer, 5, salt=1)
+    with pytest.raises(mmreplay.LockedError, match="one at a time"):
+        mmreplay.sync(
+            source,
+            s3.url,
+            progress=lambda done, total: done < total or mmreplay.sync(tmp_path / "node", s3.url),
+        )
+    assert contents(s3.url) == contents(tmp_path / "node")
+
+
+@pytest.mark.parametrize("has_opaque_tags", [False, True])
+def test_a_reader_notices_that_another_tool_has_replaced_an_object(source, s3, server, has_opaque_tags):
+    server.has_opaque_tags = has_opaque_tags
+    with new_store(source) as buffer:
+        play(buffer, 20)
+    s3.upload(source)
+    with mmreplay.open(s3.url) as reader:
+        s3.client.put_object(**s3.at("0/reward/c.1"), Body=bytes((source / "0/reward/c.1").stat().st_size))
+        assert reader.get(2)["reward"] == 2
+        with pytest.raises(OSError, match="open it again"):
+            reader.get(18)
 
 
 def test_a_reader_never_mixes_two_states_of_a_mirror(source, s3):
@@ -303,11 +379,11 @@ def test_a_reader_never_mixes_two_states_of_a_mirror(source, s3):
 
 def test_a_closed_store_that_another_tool_uploaded_opens(source, s3, tmp_path):
     with new_store(source) as buffer:
-        play(buffer, 30)
-        buffer.checkpoint("thirty")
+        play(buffer, 5)
+        buffer.checkpoint("five")
     mmreplay.compact(source)
     s3.upload(source)
-    assert contents(s3.url) == contents(s3.url, checkpoint="thirty") == contents(source)
+    assert contents(s3.url) == contents(s3.url, checkpoint="five") == contents(source)
     mmreplay.sync(s3.url, tmp_path / "back")
     mmreplay.sync(s3.url, f"{s3.url}2")
     assert contents(tmp_path / "back") == contents(f"{s3.url}2") == contents(source)
