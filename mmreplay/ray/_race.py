@@ -1,0 +1,153 @@
+"""Exact draws over all shards, usually in one round trip.
+
+Each shard proposes steps at the times of a Poisson process whose rate is its mass now, and drops those that
+are not eligible. Merged by time, the rest are independent draws from the eligible steps of the whole buffer,
+and the batch is the first of them. A shard sends what arrives before a horizon. The handle guesses that from
+the masses it saw last, and asks again with the same seed if too few arrived. So the guess affects the cost,
+and never the batch.
+"""
+
+import math
+from collections.abc import Mapping
+from time import perf_counter
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmreplay.sampling import priorities
+from mmreplay.sampling.draw import _draw_uniform, _nothing_eligible, id_pieces
+from mmreplay.sampling.plan import Batch, Plan
+from mmreplay.sampling.reader import Reader
+from mmreplay.sampling.tree import EPSILON, SumTree, draw_fractions, find
+from mmreplay.sampling.windows import CROSS, WITHIN, Rule, Selection
+from mmreplay.storage.layout import PARTITION_SHIFT
+from mmreplay.storage.native import address
+
+_FEWEST, _MOST = 64, 1 << 16  # proposals that are judged at once
+
+
+class Request(NamedTuple):
+    plan: tuple[Any, ...]  # the arguments of `Reader.plan`
+    rule: Rule
+    count: int  # type: ignore[assignment]
+    gamma: float
+
+    def shape(self, count: int) -> tuple[int, ...]:
+        return (count, self.rule.length) if self.rule.kind >= WITHIN else (count,)
+
+
+class Rate(NamedTuple):
+    mass: float
+    share: float  # of the mass that is eligible; an estimate
+
+
+class Arrivals(NamedTuple):
+    times: np.ndarray
+    arrays: tuple[np.ndarray, ...]  # the plan's outputs
+    priorities: np.ndarray | None
+    rate: Rate
+    steps: int  # that are live
+
+
+def _clock(seed: int, shard: int) -> np.random.Generator:
+    return np.random.default_rng((seed, shard, 0))
+
+
+def arrivals(reader: Reader, request: Request, shard: int, seed: int, horizon: float) -> Arrivals:
+    """A shard's part. It runs inside `view.read`."""
+    began, plan, steps = perf_counter(), reader.plan(*request.plan), reader.view.count()
+    tree, rule = reader.priorities.current() if plan.weight >= 0 else None, request.rule
+    if not steps or (rule.kind in (WITHIN, CROSS) and rule.length > steps * (1 + rule.observations)):
+        return Arrivals(np.zeros(0), (), None, Rate(0.0, 0.0), steps)
+    times, ids, rate = _run(reader, request, tree, shard, seed, horizon)
+    if not len(ids):
+        return Arrivals(times, (), None, rate, steps)
+    reader._select(rule, ids)
+    arrays = reader._fill(plan, request.shape(len(ids)), request.gamma, None, began)
+    for output, array in zip(plan.outputs, arrays, strict=True):
+        if output.path in (("id",), ("episode",)):
+            array |= shard << PARTITION_SHIFT  # which leaves the -1 of padding as it is
+    return Arrivals(times, arrays, None if tree is None else reader.priorities.look_up(ids), rate, steps)
+
+
+def _run(
+    reader: Reader, request: Request, tree: SumTree | None, shard: int, seed: int, horizon: float
+) -> tuple[np.ndarray, np.ndarray, Rate]:
+    """The horizon only decides where this stops, so a later one gives the same arrivals and more."""
+    view, count = reader.view, request.count
+    clock, chooser = _clock(seed, shard), np.random.default_rng((seed, shard, 1))
+    mass = float(view.total) if tree is None else tree.total
+    times, ids, now, proposed, kept, size = [], [], 0.0, 0, 0, max(count, _FEWEST)
+    # By this many proposals, looking at every step costs little more.
+    while kept < count and now <= horizon and proposed < max(4 * count, view.total // 4):
+        candidates, key = np.empty(size, np.int64), int(chooser.integers(1 << 62))
+        if tree is None:
+            _draw_uniform(view.address, key, address(candidates), size)
+        else:
+            draw_fractions(key, address(candidates), size, False)
+            find(tree.address, address(candidates), size)
+        moments = now + clock.standard_exponential(size).cumsum() / mass
+        eligible = _eligible(reader, request.rule, candidates)
+        times.append(moments if len(eligible) == size else moments[np.isin(candidates, eligible)])
+        ids.append(eligible)
+        now, proposed, kept = float(moments[-1]), proposed + size, kept + len(eligible)
+        size = min(_MOST, max(_FEWEST, proposed // 2))
+    share = kept / proposed
+    if kept < count and now <= horizon:  # the same process goes on, at the rate of the eligible steps alone
+        starts = np.concatenate([_eligible(reader, request.rule, piece) for piece in id_pieces(view)])
+        masses = np.ones(len(starts)) if tree is None else priorities.masses(tree, starts)
+        share = float(masses.sum()) / mass
+        if len(starts):
+            times.append(now + clock.standard_exponential(count - kept).cumsum() / masses.sum())
+            ids.append(chooser.choice(starts, count - kept, p=masses / masses.sum()))
+    moments = np.concatenate(times)[:count]
+    arrived = int(moments.searchsorted(horizon, "right"))
+    return moments[:arrived], np.concatenate(ids)[:arrived], Rate(mass, share)
+
+
+def _eligible(reader: Reader, rule: Rule, ids: np.ndarray) -> np.ndarray:
+    judge: Selection = reader._selection
+    judge.begin(rule, len(ids), 0)
+    judge.offer(address(ids), len(ids))
+    return judge.start_ids().copy()
+
+
+def guess_horizon(rates: Mapping[int, Rate], count: int, seed: int) -> float:
+    """A time by which slightly more than `count` steps will have arrived, if little has changed."""
+    mass, eligible = sum(p.mass for p in rates.values()), sum(p.mass * p.share for p in rates.values())
+    if not eligible:
+        return math.inf
+    share = min(1.0, eligible / mass)
+    proposals = (1.02 * count + 1 + 3 * math.sqrt(count * (1 - share))) / share
+    if proposals * len(rates) > _MOST:
+        return (proposals + 3 * math.sqrt(proposals)) / mass
+    # The handle can read the shards' clocks, which spares the margin that chance would call for.
+    rank = int(proposals)
+    times = [_clock(seed, s).standard_exponential(rank).cumsum() / p.mass for s, p in rates.items() if p.mass]
+    return float(np.partition(np.concatenate(times), rank - 1)[rank - 1])
+
+
+def merge(
+    parts: list[Arrivals], plan: Plan, request: Request, alpha: float, beta: float, out: Batch | None
+) -> Batch:
+    """The earliest arrivals, in order of time."""
+    count, arrays = request.count, plan.arrays(request.shape(request.count), out)
+    homes = np.repeat(np.arange(len(parts)), [len(part.times) for part in parts])
+    homes = homes[np.argsort(np.concatenate([part.times for part in parts]), kind="stable")[:count]]
+    given = np.empty(count)
+    for number in np.unique(homes).tolist():
+        part, rows = parts[number], np.flatnonzero(homes == number)
+        for target, source in zip(arrays, part.arrays, strict=True):
+            target[rows] = source[: len(rows)]
+        if part.priorities is not None:
+            given[rows] = part.priorities[: len(rows)]
+    if plan.weight >= 0:
+        logarithms = np.log(given + EPSILON)
+        arrays[plan.weight][:] = np.exp((logarithms.min() - logarithms) * min(alpha * beta, 1e300))
+    return plan.batch(arrays, out)
+
+
+def nothing_eligible(rule: Rule, steps: int) -> str:
+    view: Any = SimpleNamespace(count=lambda: steps)
+    return _nothing_eligible(rule, view) if steps else "the buffer is empty"

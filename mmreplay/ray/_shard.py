@@ -1,0 +1,195 @@
+"""The actor that owns one store. Ray starts it again after a kill, and it then opens the store when asked."""
+
+import contextlib
+import time
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmreplay import opening
+from mmreplay.buffer import ReplayBuffer
+from mmreplay.errors import ClosedError, LockedError, NotAStoreError
+from mmreplay.ray import _race
+from mmreplay.ray._calls import unavailable
+from mmreplay.ray._ledger import Ledger
+from mmreplay.ray._rows import Rows, unpack
+from mmreplay.sampling.randomness import Randomness
+from mmreplay.storage import control, disk
+from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.partition import Progress
+from mmreplay.storage.writer import Writer
+
+_LOCK_SECONDS = 5.0  # for a predecessor to finish dying
+
+
+class Top(NamedTuple):
+    priority: float  # the largest so far
+    life: str  # changes whenever that may have gone back
+
+
+class Shard:
+    def __init__(self, root: Path, number: int, flush_seconds: float | None) -> None:
+        self._path, self._number, self._flush_seconds = root / str(number), number, flush_seconds
+        self._ledger_path = root / f"{number}.adds"
+        self._opened: ReplayBuffer | None = None
+        self._is_closed = self._is_level = False
+
+    def create(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Manifest, Randomness]:
+        """The only call that may make a store. It checks one that exists."""
+        self._sync_ledger()
+        opening.create(self._path, *arguments, **options, exist_ok=True).close()
+        return self._buffer._handle.manifest, self._buffer._handle.random
+
+    def mark(self, text: str) -> None:
+        disk.publish(self._path.with_suffix(".json"), [text.encode()])
+
+    @property
+    def _buffer(self) -> ReplayBuffer:
+        if self._is_closed:
+            raise ClosedError(f"the buffer at {self._path.parent} was closed by its creator")
+        if self._opened is None:
+            self._sync_ledger()  # opening commits what a killed shard had added
+            try:
+                buffer = opening.open(self._path, "a")
+            except NotAStoreError as error:
+                raise unavailable(self._number, str(error)) from None
+            buffer._handle.flush_seconds = self._flush_seconds
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(buffer.close)
+                self._take_over(buffer)
+                self._ledger = Ledger(self._ledger_path, buffer.total_added)
+                self._raise_top(buffer, self._ledger.top)
+                on_failure.pop_all()
+            self._opened = buffer
+        return self._opened
+
+    def _take_over(self, buffer: ReplayBuffer) -> None:
+        deadline, handle = time.monotonic() + _LOCK_SECONDS, buffer._handle
+        while True:
+            try:
+                with handle.adding:
+                    writer = handle.claim_writer()
+                break
+            except LockedError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+        def commit(progress: Progress) -> None:
+            self._sync_ledger()  # or after a power cut, a retry could add rows that the store has
+            Writer.commit(writer, progress)
+
+        writer.commit = commit  # type: ignore[method-assign]
+        self._writer, self._life = writer, uuid.uuid4().hex
+
+    def _sync_ledger(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            disk.sync(self._ledger_path)
+
+    # Adding
+
+    def add(self, client: str, number: int, packed: Rows) -> tuple[np.ndarray, Top] | None:
+        """Adds the rows of a batch that have not landed yet. None asks for `raise_top` first."""
+        buffer = self._buffer
+        landed = self._ledger.landed(client, number)
+        if landed is None or not self._is_level:  # nobody waits for the answer to an old batch
+            return None
+        if missing := len(packed.flags) - len(landed):
+            rows, start = unpack(packed).part(slice(len(landed), None)), buffer.total_added
+            self._ledger.begin(client, number, start, missing)
+            try:
+                with buffer._handle.adding:
+                    self._writer.add_rows(*rows)
+            except BaseException:
+                self._ledger.stop_at(buffer.total_added)
+                raise
+            landed = np.append(landed, np.arange(start, start + missing))
+        return landed, self.top()
+
+    def end_episode(self, stream: int) -> None:
+        self._buffer.end_episode(stream)
+
+    # Priorities
+
+    def top(self) -> Top:
+        """This loads no priorities, which a buffer may never need."""
+        tree = self._buffer._reader.priorities.tree
+        given = float(self._writer._slot.view(np.float64)[control.TOP_PRIORITY])
+        return Top(max(given, self._ledger.top, tree.top if tree else 1.0), self._life)
+
+    def raise_top(self, priority: float) -> Top:
+        buffer = self._buffer
+        if priority > self._ledger.top:
+            self._ledger.note_top(priority)
+            self._raise_top(buffer, priority)
+        self._is_level = True
+        return self.top()
+
+    @staticmethod
+    def _raise_top(buffer: ReplayBuffer, priority: float) -> None:
+        if priority > 1:
+            buffer.update_priorities([], [])  # the steps so far take the old one, and the new will be saved
+            with buffer._handle.reading:
+                record = buffer._handle.read(buffer._reader.priorities.current)._record
+                record["top"] = max(priority, record["top"][0])
+                buffer._reader.priorities.is_unsaved = True
+
+    def update_priorities(self, steps: np.ndarray, priorities: np.ndarray) -> tuple[int, Top]:
+        skipped, top = self._buffer.update_priorities(steps, priorities), self.top()
+        if top.priority > self._ledger.top:
+            self._ledger.note_top(top.priority)
+        return skipped, top
+
+    def priorities(self, steps: np.ndarray) -> np.ndarray:
+        return self._buffer.priorities(steps)
+
+    # Reading
+
+    def draw(self, request: _race.Request, seed: int, horizon: float) -> tuple[_race.Arrivals, Top]:
+        buffer = self._buffer
+        part = buffer._handle.read(_race.arrivals, buffer._reader, request, self._number, seed, horizon)
+        return part, self.top()
+
+    def count(self) -> tuple[int, int]:
+        return len(self._buffer), self._buffer.total_added
+
+    # Upkeep
+
+    def flush(self, random: Randomness | None) -> None:
+        if random is not None:
+            self._buffer._handle.random, self._buffer._handle._saved_draws = random, -1
+        self._buffer.flush()
+
+    def checkpoints(self) -> list[str]:
+        return self._buffer.checkpoints
+
+    def checkpoint(self, name: str, random: Randomness) -> None:
+        if name not in self._buffer.checkpoints:
+            self.flush(random)
+            self._buffer.checkpoint(name)
+
+    def delete_checkpoint(self, name: str) -> None:
+        if name in self._buffer.checkpoints:
+            self._buffer.delete_checkpoint(name)
+
+    def restore(self, name: str) -> Randomness:
+        buffer = self._buffer
+        self._sync_ledger()
+        try:
+            buffer.restore(name)
+            self._ledger.top = buffer._handle.read(buffer._reader.priorities.current).top
+            self._ledger.settle(buffer.total_added)
+            self._take_over(buffer)
+        except BaseException:
+            self._opened = None  # the next call starts afresh
+            buffer.close()
+            raise
+        return buffer._handle.random
+
+    def close(self, random: Randomness) -> None:
+        if not self._is_closed:
+            self.flush(random)
+            self._buffer.close()
+            self._is_closed = True
