@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import math
 import os
 import warnings
 import weakref
@@ -20,13 +19,13 @@ from mmreplay.errors import (
     ClosedError,
     GoneError,
     NotAStoreError,
-    NotEnoughData,
     SchemaError,
     StoreExistsError,
 )
 from mmreplay.intake import convert
 from mmreplay.ray import _placing, _race
 from mmreplay.ray._calls import Shards
+from mmreplay.ray._collector import Collector
 from mmreplay.ray._outbox import Outbox
 from mmreplay.ray._rows import Checker
 from mmreplay.ray._shard import Shard
@@ -39,7 +38,6 @@ from mmreplay.storage import checkpoints
 from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
 from mmreplay.storage.manifest import Manifest, Settings
 
-_STRETCHES = (1.0, 1.25, 8.0, math.inf)  # of the horizon, in the tries of one draw
 _handles: "weakref.WeakSet[ShardedBuffer]" = weakref.WeakSet()
 
 
@@ -72,10 +70,12 @@ class ShardedBuffer:
         settings = Settings.checked(capacity, alpha, shards, frame_stack, compression, flush_seconds)
         timeout = real("timeout", timeout, 1e-3, 1e9)
         skips = one_of("on_unavailable", on_unavailable, ("raise", "skip")) == "skip"
+        # Bad arguments are refused here, before any actor starts.
         opening._schema(observation_space, action_space, reward_space, extras)
         Randomness.seeded(seed)
-        options = {"capacity": settings.partition_capacity, "extras": extras, "frame_stack": frame_stack}
-        options |= {"compression": compression, "alpha": alpha, "flush_seconds": flush_seconds, "seed": seed}
+        options: dict[str, Any] = {"capacity": settings.partition_capacity, "extras": extras}
+        options |= {"compression": compression, "alpha": alpha, "frame_stack": frame_stack}
+        options |= {"flush_seconds": flush_seconds, "seed": seed}
         if reward_space is not opening._FLOAT32_SCALAR:
             options["reward_space"] = reward_space
 
@@ -108,7 +108,7 @@ class ShardedBuffer:
         self._outbox = Outbox(self._shards, manifest.layout)
         self._random, self._is_creator, self._is_closed = Randomness.seeded(None), False, False
         self._plan = functools.lru_cache(256)(functools.partial(Plan, manifest.layout))
-        self._rates: dict[tuple[Rule, bool], dict[int, _race.Rate]] = {}
+        self._collector = Collector(self._shards)
         # A task drops its arguments before it reports its end, so its steps have arrived by then.
         weakref.finalize(self, _deliver_unasked, self._shards, self._outbox)
         _handles.add(self)
@@ -307,23 +307,11 @@ class ShardedBuffer:
         with self._outbox.lock:
             plan, seed = self._plan(*keys), self._random.seed(rng)
             self._random.draws += rng is None
-        request, kind = _race.Request(keys, rule, count, gamma), (rule, plan.weight >= 0)
-        for stretch in _STRETCHES:
-            if self.shards == 1 or stretch == math.inf:
-                horizon = math.inf
-            else:  # the first draw of a kind only learns the masses
-                rates = self._rates.get(kind)
-                horizon = stretch * _race.guess_horizon(rates, count, seed) if rates else 0.0
-            answers = self._ask_all("draw", request, seed, horizon, skips=self._skips)
-            parts = [part for part, _ in answers.values()]
-            self._rates[kind] = {shard: part.rate for shard, (part, _) in answers.items()}
-            self._shards.note_tops({shard: top for shard, (_, top) in answers.items()})
-            if sum(len(part.times) for part in parts) >= count:
-                with self._outbox.lock:  # a plan is for one thread at a time
-                    return _race.merge(parts, plan, request, self.alpha, beta, out)
-            if horizon == math.inf:
-                break
-        raise NotEnoughData(_race.nothing_eligible(rule, sum(part.steps for part in parts)))
+        self._drain(skips=self._skips)
+        request = _race.Request(keys, rule, count, gamma)
+        parts = self._collector.collect(request, seed, skips=self._skips)
+        with self._outbox.lock:  # a plan is for one thread at a time
+            return _race.merge(parts, plan, request, self.alpha, beta, out)
 
     def update_priorities(self, ids: Any, priorities: Any) -> int:
         """Sets the priorities of steps, and returns how many ids were skipped because their step is gone."""

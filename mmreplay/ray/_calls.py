@@ -34,10 +34,12 @@ class Call:
 
     def __init__(self, actor: Any, shard: int, method: str, arguments: tuple[Any, ...]) -> None:
         self._shard, self._method, self._arguments = shard, getattr(actor, method), arguments
+        if method == "draw" and arguments[-1] > 1:  # its last argument is how many results it has
+            self._method = self._method.options(num_returns=arguments[-1])
         self._answer = self._method.remote(*arguments)
 
     def is_ready(self) -> bool:
-        return bool(ray.wait([self._answer], timeout=0)[0])
+        return bool(ray.wait([self._answer], timeout=0, fetch_local=False)[0])
 
     def result(self, deadline: float, *, retries: bool = True) -> Any:
         deaths = 0
@@ -142,4 +144,6 @@ class Shards:
         deadline = self.deadline()
         with contextlib.ExitStack() as waits:
             for shard in (shard for shard in self.numbers if not skips or self.is_here(shard)):
+                if skips:
+                    waits.enter_context(contextlib.suppress(ShardUnavailable))
                 waits.callback(self.start(shard, "close", *arguments).result, deadline)

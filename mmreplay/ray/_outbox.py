@@ -24,7 +24,8 @@ _LINGER = 0.1  # seconds between the sendings of blocks that are not full
 @dataclass
 class _Batch:
     number: int
-    rows: Rows
+    count: int
+    pieces: list[bytes]
     call: Call | None = None
     ids: np.ndarray | None = None
 
@@ -72,13 +73,13 @@ class Outbox:
         self._failed: tuple[bytes, list[tuple[np.ndarray, _Batch]]] | None = None  # the last call, if it was
 
     def __len__(self) -> int:
-        queued = sum(len(batch.rows.flags) for queue in self._queues.values() for batch in queue)
+        queued = sum(batch.count for queue in self._queues.values() for batch in queue)
         return queued + sum(block.count for block in self._blocks.values())
 
     def add(self, step: Step) -> None:
         shard, failed, self._failed = step.stream % len(self._shards.actors), self._failed, None
         block = self._blocks[shard]
-        # Steps that were added before a new largest priority must not get it, and all later ones must.
+        # Every shard must know of a new largest priority before later steps reach it.
         is_record = step.priority is not None and self._shards.is_record(shard, step.priority)
         is_full = not block.takes(step)
         if not failed or failed[0] != _digest(*step.arrays, *step[1:]):
@@ -129,7 +130,9 @@ class Outbox:
 
     def _queue(self, shard: int, rows: Rows) -> _Batch:
         self._batches_made += 1
-        self._queues[shard].append(batch := _Batch(self._batches_made, pack(rows, self._layout)))
+        self._queues[shard].append(
+            batch := _Batch(self._batches_made, len(rows.flags), pack(rows, self._layout))
+        )
         return batch
 
     def _seal(self, shard: int) -> None:
@@ -165,7 +168,7 @@ class Outbox:
 
     def _send(self, shard: int) -> Call:
         batch = self._queues[shard][0]
-        batch.call = batch.call or self._shards.start(shard, "add", self._client, batch.number, batch.rows)
+        batch.call = batch.call or self._shards.start(shard, "add", self._client, batch.number, *batch.pieces)
         return batch.call
 
     def _receive(self, shard: int, deadline: float, *, retries: bool) -> None:

@@ -10,13 +10,13 @@ and never the batch.
 import math
 from collections.abc import Mapping
 from time import perf_counter
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmreplay.ray._wire import Stacks, is_worth_pooling, pooled
 from mmreplay.sampling import priorities
-from mmreplay.sampling.draw import _draw_uniform, _nothing_eligible, id_pieces
+from mmreplay.sampling.draw import _draw_uniform, id_pieces
 from mmreplay.sampling.plan import Batch, Plan
 from mmreplay.sampling.reader import Reader
 from mmreplay.sampling.tree import EPSILON, SumTree, draw_fractions, find
@@ -44,7 +44,7 @@ class Rate(NamedTuple):
 
 class Arrivals(NamedTuple):
     times: np.ndarray
-    arrays: tuple[np.ndarray, ...]  # the plan's outputs
+    arrays: tuple[np.ndarray | Stacks, ...]  # the plan's outputs
     priorities: np.ndarray | None
     rate: Rate
     steps: int  # that are live
@@ -68,7 +68,20 @@ def arrivals(reader: Reader, request: Request, shard: int, seed: int, horizon: f
     for output, array in zip(plan.outputs, arrays, strict=True):
         if output.path in (("id",), ("episode",)):
             array |= shard << PARTITION_SHIFT  # which leaves the -1 of padding as it is
-    return Arrivals(times, arrays, None if tree is None else reader.priorities.look_up(ids), rate, steps)
+    given = None if tree is None else reader.priorities.look_up(ids)
+    return Arrivals(times, _packed(plan, arrays, np.arange(len(ids)).repeat(rule.rows)), given, rate, steps)
+
+
+def _packed(plan: Plan, arrays: tuple[np.ndarray, ...], windows: np.ndarray) -> tuple[Any, ...]:
+    packed: list[Any] = list(arrays)
+    for placement in filter(is_worth_pooling, plan.layout.placements):
+        paths = placement.field.path, ("next_obs", *placement.field.path[1:])
+        if chosen := [position for position, output in enumerate(plan.outputs) if output.path in paths]:
+            for position, stacks in zip(
+                chosen, pooled(placement, [arrays[p] for p in chosen], windows), strict=True
+            ):
+                packed[position] = stacks
+    return tuple(packed)
 
 
 def _run(
@@ -139,15 +152,13 @@ def merge(
     for number in np.unique(homes).tolist():
         part, rows = parts[number], np.flatnonzero(homes == number)
         for target, source in zip(arrays, part.arrays, strict=True):
-            target[rows] = source[: len(rows)]
+            if isinstance(source, Stacks):
+                source.scatter(target, rows)
+            else:
+                target[rows] = source[: len(rows)]
         if part.priorities is not None:
             given[rows] = part.priorities[: len(rows)]
     if plan.weight >= 0:
         logarithms = np.log(given + EPSILON)
         arrays[plan.weight][:] = np.exp((logarithms.min() - logarithms) * min(alpha * beta, 1e300))
     return plan.batch(arrays, out)
-
-
-def nothing_eligible(rule: Rule, steps: int) -> str:
-    view: Any = SimpleNamespace(count=lambda: steps)
-    return _nothing_eligible(rule, view) if steps else "the buffer is empty"

@@ -2,15 +2,15 @@
 
 import contextlib
 import ctypes
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from mmreplay.adding import Adder
+from mmreplay.ray._wire import Stacks, cut, is_worth_pooling, join, pooled
 from mmreplay.storage.layout import Layout
 from mmreplay.storage.manifest import Manifest
-
-_WORTH_PACKING = 1024  # bytes in a value
 
 
 class Rows(NamedTuple):
@@ -55,9 +55,9 @@ class Checker:
         return rows
 
     def add(self, arrays: tuple[np.ndarray, ...], flags: int, stream: int, priority: int, _: int) -> int:
-        word, given = ctypes.c_int64.from_address, priority and ctypes.c_double.from_address(priority)
-        priority_value = given.value if isinstance(given, ctypes.c_double) else None
-        self._kept = Step(arrays, word(flags).value, word(stream).value, priority_value)
+        word = ctypes.c_int64.from_address
+        given = ctypes.c_double.from_address(priority).value if priority else None
+        self._kept = Step(arrays, word(flags).value, word(stream).value, given)
         return 0
 
     def add_rows(self, *rows: Any) -> int:
@@ -65,53 +65,19 @@ class Checker:
         return 0
 
 
-class Frames(NamedTuple):
-    """An array of stacks, as the places of their frames in a pool that `obs` and `next_obs` share."""
-
-    pool: np.ndarray
-    places: np.ndarray
-
-
-def pack(rows: Rows, layout: Layout) -> Rows:
+def pack(rows: Rows, layout: Layout) -> list[bytes]:
     """A copy in which large observations have each frame once."""
     arrays, fields = list(rows.arrays), len(layout.placements)
-    for number, placement in enumerate(layout.placements[: len(arrays) - fields]):
-        if placement.field.size >= _WORTH_PACKING:
-            stack = 1 if placement.geometry.last_axis else placement.geometry.stack
-            pair = arrays[number], arrays[fields + number]
-            arrays[number], arrays[fields + number] = _pooled(*pair, rows.streams, stack)
-    copies = tuple(array if isinstance(array, Frames) else array.copy() for array in arrays)
+    for number, placement in enumerate(layout.placements):
+        if is_worth_pooling(placement):
+            both = slice(number, None, fields)  # `obs`, and `next_obs` if it is given
+            arrays[both] = pooled(placement, arrays[both], rows.streams)
+    dense = tuple(a if isinstance(a, Stacks) else np.ascontiguousarray(a) for a in arrays)
     priorities = None if rows.priorities is None else rows.priorities.copy()
-    return Rows(copies, rows.flags.copy(), rows.streams.copy(), priorities)
+    return cut(Rows(dense, rows.flags.copy(), rows.streams.copy(), priorities))
 
 
-def unpack(rows: Rows) -> Rows:
-    """Packed fields come back as bytes, which is all that the writer sees of them."""
-    arrays = (
-        a.pool.take(a.places, axis=0).reshape(len(a.places), -1) if isinstance(a, Frames) else a
-        for a in rows.arrays
-    )
-    return rows._replace(arrays=tuple(arrays))
-
-
-def _pooled(obs: np.ndarray, next_obs: np.ndarray, streams: np.ndarray, stack: int) -> tuple[Frames, Frames]:
-    # Bytes are compared rather than values, which would mix up 0.0 with -0.0.
-    pair = [a.reshape(len(a), -1).view(np.uint8).reshape(len(a), stack, -1) for a in (obs, next_obs)]
-    pieces: list[np.ndarray] = []
-    places: tuple[list[list[int]], ...] = [], []
-    newest: dict[int, tuple[bytes, list[int]]] = {}  # of each stream: its last stack, and that one's places
-    size, frame_bytes = 0, pair[0].shape[2]
-    for row, stream in enumerate(streams.tolist()):
-        before, known = newest.get(stream, (b"", []))
-        for stacks, chosen in zip(pair, places, strict=True):
-            value = stacks[row].tobytes()
-            if value != before:
-                is_shifted = bool(before) and value.startswith(memoryview(before)[frame_bytes:])
-                shared = stack - 1 if is_shifted else 0
-                pieces.append(stacks[row, shared:])
-                known = known[stack - shared :] + list(range(size, size + stack - shared))
-                before, size = value, size + stack - shared
-            chosen.append(known)
-        newest[stream] = before, known
-    pool = np.concatenate(pieces)
-    return Frames(pool, np.array(places[0], np.int32)), Frames(pool, np.array(places[1], np.int32))
+def unpack(pieces: Sequence[bytes]) -> Rows:
+    """Pooled fields come back as bytes, which is all that the writer sees of them."""
+    rows: Rows = join(pieces)
+    return rows._replace(arrays=tuple(a.as_bytes() if isinstance(a, Stacks) else a for a in rows.arrays))

@@ -11,10 +11,10 @@ import numpy as np
 from mmreplay import opening
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import ClosedError, LockedError, NotAStoreError
-from mmreplay.ray import _race
+from mmreplay.ray import _race, _wire
 from mmreplay.ray._calls import unavailable
 from mmreplay.ray._ledger import Ledger
-from mmreplay.ray._rows import Rows, unpack
+from mmreplay.ray._rows import unpack
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.storage import control, disk
 from mmreplay.storage.manifest import Manifest
@@ -90,14 +90,15 @@ class Shard:
 
     # Adding
 
-    def add(self, client: str, number: int, packed: Rows) -> tuple[np.ndarray, Top] | None:
+    def add(self, client: str, number: int, *pieces: bytes) -> tuple[np.ndarray, Top] | None:
         """Adds the rows of a batch that have not landed yet. None asks for `raise_top` first."""
         buffer = self._buffer
         landed = self._ledger.landed(client, number)
         if landed is None or not self._is_level:  # nobody waits for the answer to an old batch
             return None
-        if missing := len(packed.flags) - len(landed):
-            rows, start = unpack(packed).part(slice(len(landed), None)), buffer.total_added
+        batch = unpack(pieces)
+        if missing := len(batch.flags) - len(landed):
+            rows, start = batch.part(slice(len(landed), None)), buffer.total_added
             self._ledger.begin(client, number, start, missing)
             try:
                 with buffer._handle.adding:
@@ -147,10 +148,12 @@ class Shard:
 
     # Reading
 
-    def draw(self, request: _race.Request, seed: int, horizon: float) -> tuple[_race.Arrivals, Top]:
+    def draw(self, request: _race.Request, seed: int, horizon: float, pieces: int) -> Any:
+        """The arrivals and the top, cut up."""
         buffer = self._buffer
         part = buffer._handle.read(_race.arrivals, buffer._reader, request, self._number, seed, horizon)
-        return part, self.top()
+        answer = _wire.cut((part, self.top()), pieces)
+        return answer if pieces > 1 else answer[0]
 
     def count(self) -> tuple[int, int]:
         return len(self._buffer), self._buffer.total_added
@@ -179,7 +182,8 @@ class Shard:
         self._sync_ledger()
         try:
             buffer.restore(name)
-            self._ledger.top = buffer._handle.read(buffer._reader.priorities.current).top
+            if self._ledger.top > 1:
+                self._ledger.top = buffer._handle.read(buffer._reader.priorities.current).top
             self._ledger.settle(buffer.total_added)
             self._take_over(buffer)
         except BaseException:
