@@ -16,7 +16,7 @@ from werkzeug.serving import make_server
 import mmreplay
 from mmreplay import trees
 from mmreplay.errors import DatasetError, SchemaError, StoreExistsError
-from mmreplay.ray._data import read_episodes, read_steps, write_dataset
+from mmreplay.ray import read_episodes, read_steps, write_dataset
 
 pytestmark = pytest.mark.usefixtures("no_syncs", "cluster")
 OBS = spaces.Dict(
