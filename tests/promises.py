@@ -73,6 +73,7 @@ class Promise:
     has_learner: bool = False
     damaged: tuple = ()  # the contents of damaged files; the state is the one after a repair
     is_whole: bool = True
+    source: dict | None = None  # the state of a store beside this one, until a sync has brought it here
 
     def changed(self, **parts):
         allowed = {part: (*self.allowed[part], (self.restores, value)) for part, value in parts.items()}
@@ -181,6 +182,8 @@ class User:
         if after_power_cut:
             self.promise = self.promise.kept(_EMPTY)
         self.promise = replace(self.promise, serial=self.promise.serial + 3)
+        if self.promise.source:
+            self.sync()
 
     def _change(self, handle, **parts):
         self.promise = self.promise.changed(**parts)
@@ -268,6 +271,15 @@ class User:
         self.promise = replace(self.promise, restores=self.promise.restores + 1).changed(**parts)
         self.actor.restore(name)
         self._saved(self.actor, "restore", *parts)
+
+    def sync(self):
+        """New checkpoints come before the steps, and old ones go after them."""
+        state, promise = self.promise.source, self.promise
+        both = promise.changed(checkpoints=promise.state["checkpoints"] | state["checkpoints"])
+        self.promise = replace(both, restores=promise.restores + 1).changed(**state)
+        mmreplay.sync(self.root.with_name("source"), self.root)
+        self.promise = replace(self.promise, source=None)
+        self._saved(None, "sync", *state)
 
     def check_checkpoints(self):
         for name, state in self.promise.state["checkpoints"].items():

@@ -12,6 +12,7 @@ import random
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -142,12 +143,36 @@ def repair(user, machine):
     user.repair()
 
 
+def fill_a_source(user):
+    other = User(user.root.with_name("source"), user.promise)
+    fill_past_a_checkpoint(other)
+    user.promise = replace(user.promise, source=other.promise.state, serial=other.promise.serial)
+    return other
+
+
+def fall_behind_a_source(user):
+    other = fill_a_source(user)
+    user.sync()
+    other.open()
+    other.delete_checkpoint(next(iter(other.promise.state["checkpoints"])))
+    other.add(5)
+    other.checkpoint()
+    other.learn()
+    other.close()
+    user.promise = replace(user.promise, source=other.promise.state, serial=other.promise.serial)
+
+
+def sync(user, machine):
+    user.sync()
+
+
 class Scenario(NamedTuple):
     act: Callable
     prepare: Callable = fill
     kind: str = "frames"
     has_links: bool = True
     again: Callable = lambda user: None  # what a restarted program does besides training
+    is_slow: bool = False  # then the quick run cuts the power only during its first try
 
 
 SCENARIOS = {
@@ -161,6 +186,8 @@ SCENARIOS = {
     "restore": Scenario(restore, fill_past_a_checkpoint),
     "restore-without-links": Scenario(restore, fill_past_a_checkpoint, has_links=False),
     "repair": Scenario(repair, fill_and_damage),
+    "first-sync": Scenario(sync, fill_a_source, kind="vectors", is_slow=True),
+    "later-sync": Scenario(sync, fall_behind_a_source, kind="vectors", is_slow=True),
 }
 
 
@@ -278,6 +305,8 @@ def folder(tmp_path, monkeypatch, no_syncs):
     monkeypatch.setattr("mmreplay.storage.journal.FOLD_BYTES", 500)
     # An image stands for the same disk after a reboot, so it must not get the closer look that copies get.
     monkeypatch.setattr("mmreplay.storage.store.is_copy", lambda *_: False)
+    # The simulator follows one thread.
+    monkeypatch.setattr("mmreplay.mirrors.receiving.each", lambda work, tasks: list(map(work, tasks)))
     with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else tmp_path) as path:
         yield Path(path, "disk")
 
@@ -285,6 +314,8 @@ def folder(tmp_path, monkeypatch, no_syncs):
 @pytest.mark.parametrize("when", COUNTS, ids=lambda when: when.__name__)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_power_cut_loses_nothing_that_was_flushed(name, when, folder, monkeypatch, record_property):
+    if SCENARIOS[name].is_slow and when is not Trial.at_work and not IS_LONG:
+        pytest.skip("part of `make torture`")
     trial, count = Trial(name, folder, monkeypatch), COUNTS[when][IS_LONG]
     cuts = list(choose(when(trial), count, trial.rng))
     assert len(cuts) == count

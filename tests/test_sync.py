@@ -231,6 +231,23 @@ def test_a_checkpoint_that_an_interrupted_sync_brought_is_still_the_sources(sour
     assert contents(dest, checkpoint="latest") == contents(source)
 
 
+def test_a_checkpoint_that_an_interrupted_sync_left_unsynced_is_made_durable(source, dest, monkeypatch):
+    def die_after_the_rename(path):
+        if (dest / "journal/checkpoints/new").exists():
+            raise KeyboardInterrupt
+
+    with new_store(source) as buffer:
+        mmreplay.sync(source, dest)
+        buffer.checkpoint("new")
+    monkeypatch.setattr(disk, "sync", die_after_the_rename)
+    with pytest.raises(KeyboardInterrupt):
+        mmreplay.sync(source, dest)
+    synced = []
+    monkeypatch.setattr(disk, "sync", synced.append)
+    mmreplay.sync(source, dest)
+    assert dest / "journal/checkpoints" in synced
+
+
 def test_half_a_copy_is_not_taken_for_a_file_where_there_are_no_hard_links(source, dest, monkeypatch):
     def copy_half(lent, target):
         target.write_bytes(lent.read_bytes()[:2])

@@ -8,6 +8,7 @@ from pathlib import Path
 from mmreplay.errors import LockedError, StoreExistsError
 from mmreplay.mirrors.folders import Folder, Receipt, stamp_of
 from mmreplay.mirrors.inventory import (
+    CHECKPOINTS,
     MANIFESTS,
     Inventory,
     Item,
@@ -70,6 +71,8 @@ class Receiver:
         marker = self._root / f"{METADATA}.new"
         if self._old is None:
             self._begin(marker, here)
+        if self._incoming.exists():  # a sync that was killed may have left a checkpoint's name unsynced
+            disk.sync_folders(self._root / CHECKPOINTS)
         if force:
             disk.remove_tree(self._incoming)
         self._fetch(parts, tally)
