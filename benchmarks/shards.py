@@ -35,7 +35,6 @@ sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "cluster")]
 import loopback  # noqa: E402
 from ray_nodes import ray_nodes  # noqa: E402
 
-CAPACITY = 4096  # TorchRL takes 56 kB of RAM for each Atari step
 BATCH, SIZES, STREAMS = 64, (32, 256), 2
 SAMPLE_SECONDS = 0.25
 TARGET = 2
@@ -80,12 +79,13 @@ class Contender:
 
 class Ours(Contender):
     sizes, adds = SIZES, (BATCH, 1)
+    capacity = 32_768  # a smaller store has smaller files, which cost more for each step
 
     def __init__(self, work: Workload, path: Path, shards: int) -> None:
         super().__init__(work)
         make = functools.partial(ShardedBuffer, shards=shards) if shards else mmreplay.create
         self.shards = shards
-        self.buffer = make(path, work.observation_space, work.action_space, capacity=CAPACITY)
+        self.buffer = make(path, work.observation_space, work.action_space, capacity=self.capacity)
 
     def call(self, steps: dict, stream: int):
         method = self.buffer.extend if steps["done"].ndim else self.buffer.add
@@ -107,13 +107,15 @@ class Ours(Contender):
 class TorchRL(Contender):
     """The plain `ReplayBuffer` over `LazyTensorStorage`, which does the least work of TorchRL's."""
 
+    capacity = 4096  # filling it is slow, and a small one can only help it
+
     def __init__(self, work: Workload, transport: str, sizes: tuple[int, ...], adds: tuple[int, ...]) -> None:
         from torchrl.data import LazyTensorStorage, RayReplayBuffer
 
         super().__init__(work)
         self.sizes, self.adds = sizes, adds
         self.buffer = RayReplayBuffer(
-            storage=functools.partial(LazyTensorStorage, CAPACITY),
+            storage=functools.partial(LazyTensorStorage, self.capacity),
             transport=transport,
             remote_config={"num_cpus": 0},
         )
@@ -179,7 +181,7 @@ def measure(data: str, work: Workload, folder: Path, rounds: int) -> Iterator[st
         def enter(name: str, contender: Contender) -> None:
             stack.callback(contender.buffer.close)
             contenders[name] = contender
-            for _ in range(CAPACITY // BATCH // 16):
+            for _ in range(contender.capacity // BATCH // 16):
                 for call in contender.next_calls(BATCH, 16):
                     call()
             contender.settle()
