@@ -280,6 +280,7 @@ def test_a_live_store_that_cannot_be_written_is_mirrored_untouched(source, dest,
     monkeypatch.setattr(folders, "Lock", refuse)
     with new_store(source, compression="none") as buffer:
         play(buffer, 9)
+        buffer._handle.writer._sealer.stop()  # or it would change files itself
         before = fingerprint(source)
         mmreplay.sync(source, dest)
         assert fingerprint(source) == before
@@ -394,3 +395,32 @@ def test_an_address_is_never_taken_for_a_folder(call, tmp_path, monkeypatch):
     with pytest.raises(mmreplay.SchemaError, match="mmreplay sync"):
         call("s3://bucket/run")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stale_copy_that_was_restored_and_compacted_does_not_replace_a_newer_mirror(source, dest):
+    with new_store(source) as buffer:
+        play(buffer, 5)
+        buffer.checkpoint("five")
+        buffer.restore("five")
+    mmreplay.sync(source, dest)
+    with new_store(dest) as buffer:
+        play(buffer, 4)
+    mmreplay.compact(source)
+    with pytest.raises(FileExistsError, match="4 steps that are newer"):
+        mmreplay.sync(source, dest)
+
+
+def test_a_checkpoint_stays_until_the_one_that_replaces_it_is_whole(source, dest, monkeypatch):
+    with new_store(source) as buffer:
+        for count in (5, 4):
+            play(buffer, count)
+            if buffer.checkpoints:
+                mmreplay.sync(source, dest)
+                buffer.delete_checkpoint("latest")
+            buffer.checkpoint("latest")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("mmreplay.storage.checkpoints.write_manifests", lambda manifest: 1 / 0)
+        mmreplay.sync(source, dest)
+    assert len(mmreplay.open(dest, checkpoint="latest")) == 5
+    mmreplay.sync(source, dest)
+    assert len(mmreplay.open(dest, checkpoint="latest")) == 9

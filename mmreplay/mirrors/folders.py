@@ -35,7 +35,6 @@ class Receipt:
 
     digests: dict[str, str] = field(default_factory=dict)  # by stamp
     checkpoints: list[str] = field(default_factory=list)  # that came by sync, and so may go by it
-    extra_generations: int = 0
 
     @staticmethod
     def path(root: Path) -> Path:
@@ -45,7 +44,7 @@ class Receipt:
     def read(cls, root: Path) -> "Receipt":
         try:
             body = json.loads(cls.path(root).read_bytes())
-            return cls(dict(body["digests"]), list(body["checkpoints"]), int(body["extra_generations"]))
+            return cls(dict(body["digests"]), list(body["checkpoints"]))
         except (OSError, LookupError, TypeError, ValueError):
             return cls()
 
@@ -68,7 +67,7 @@ class Folder(Inventory):
         self.paths: dict[str, Path] = {}
         self._manifests: dict[str, bytes] = {}
         self._known = dict(known)
-        self.age = Manifest.read(root).generation - Receipt.read(root).extra_generations
+        self.restores = Manifest.read(root).restores
         names = checkpoints.names(root)
         try:
             for checkpoint in names:

@@ -48,7 +48,7 @@ class Inventory(ABC):
     location: str
     items: dict[str, Item]
     is_checked = True  # whether the digests are known to be those of the contents
-    age: int  # how many generations lie behind it, not counting those that `sync` made
+    restores: int  # as in the manifest
 
     @abstractmethod
     def read(self, name: str) -> bytes:

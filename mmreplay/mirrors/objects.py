@@ -24,7 +24,7 @@ class Objects(Inventory):
 
     def __init__(self, bucket: Bucket) -> None:
         self.bucket, self.location = bucket, bucket.url
-        self.items, self.age = {}, 0
+        self.items, self.restores = {}, 0
         self.keys: dict[str, str] = {}
         self.store_id: str | None = None
         self._index = self._fetch_index()
@@ -45,7 +45,7 @@ class Objects(Inventory):
             index = json.loads(self._index)
             if index["format"] > _FORMAT:
                 raise SchemaError(f"{self.location} was written by a newer mmreplay; upgrade this one")
-            self.store_id, self.age = str(index["store"]), int(index["age"])
+            self.store_id, self.restores = str(index["store"]), int(index["restores"])
             for name, (key, size, checksum, stamp) in index["files"].items():
                 if re.match(rf"({CHECKPOINTS}[^/]+/)?\d+\.", name):
                     raise ValueError(f"it lists {name!r}, of a later generation")
@@ -66,7 +66,7 @@ class Objects(Inventory):
         try:
             content = json.loads(self.bucket.get(METADATA, listing[METADATA][0]))["attributes"]["mmreplay"]
             folders = {f"{folder}/": f"{number}/" for number, folder in enumerate(content["partitions"])}
-            self.store_id, self.age = str(content["id"]), int(content["generation"])
+            self.store_id, self.restores = str(content["id"]), int(content.get("restores", 0))
         except (LookupError, RecursionError, TypeError, ValueError):
             raise NotAStoreError(
                 f"{self.location} is not a store: mmreplay did not write its {METADATA}"
@@ -95,7 +95,7 @@ class Objects(Inventory):
             raise NotAStoreError(
                 f"{self.location} has no checkpoint {checkpoint!r}; it has {names or 'none'}"
             )
-        self.items, self.age = self.part(checkpoint), 0
+        self.items, self.restores = self.part(checkpoint), 0
         self.keys = {name: self.keys[prefix_of(checkpoint) + name] for name in self.items}
         self.location += f"/{CHECKPOINTS}{checkpoint}"
 
@@ -157,8 +157,8 @@ class Objects(Inventory):
         each(send, sorted(sent.keys() - {METADATA}))
         each(send, sorted(wanted.keys() - sent.keys() - {METADATA}))
         each(send, wanted.keys() & {METADATA})  # so that other tools see no store before it is whole
-        self._publish(store_id, origin.age, items, keys)
-        self._tidy(store_id, origin.age, items, keys, [*listing, *wanted])
+        self._publish(store_id, origin.restores, items, keys)
+        self._tidy(store_id, origin.restores, items, keys, [*listing, *wanted])
 
     def _contents(self, listing: dict[str, tuple[int, str]], force: bool) -> dict[str, str]:
         """Each object's digest. The index is believed only where the ETag cannot tell."""
@@ -172,17 +172,19 @@ class Objects(Inventory):
         return contents
 
     def _tidy(
-        self, store_id: str, age: int, items: dict[str, Item], keys: dict[str, str], objects: list[str]
+        self, store_id: str, restores: int, items: dict[str, Item], keys: dict[str, str], objects: list[str]
     ) -> None:
         """Leaves a plain Zarr hierarchy. Objects that are not of a store's kind are somebody else's."""
         each(lambda name: self.bucket.copy(keys[name], name), [name for name in keys if keys[name] != name])
-        self._publish(store_id, age, items, {name: name for name in keys})
+        self._publish(store_id, restores, items, {name: name for name in keys})
         dead = {key for key in objects if key not in keys and (NAME.fullmatch(key) or _STAGED.fullmatch(key))}
         each(self.bucket.delete, sorted(dead))
 
-    def _publish(self, store_id: str, age: int, items: dict[str, Item], keys: dict[str, str]) -> None:
+    def _publish(self, store_id: str, restores: int, items: dict[str, Item], keys: dict[str, str]) -> None:
         files = {name: [keys[name], item.size, item.digest, item.stamp] for name, item in items.items()}
-        index = json.dumps({"format": _FORMAT, "store": store_id, "age": age, "files": files}).encode()
+        index = json.dumps(
+            {"format": _FORMAT, "store": store_id, "restores": restores, "files": files}
+        ).encode()
         if index == self._index:
             return
         if (

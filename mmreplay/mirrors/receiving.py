@@ -77,8 +77,7 @@ class Receiver:
             disk.remove_tree(self._incoming)
         self._fetch(parts, tally)
         # This comes first, so that after an interruption nothing passes for the work of the mirror's user.
-        extra = here.generation + (None in parts) - self._origin.age
-        Receipt(self._receipt.digests, sorted({*wanted, *(held - own)}), extra).write(self._root)
+        Receipt(self._receipt.digests, sorted({*wanted, *(held - own)})).write(self._root)
         for name in filter(None, parts):
             self._build_checkpoint(name)
         final = final_names(manifest, last)
@@ -88,7 +87,7 @@ class Receiver:
         disk.remove(marker)
         for name in sorted(held - own - set(wanted)):
             checkpoints.discard(self._root, name)
-        Receipt(self._digests(final), sorted(wanted), extra).write(self._root)
+        Receipt(self._digests(final), sorted(wanted)).write(self._root)
         disk.remove_tree(self._incoming)
 
     def _begin(self, marker: Path, here: Manifest) -> None:

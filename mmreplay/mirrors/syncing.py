@@ -107,10 +107,13 @@ def _check_same(store_id: str | None, manifest: Manifest, dest: Location) -> Non
 def _check_not_ahead(dest: Inventory, held: list[Commit], origin: Inventory, last: list[Commit]) -> None:
     """Two paths in the wrong order must not cost a night's steps. A `restore` at the source is no mistake."""
     pairs = list(zip(held, last, strict=True))
-    if origin.age > dest.age and any(commit.rollbacks for commit in last):
+    if origin.restores > dest.restores:
         newer = 0
     else:
-        newer = sum(max(0, old.head.end - _shared_end(old, new, dest.age > origin.age)) for old, new in pairs)
+        newer = sum(
+            max(0, old.head.end - _shared_end(old, new, dest.restores > origin.restores))
+            for old, new in pairs
+        )
     lost = sum(high - low for old, new in pairs for low, high in _given_up(old, new))
     if newer or lost:
         steps = (
@@ -124,9 +127,9 @@ def _check_not_ahead(dest: Inventory, held: list[Commit], origin: Inventory, las
         )
 
 
-def _shared_end(old: Commit, new: Commit, is_later_generation: bool) -> int:
+def _shared_end(old: Commit, new: Commit, was_restored: bool) -> int:
     """Where the steps end that both have. A mirror that was restored has its own from there on."""
-    unknown = set(old.rollbacks) - set(new.rollbacks) if is_later_generation else set()
+    unknown = set(old.rollbacks) - set(new.rollbacks) if was_restored else set()
     return min([new.head.end, *(step for step, _ in unknown)])
 
 

@@ -17,6 +17,7 @@ from mmreplay.storage.mapping import Mapping
 from mmreplay.storage.partition import column_ranges
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_REPLACED = ".replaced"
 _TRIES = 20  # to get a live writer's oldest files before it deletes them
 
 
@@ -79,8 +80,6 @@ def publishing(root: Path, name: str) -> Iterator[Path]:
     disk.make_folder(_folder(root))
     disk.sync(root / JOURNAL)  # or a power cut could lose the folder with all its checkpoints
     try:
-        if path.exists():
-            discard(root, name)
         _clear_draft(root)
         _begin(draft)
         yield draft
@@ -88,8 +87,11 @@ def publishing(root: Path, name: str) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             disk.remove_tree(draft)
         raise
+    if path.exists():
+        disk.rename(path, _folder(root) / _REPLACED)
     disk.rename(draft, path)
     disk.sync(_folder(root))  # now the checkpoint exists
+    disk.remove_tree(_folder(root) / _REPLACED)
 
 
 def _begin(folder: Path) -> None:
@@ -114,7 +116,8 @@ def restore(current: Manifest, name: str) -> None:
     source = Manifest.read(find(current.root, name))
     if source.store_id != current.store_id:
         raise CorruptError(f"{source.root} is a checkpoint of another store")
-    with generation.building(replace(source, root=current.root, generation=current.generation)) as target:
+    here = replace(source, root=current.root, generation=current.generation, restores=current.restores + 1)
+    with generation.building(here) as target:
         _copy_store(source, target, is_restore=True, resumes=True)
 
 
@@ -132,7 +135,7 @@ def discard(root: Path, name: str) -> None:
 
 
 def _clear_draft(root: Path) -> None:
-    if (draft := _folder(root) / disk.UNFINISHED).exists():
+    for draft in filter(Path.exists, (_folder(root) / disk.UNFINISHED, _folder(root) / _REPLACED)):
         # It may be a checkpoint being deleted, whose name a power cut could bring back with half the files.
         disk.sync(_folder(root))
         disk.remove_tree(draft)

@@ -58,6 +58,7 @@ class Manifest:
     settings: Settings
     compression: str  # now; `settings` has the one given at creation
     layout: Layout
+    restores: int = 0  # how often it went back to a checkpoint, by which `sync` tells intent from mistake
 
     @property
     def partitions(self) -> range:
@@ -84,6 +85,7 @@ class Manifest:
             "features": [],
             "id": self.store_id,
             "generation": self.generation,
+            "restores": self.restores,
             "partitions": [self.folder(partition).name for partition in self.partitions],
             "settings": asdict(self.settings),
             "compression": self.compression,
@@ -110,6 +112,7 @@ class Manifest:
                 Settings.checked(**content["settings"]),
                 arguments.one_of("compression", content["compression"], COMPRESSIONS),
                 Layout.from_json(content),
+                arguments.whole("restores", content.get("restores", 0), 0),
             )
 
 
