@@ -7,7 +7,8 @@ RUN := .venv/bin/python
 UPSTREAM := $(basename $(notdir $(wildcard tests/upstream/*.txt)))
 in_env = NUMBA_CACHE_DIR=build/envs/$(1)/kernels build/envs/$(1)/bin/python
 
-.PHONY: demo test test-cluster test-upstream torture lint bench bench-scale bench-compat
+.PHONY: demo test test-cluster test-upstream torture lint bench bench-scale bench-compat \
+	bench-datasets bench-ray
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
@@ -57,6 +58,13 @@ bench-compat: .venv/installed-bench $(UPSTREAM:%=build/envs/%/installed)
 	$(RUN) benchmarks/compat/run.py sb3 torchrl mpcrl oakemu
 	$(RUN) benchmarks/compat/memory.py sb3
 	$(RUN) benchmarks/compat/memory.py xuance
+
+bench-datasets: .venv/installed-bench
+	$(RUN) benchmarks/importing.py
+	$(RUN) benchmarks/datasets.py
+
+bench-ray: .venv/installed-bench
+	$(RUN) tests/loopback.py benchmarks/shards.py
 
 # One stamp for each extra, so that the demo does not wait for the test tools.
 .venv/installed-%: pyproject.toml
