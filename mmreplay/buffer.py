@@ -107,11 +107,7 @@ class ReplayBuffer:
         return summary_html(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from mmreplay.opening import open
-
-        if cache := self._handle.cache:
-            return functools.partial(open, cache_bytes=cache.most_bytes), (self.path,)
-        return open, (str(self.path),)
+        return _reopen, (str(self.path), self._handle.cache.most_bytes if self._handle.cache else 0)
 
     # Adding
 
@@ -416,6 +412,11 @@ class ReplayBuffer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _reopen(location: str, cache_bytes: int) -> ReplayBuffer:
+    """Pickles name this function."""
+    return ReplayBuffer(Handle.at(location, "r", None, None, cache_bytes))
 
 
 def _field_names(fields: Any) -> tuple[Any, ...] | None:

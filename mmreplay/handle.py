@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay import forking
+from mmreplay import arguments, forking
 from mmreplay.errors import ClosedError, GoneError, LockedError, ReadOnlyError, SchemaError
 from mmreplay.info import Info
 from mmreplay.mirrors.cache import Cache
@@ -58,6 +58,21 @@ class Handle:
                 root, [number for number, standing in enumerate(standings) if not standing.commit.closed]
             )
         forking.handles.add(self)
+
+    @classmethod
+    def at(cls, path: Any, mode: str, checkpoint: str | None, seed: int | None, cache_bytes: int) -> "Handle":
+        """Takes the arguments of `mmreplay.open`."""
+        if arguments.one_of("mode", mode, ("r", "a")) == "r" and arguments.is_address(path):
+            cache = Cache(str(path), checkpoint, arguments.whole("cache_bytes", cache_bytes, 0, 1 << 62))
+            return cls(cache.root, mode, seed, cache)
+        root = arguments.local_path(path)
+        if checkpoint is not None:
+            root = checkpoints.find(root, checkpoint)
+        if mode != "r" and checkpoints.is_one(root):
+            raise SchemaError(
+                f'{root} is a checkpoint, which opens only with mode "r"; `restore` goes back to it'
+            )
+        return cls(root, mode, seed)
 
     def _reset_writing(self) -> None:
         self._saving, self.adding, self.reading = threading.RLock(), threading.RLock(), threading.RLock()

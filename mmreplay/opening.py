@@ -9,10 +9,9 @@ from mmreplay import arguments, spaces
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import SchemaError, StoreExistsError
 from mmreplay.handle import Handle
-from mmreplay.mirrors.cache import Cache
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.schema import GROUPS, Schema
-from mmreplay.storage import checkpoints, layout, store
+from mmreplay.storage import layout, store
 from mmreplay.storage.manifest import Manifest, Settings
 
 
@@ -72,17 +71,7 @@ def open(
 
     Of a store at `s3://bucket/prefix`, it keeps up to `cache_bytes` of chunk files on the local disk.
     """
-    if arguments.one_of("mode", mode, ("r", "a")) == "r" and arguments.is_address(path):
-        cache = Cache(str(path), checkpoint, arguments.whole("cache_bytes", cache_bytes, 0, 1 << 62))
-        return ReplayBuffer(Handle(cache.root, mode, seed, cache))
-    root = arguments.local_path(path)
-    if checkpoint is not None:
-        root = checkpoints.find(root, checkpoint)
-    if mode != "r" and checkpoints.is_one(root):
-        raise SchemaError(
-            f'{root} is a checkpoint, which opens only with mode "r"; `restore` goes back to it'
-        )
-    return ReplayBuffer(Handle(root, mode, seed))
+    return ReplayBuffer(Handle.at(path, mode, checkpoint, seed, cache_bytes))
 
 
 def _schema(observation_space: Any, action_space: Any, reward_space: Any, extras: Any) -> Schema:

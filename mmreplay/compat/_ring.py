@@ -4,12 +4,12 @@ The steps since the last `clear` are numbered from 0. With E environments, step 
 n % E and lies in slot n // E % slots. So the cursor follows from the store's head, and survives with it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
-from mmreplay import opening
+from mmreplay import opening, trees
 from mmreplay.arguments import whole
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.compat import _snapshots
@@ -197,11 +197,6 @@ def _unpickle(files: dict[str, bytes]) -> Ring:
     return Ring._open(home)
 
 
-def _reordered(value: Any, order: np.ndarray) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _reordered(member, order) for key, member in value.items()}
-    if isinstance(value, tuple):
-        return tuple(_reordered(member, order) for member in value)
-    if value is None or np.shape(value)[:1] != order.shape:  # the buffer judges it
-        return value
-    return np.asarray(value)[order]
+def _reordered(arguments: Any, order: np.ndarray) -> Any:
+    """What has no row for each environment is left for the buffer to judge."""
+    return trees.map(lambda v: np.asarray(v)[order] if np.shape(v)[:1] == order.shape else v, arguments)

@@ -62,10 +62,9 @@ class Notes:
 
     def _apply(self, journal: Journal, record: Record) -> None:
         with decoding(journal.path):
-            self._info |= record.body.get("info", {})
             for text in filter(lambda text: text is not None, record.body.get("info", {}).values()):
                 json.loads(text)  # here, where nonsense counts as damage
-            self._info = {key: text for key, text in self._info.items() if text is not None}
+            self._info = _changed(self._info, record.body.get("info", {}))
             self._episodes |= {
                 int(key): (int(epoch), text) for key, epoch, text in record.body.get("episodes", [])
             }
@@ -73,7 +72,7 @@ class Notes:
     def info(self, manifest: Manifest) -> dict[str, str]:
         with self._guard:
             self._load(manifest)
-            return {key: text for key, text in (self._info | self._new_info).items() if text is not None}
+            return _changed(self._info, self._new_info)
 
     def set_info(self, changes: dict[str, str | None]) -> None:
         """None removes a key."""
@@ -106,9 +105,7 @@ class Notes:
             episodes = self._episodes | self._new_episodes if whole else self._new_episodes
             self._journal = None
             journal.write(_entry(dict(info), episodes), whole=whole)
-            self._info = {
-                key: text for key, text in (self._info | self._new_info).items() if text is not None
-            }
+            self._info = _changed(self._info, self._new_info)
             self._episodes |= self._new_episodes
             self._new_info, self._new_episodes = {}, {}
             self._journal, self._status, self._has_written = journal, journal.status(), True
@@ -122,6 +119,10 @@ class Notes:
             if key & STEP_MASK >= oldest_episodes[key >> PARTITION_SHIFT]
         }
         return _entry(dict(info), episodes)
+
+
+def _changed(info: dict[str, str], changes: dict[str, str | None]) -> dict[str, str]:
+    return {key: text for key, text in (info | changes).items() if text is not None}
 
 
 def _entry(info: dict[str, str | None], episodes: dict[int, tuple[int, str]]) -> Entry:
