@@ -1,7 +1,7 @@
 """Replay buffers on disk: memory-mapped Zarr arrays with a small journal.
 
-The names in `__all__` are the public API. They load on first use, because importing numba takes
-longer than a command's `--help` may.
+The names in `__all__` and in `_MODULES` are the public API. They load on first use, because importing
+numba takes longer than a command's `--help` may.
 """
 
 import importlib
@@ -49,6 +49,21 @@ __all__ = [
     "verify",
 ]
 
+# The public modules. Each lists its own names in `__all__`, and some need an optional library.
+_MODULES = (
+    "offline",
+    "plot",
+    "ray",
+    "torch",
+    "compat.evorl",
+    "compat.mpcrl",
+    "compat.mushroom",
+    "compat.oakemu",
+    "compat.sb3",
+    "compat.torchrl",
+    "compat.xuance",
+)
+
 _HOMES = {
     "Pace": "pacing",
     "Record": "record",
@@ -68,7 +83,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("offline", "plot", "ray", "torch"):
+    if name in _MODULES:
         return importlib.import_module(f"mmreplay.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mmreplay' has no attribute {name!r}")
