@@ -2,12 +2,16 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+PYTHON_oldest ?= python3.11
+PYTHON_newest ?= python3.13
 RUN := .venv/bin/python
 
 UPSTREAM := $(basename $(notdir $(wildcard tests/upstream/*.txt)))
+CORE_TESTS := checkpoints concurrency damage errors faults frequencies kernels kill lifecycle pacing pitfalls \
+	prefetch races reading record spaces state_machine sync writers zarr
 in_env = NUMBA_CACHE_DIR=build/envs/$(1)/kernels build/envs/$(1)/bin/python
 
-.PHONY: demo test test-cluster test-upstream torture lint bench bench-scale bench-compat \
+.PHONY: demo test test-cluster test-upstream test-versions torture lint bench bench-scale bench-compat \
 	bench-datasets bench-ray
 
 demo: .venv/installed-atari
@@ -33,6 +37,15 @@ build/envs/%/installed: tests/upstream/%.txt pyproject.toml
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable . pytest pytest-timeout -r $<
 	test ! -f tests/upstream/$*.no-deps || $(@D)/bin/pip install --quiet --no-deps -r tests/upstream/$*.no-deps
 	touch $@
+
+# The tests of the core, at both ends of the supported versions.
+test-versions: test-versions-oldest test-versions-newest
+
+test-versions-%:
+	$(PYTHON_$*) -m venv build/envs/$*
+	build/envs/$*/bin/pip install --quiet --disable-pip-version-check --upgrade --upgrade-strategy eager \
+		--editable . -r tests/versions/$*.txt
+	$(call in_env,$*) -m pytest $(CORE_TESTS:%=tests/test_%.py) tests/released/test_format_1.py $(PYTEST_ARGS)
 
 torture: .venv/installed-dev
 	MMREPLAY_TORTURE=1 PYTHONPATH=tests $(RUN) -m pytest -p tally -n auto --timeout 1800 \

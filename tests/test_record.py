@@ -139,7 +139,8 @@ def test_the_final_observation_is_kept_and_the_reset_is_not_a_next_obs(store_for
 def test_every_autoreset_mode_gives_the_same_episodes(store_for, mode, kind, copy):
     envs = pair(mode, kind, copy=copy)
     buffer = store_for(envs)
-    drive(mmreplay.Record(envs, buffer), mode, 18)
+    recorder = mmreplay.Record(envs, buffer)  # Gymnasium 1.1 closes the envs of a wrapper that is dropped
+    drive(recorder, mode, 18)
     played = envs.get_attr("played")
     envs.close()
 
