@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from children import TORTURE, Child, add_steps, assert_exact, assert_whole, create, place, priority
 from click.testing import CliRunner
 from model import assert_same
-from test_kill import TORTURE, Child, add_steps, assert_exact, assert_whole, create, place, priority
 
 import mmreplay
 from mmreplay.storage import disk

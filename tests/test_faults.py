@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_kill import (
+from children import (
     SPACES,
     TORTURE,
     Child,

@@ -15,9 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
-from test_faults import run_with_mounts
-from test_kill import (
+from children import (
     TORTURE,
     Child,
     add_steps,
@@ -31,6 +29,8 @@ from test_kill import (
     take_checkpoint,
     write,
 )
+from gymnasium.spaces import Box
+from test_faults import run_with_mounts
 
 import mmreplay
 from mmreplay.storage.view import View
