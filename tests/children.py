@@ -212,3 +212,30 @@ class Child:
 
     def __del__(self):
         self._log.close()
+
+
+def contents(path, mode="r", **options):
+    """All but the steps' values, which are checked on the way."""
+    with mmreplay.open(path, mode, **options) as buffer:
+        assert_whole(buffer, kind_of(buffer))
+        return {
+            "total": buffer.total_added,
+            "priorities": buffer.priorities(buffer.ids()).tolist(),
+            "episodes": {key: column.tolist() for key, column in buffer.episodes.table().items()},
+            "info": dict(buffer.info),
+        }
+
+
+def take_checkpoint(buffer):
+    """It is named after its number of steps, which its info and its newest priority also tell."""
+    total = buffer.total_added
+    buffer.update_priorities([total - 1], [priority(total - 1)])
+    buffer.info["total"] = total
+    buffer.checkpoint(str(total))
+    return str(total)
+
+
+def assert_checkpoint_is_whole(path, name):
+    found = contents(path, checkpoint=name)
+    assert found["total"] == found["info"]["total"] == int(name)
+    assert found["priorities"][-1] == priority(int(name) - 1)

@@ -13,12 +13,14 @@ from children import (
     TORTURE,
     Child,
     add_steps,
+    assert_checkpoint_is_whole,
     assert_whole,
+    contents,
     create,
-    kind_of,
     load_kernels,
     priority,
     step,
+    take_checkpoint,
     write,
 )
 from model import assert_same
@@ -148,18 +150,6 @@ def test_a_creation_that_is_killed_can_be_repeated(kill, tmp_path):
             break
 
 
-def contents(path, mode="r", **options):
-    """All but the steps' values, which are checked on the way."""
-    with mmreplay.open(path, mode, **options) as buffer:
-        assert_whole(buffer, kind_of(buffer))
-        return {
-            "total": buffer.total_added,
-            "priorities": buffer.priorities(buffer.ids()).tolist(),
-            "episodes": {key: column.tolist() for key, column in buffer.episodes.table().items()},
-            "info": dict(buffer.info),
-        }
-
-
 def compact(say, path, compression):
     mmreplay.compact(path, compression)
 
@@ -179,21 +169,6 @@ def test_a_killed_compaction_loses_nothing(kill, tmp_path, no_syncs, disk_bytes,
 
     mmreplay.compact(path, "zstd")
     assert disk_bytes(path) < 1.1 * tidy, "the killed compactions left files behind"
-
-
-def take_checkpoint(buffer):
-    """It is named after its number of steps, which its info and its newest priority also tell."""
-    total = buffer.total_added
-    buffer.update_priorities([total - 1], [priority(total - 1)])
-    buffer.info["total"] = total
-    buffer.checkpoint(str(total))
-    return str(total)
-
-
-def assert_checkpoint_is_whole(path, name):
-    found = contents(path, checkpoint=name)
-    assert found["total"] == found["info"]["total"] == int(name)
-    assert found["priorities"][-1] == priority(int(name) - 1)
 
 
 def keep_checkpointing(say, path):
