@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from importlib.util import find_spec
 
 import click
 import gymnasium as gym
+
+ATARI_PACKAGES = {"ale_py": "ale-py", "cv2": "opencv-python-headless"}
 
 
 def make_envs(env_id: str, count: int = 1) -> list[gym.Env]:
@@ -23,11 +26,11 @@ def make_envs(env_id: str, count: int = 1) -> list[gym.Env]:
         first.close()
         return [_make_atari(env_id) for _ in range(count)]
     except Exception as error:  # making an environment runs other people's code
-        cause = f"cannot make the environment {env_id}: {error}"
-        looks_like_atari = "ALE/" in env_id or "NoFrameskip" in env_id
-        if looks_like_atari and not all(sys.modules.get(name) for name in ("ale_py", "cv2")):
-            cause += " Atari games need mmreplay's extra `atari`."
-        raise click.ClickException(cause) from error
+        cause = str(error)
+        missing = [package for module, package in ATARI_PACKAGES.items() if not find_spec(module)]
+        if missing and ("ALE/" in env_id or "NoFrameskip" in env_id):
+            cause = f"Atari games need mmreplay's extra 'atari': pip install {' '.join(missing)}"
+        raise click.ClickException(f"cannot make the environment {env_id}: {cause}") from error
 
 
 def search_current_directory() -> None:

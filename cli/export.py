@@ -13,7 +13,12 @@ from .output import print_json, progress_bar, say, steps_in_episodes
 @click.command()
 @path_argument
 @click.argument("dest", type=click.Path(readable=False))
-@click.option("--format", type=click.Choice(["minari", "d4rl", "zarr", "npz", "parquet"]), required=True)
+@click.option(
+    "--format",
+    type=click.Choice(["minari", "d4rl", "zarr", "npz", "parquet"]),
+    required=True,
+    help="minari and d4rl need the extra hdf5, and parquet the extra arrow.",
+)
 @json_option
 def export(path: str, dest: str, format: str, as_json: bool) -> None:
     """Write a store in another format.

@@ -62,7 +62,8 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
     ]
     if report["steps"]:
         rows.append(("bytes a step", f"{disk['per_step']:,.1f}"))
-        rows.append(("compression ratio", f"{disk['ratio']:,.2f} ({size(disk['raw'])} as plain arrays)"))
+        ratio = format(disk["ratio"], ",.2f" if disk["ratio"] >= 1 else ".2g")  # a tiny store's is not 0.00
+        rows.append(("compression ratio", f"{ratio} ({size(disk['raw'])} as plain arrays)"))
     if report["writers"] > 1:
         rows.append(("writers", f"up to {report['writers']:,} at once"))
     if report["checkpoints"]:

@@ -232,12 +232,19 @@ def test_atari_gets_the_standard_preprocessing_in_create_and_record(env_id):
     np.testing.assert_array_equal(batch["next_obs"][:, -1], frames)
 
 
-def test_atari_without_its_extra_says_what_to_install():
-    code = "import sys; sys.modules['ale_py'] = None; from mmreplay_cli.main import main; main()"
+@pytest.mark.parametrize(("module", "package"), [("ale_py", "ale-py"), ("cv2", "opencv-python-headless")])
+def test_atari_without_its_extra_says_what_to_install(module, package):
+    code = f"import sys; sys.modules['{module}'] = None; from mmreplay_cli.main import main; main()"
     command = [sys.executable, "-c", code, "create", "store", "--env", "ALE/Pong-v5"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
-    assert "extra `atari`" in result.stderr
+    assert result.stderr.endswith(f"extra 'atari': pip install {package}\n")
+
+
+def test_a_misspelt_game_is_not_blamed_on_the_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "cv2", raising=False)  # as in a new process
+    cause = fault("create store --env ALE/Pongg-v5")
+    assert "`Pong`" in cause and "extra" not in cause
 
 
 def test_a_policy_is_found_in_the_current_directory():
@@ -316,6 +323,7 @@ def test_inspect_reports_what_was_stored():
     assert "episode return min 5, mean 6.25, max 7.5" in lines
     for start in ("obs float32 3 ", "priorities min 0.25", "compression ratio ", "column on disk"):
         assert any(line.startswith(start) for line in lines), start
+    assert float(text.partition("compression ratio")[2].split()[0]) > 0
     assert text.isascii() and "\x1b" not in text
 
 
