@@ -57,7 +57,8 @@ def copy(
         if not is_kept.any():
             raise NotEnoughData(f"none of the sources' {len(is_kept):,} episodes is left to copy")
         shares = [is_kept] if validation is None else _split(is_kept, fraction, seed)
-        info, notes = _merged_info(stores), _notes(stores, is_kept, judges)
+        info = _merged_info(stores)
+        notes = _notes(stores, info, is_kept, judges)
         parts = [_chosen(stores, share) for share in shares]
         done, total, counts = 0, sum(len(stored) for part in parts for stored in part), []
 
@@ -150,8 +151,8 @@ def _merged_info(stores: list[Stored]) -> dict[str, Any]:
     return info
 
 
-def _notes(stores: list[Stored], is_kept: np.ndarray, judges: bool) -> list[str]:
-    first, info = stores[0], _merged_info(stores)
+def _notes(stores: list[Stored], info: dict[str, Any], is_kept: np.ndarray, judges: bool) -> list[str]:
+    first = stores[0]
     runs = np.concatenate([stored.runs for stored in _chosen(stores, is_kept)])
     first.note((~is_kept).sum(), f"left out {{}} of {len(is_kept):,} episodes")
     first.note(
@@ -182,9 +183,8 @@ def _write(
     def steps() -> Iterator[Steps]:
         first_id = 0
         for stored in stores:
-            if (
-                stored.has_priorities()
-            ):  # before the steps, since a writer may evict those that have been read
+            # Before the steps, since a writer may evict those that have been read.
+            if stored.has_priorities():
                 start = first_id
                 for values in stored.priorities():
                     priorities.append((start, values))

@@ -210,7 +210,7 @@ def hindsight(
 
     for key in ("obs", "next_obs"):
         put("the new goal", batch[key][desired], goals)
-    rows = trees.map(lambda array: array[chosen], batch)
+    rows = trees.take(batch, chosen)
     arguments = rows["next_obs"][achieved], rows["next_obs"][desired], rows
     put("the result of reward", batch["reward"], reward(*arguments))
     if callable(terminated):
@@ -237,9 +237,8 @@ def _goal_steps(buffer: ReplayBuffer, ids: np.ndarray, rng: np.random.Generator 
     after = _steps_after(buffer, ids)
     steps, left = ids.copy(), np.arange(len(ids))
     while len(left):
-        steps[left] = buffer.shift(ids[left], after[left] if rng is None else rng.integers(after[left] + 1))[
-            0
-        ]
+        distances = after[left] if rng is None else rng.integers(after[left] + 1)
+        steps[left] = buffer.shift(ids[left], distances)[0]
         left = left[~buffer.get(steps[left], fields=("has_next_obs",))["has_next_obs"]]
         after[left] -= rng is None
     return steps

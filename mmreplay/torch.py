@@ -1,7 +1,6 @@
 """Batches as PyTorch tensors, and a dataset of them."""
 
 import itertools
-import operator
 import os
 import threading
 from collections import deque
@@ -14,6 +13,7 @@ from mmreplay import opening, trees
 from mmreplay.arguments import one_of, whole
 from mmreplay.buffer import Fields, ReplayBuffer
 from mmreplay.errors import NotEnoughData, SchemaError
+from mmreplay.schema import FieldPath
 
 try:
     import torch  # type: ignore[import-not-found]
@@ -24,7 +24,6 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Dataset", "ToDevice", "as_tensors"]
 
-_Path = tuple[Any, ...]
 _Batch = dict[str, Any]
 _Shard = tuple[int, int, int, int]  # a rank of so many, and one of its workers
 _STAGES = 2  # one is filled while the other is on its way
@@ -134,7 +133,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
             parts = min(_rows(batch), missing + 1)
             missing -= parts - 1
             for rows in np.array_split(np.arange(_rows(batch)), parts):
-                yield batch if parts == 1 else trees.map(operator.itemgetter(rows), batch)
+                yield batch if parts == 1 else trees.take(batch, rows)
 
 
 def _rows(batch: _Batch) -> int:
@@ -166,7 +165,7 @@ class _Stage:
     """Pinned memory for one batch, and the event that marks the end of the last copy out of it."""
 
     def __init__(self) -> None:
-        self._memory: dict[_Path, torch.Tensor] = {}
+        self._memory: dict[FieldPath, torch.Tensor] = {}
         self._copied: Any = None
 
     def send(self, batch: Any, device: "torch.device") -> Any:
@@ -177,7 +176,7 @@ class _Stage:
         finally:  # also after an error, since the copies of earlier fields are under way
             self._copied = torch.cuda.current_stream(device).record_event()
 
-    def _send(self, path: _Path, tensor: "torch.Tensor", device: "torch.device") -> "torch.Tensor":
+    def _send(self, path: FieldPath, tensor: "torch.Tensor", device: "torch.device") -> "torch.Tensor":
         if tensor.device.type != "cpu":
             return tensor.to(device)
         memory = self._memory.get(path)
@@ -188,7 +187,7 @@ class _Stage:
         return pinned.copy_(tensor.detach()).to(device, non_blocking=True)
 
 
-def _map(change: Callable[[_Path, "torch.Tensor"], Any], value: Any, path: _Path) -> Any:
+def _map(change: Callable[[FieldPath, "torch.Tensor"], Any], value: Any, path: FieldPath) -> Any:
     if isinstance(value, Mapping):
         return {key: _map(change, member, (*path, key)) for key, member in value.items()}
     if isinstance(value, tuple | list):
@@ -198,6 +197,6 @@ def _map(change: Callable[[_Path, "torch.Tensor"], Any], value: Any, path: _Path
         try:
             value = torch.from_numpy(np.asarray(value))
         except (TypeError, ValueError) as error:
-            name = "/".join(map(str, path)) or "the array"
+            name = trees.name(path) or "the array"
             raise SchemaError(f"{name} cannot be shared with a tensor: {error}") from None
     return change(path, value) if isinstance(value, torch.Tensor) else value

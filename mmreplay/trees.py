@@ -1,6 +1,6 @@
 """Arrays nested in dicts and tuples, as batches are. None stands for a part that is left out."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mmreplay.schema import FieldPath
@@ -31,6 +31,22 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
             map(function, member, *(other[i] for other in others)) for i, member in enumerate(members)
         )
     return None if tree is None else function(tree, *others)
+
+
+def take(tree: Any, index: Any) -> Any:
+    """The same nest of `leaf[index]`."""
+    return map(lambda array: array[index], tree)
+
+
+def nested(pairs: Iterable[tuple[Sequence[Any], Any]]) -> dict[Any, Any]:
+    """Dicts within dicts, with each leaf at its path."""
+    nest: dict[Any, Any] = {}
+    for (*parents, last), leaf in pairs:
+        level = nest
+        for key in parents:
+            level = level.setdefault(key, {})
+        level[last] = leaf
+    return nest
 
 
 def name(path: FieldPath) -> str:

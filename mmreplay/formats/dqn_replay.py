@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay import arguments
+from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import dqn_rings, npz
 from mmreplay.formats.reading import box, option
@@ -81,10 +81,12 @@ class _Stacker:
             yield self._piece(self._held, self._held_end, stacks[1:2])
             self._held = None
         if len(kept) and kept[-1] == len(ends) - 1:
-            self._held, self._held_end, kept = npz.pick(rows, [-1]), ends[-1:], kept[:-1]
+            self._held, self._held_end, kept = trees.take(rows, [-1]), ends[-1:], kept[:-1]
         for run in np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1) if len(kept) else ():
             first, end = int(run[0]), int(run[-1]) + 1
-            yield self._piece(npz.pick(rows, slice(first, end)), ends[first:end], stacks[first + 2 : end + 2])
+            yield self._piece(
+                trees.take(rows, slice(first, end)), ends[first:end], stacks[first + 2 : end + 2]
+            )
 
     def finish(self) -> Iterator[Steps]:
         if self._held is not None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import npy, npz
 from mmreplay.formats.reading import option
@@ -123,7 +124,7 @@ def _steps(chains: list[list[_Chunk]], layout: npz.Layout) -> Iterator[Steps]:
                 if len(index := start + np.flatnonzero(~is_last[start:stop])):
                     if held is not None:
                         yield held
-                    held = _piece(layout, npz.pick(rows, index), npz.pick(rows, index + 1), is_open)
+                    held = _piece(layout, trees.take(rows, index), trees.take(rows, index + 1), is_open)
                     is_open = not held.is_last[-1]
             ends_open = not is_last[-1]
         if held is not None:

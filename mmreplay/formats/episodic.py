@@ -231,7 +231,7 @@ def source(
     size = sum(map(_bytes, [*trees.leaves(fields), *trees.leaves(fields["obs"]), *extras.values()]))
     check_size("one step", size)
     steps = (piece for each in episodes() if each.rows for piece in _pieces(each, survey.extras, size))
-    extra_spaces = _nested(extras) or None
+    extra_spaces = trees.nested(extras.items()) or None
     return Source(
         fields["obs"], fields["action"], fields["reward"], steps, extra_spaces, survey.steps, notes=notes
     )
@@ -260,16 +260,6 @@ def _bytes(space: Any) -> int:
 
 def _following(path: FieldPath) -> FieldPath:
     return (f"next_{path[0]}", *path[1:])
-
-
-def _nested(leaves: dict[FieldPath, Any]) -> dict[str, Any]:
-    nest: dict[Any, Any] = {}
-    for path, leaf in leaves.items():
-        parent = nest
-        for key in path[:-1]:
-            parent = parent.setdefault(key, {})
-        parent[path[-1]] = leaf
-    return nest
 
 
 class _Overlapping:
@@ -304,7 +294,7 @@ def _pieces(episode: Episode, forms: dict[FieldPath, _Form], size: int) -> Itera
             (observed, episode.action, episode.reward, episode.next_obs, kept), count
         )
         if not is_paired:
-            obs, next_obs = trees.map(lambda rows: rows[:-1], obs), trees.map(lambda rows: rows[1:], obs)
+            obs, next_obs = trees.take(obs, slice(-1)), trees.take(obs, slice(1, None))
         for path, form in forms.items():
             if form.surplus:
                 extras[path], extras[_following(path)] = extras[path][:-1], extras[path][1:]
@@ -313,7 +303,7 @@ def _pieces(episode: Episode, forms: dict[FieldPath, _Form], size: int) -> Itera
             for given in (episode.terminated, episode.truncated)
         )
         piece = Steps(obs, action, reward, next_obs, terminated, truncated, is_last, ~is_last | has_final)
-        piece.extras = _nested(extras) or None
+        piece.extras = trees.nested(extras.items()) or None
         if episode.info and not rows.start:
             piece.infos = {0: episode.info}
         yield piece

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import npy, npz
 from mmreplay.formats.reading import option
@@ -80,7 +81,7 @@ def _episode(file: Path, layout: npz.Layout, ending: str) -> Iterator[Steps]:
             layout.notes.append(f"skipped {file.name}, which holds no step")
             return
         for rows in npz.overlapping(layout.pieces(arrays, left + 1)):
-            before, after = npz.pick(rows, slice(-1)), npz.pick(rows, slice(1, None))
+            before, after = trees.take(rows, slice(-1)), trees.take(rows, slice(1, None))
             if "is_first" in after and after["is_first"].any():
                 raise DatasetError(
                     f"{file.name} has is_first after its first row, so it is not one episode; "

@@ -102,13 +102,7 @@ def read(path: Path) -> Iterator[Source]:
 
 
 def _from_hdf5(group: Any) -> _Stored:
-    attributes: dict[str, Any] = {}
-    for name, value in hdf5.attributes(group).items():
-        *parents, last = name.split("/")
-        nest = attributes
-        for parent in parents:
-            nest = nest.setdefault(parent, {})
-        nest[last] = value
+    attributes = trees.nested((name.split("/"), value) for name, value in hdf5.attributes(group).items())
     return hdf5.arrays(group), attributes
 
 

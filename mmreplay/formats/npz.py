@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats.npy import Array
 from mmreplay.formats.reading import box, option, row_bytes, slices
@@ -149,15 +150,11 @@ def _one_or_all(values: Mapping[str, Any], keys: Sequence[str], nest: Callable[[
     return values[keys[0]] if len(keys) == 1 else nest({key: values[key] for key in keys})
 
 
-def pick(rows: Rows, index: Any) -> Rows:
-    return {key: values[index] for key, values in rows.items()}
-
-
 def overlapping(pieces: Iterable[Rows]) -> Iterator[Rows]:
     """Each piece begins with the last row of the one before, so that every two neighbours meet once."""
     last = None
     for rows in pieces:
         if last is not None:
             rows = {key: np.concatenate([last[key], values]) for key, values in rows.items()}
-        last = pick(rows, slice(-1, None))
+        last = trees.take(rows, slice(-1, None))
         yield rows

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay import arguments
+from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import npy, npz
 from mmreplay.formats.reading import option
@@ -80,10 +80,10 @@ def _trajectories(file: Path, layout: npz.Layout) -> Iterator[Steps]:
             is_final = _is_final(rows)
             starts = np.flatnonzero(~is_final[:-1])
             yield _steps(
-                layout, npz.pick(rows, starts), rows["observations"][starts + 1], is_final[starts + 1]
+                layout, trees.take(rows, starts), rows["observations"][starts + 1], is_final[starts + 1]
             )
         if rows is not None and not _is_final(rows)[-1]:
-            last = _steps(layout, npz.pick(rows, slice(-1, None)), None, None)
+            last = _steps(layout, trees.take(rows, slice(-1, None)), None, None)
             last.is_cut = True
             yield last
 

@@ -227,4 +227,4 @@ class _Dataset:
 
 def _head(piece: Steps, rows: int) -> Steps:
     names = ("obs", "action", "reward", "next_obs", "has_next_obs", "extras")
-    return Steps(**trees.map(lambda values: values[:rows], {name: getattr(piece, name) for name in names}))
+    return Steps(**trees.take({name: getattr(piece, name) for name in names}, slice(rows)))

@@ -75,13 +75,7 @@ def _nest(names: list[str]) -> Any:
     """One array stands for itself. Several keep their names, less the groups that hold them all."""
     if len(names) < 2:
         return names[0] if names else None
-    nest: dict[str, Any] = {}
-    for name in names:
-        *groups, last = name.split("/")
-        level = nest
-        for group in groups:
-            level = level.setdefault(group, {})
-        level[last] = name
+    nest = trees.nested((name.split("/"), name) for name in names)
     while len(nest) == 1 and isinstance(member := next(iter(nest.values())), dict):
         nest = member
     return nest

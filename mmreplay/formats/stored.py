@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -185,7 +184,7 @@ class Stored:
             for start, end in itertools.pairwise(edges):
                 noted = np.flatnonzero(is_end[start:end] & has_info[numbers[start:end]]).tolist()
                 yield Steps(
-                    **trees.map(operator.itemgetter(slice(start, end)), values),
+                    **trees.take(values, slice(start, end)),
                     is_cut=bool(is_cut[end - 1]),
                     infos={row: self.info(numbers[start + row]) for row in noted},
                 )

@@ -34,14 +34,10 @@ def steps(blocks: Iterator[Rows], survey: Survey) -> Iterator[Steps]:
         # A row is judged by both of its neighbours.
         if (stop := len(held["group"]) - 1) > start:
             yield from episodes.steps(held, start, stop)
-            held, start = _take(held, slice(stop - 1, None)), 1
+            held, start = trees.take(held, slice(stop - 1, None)), 1
     if held is not None:
         yield from episodes.steps(held, start, len(held["group"]))
     survey.table.notes += [_NOTES[key].format(count) for key, count in episodes.counts.items() if count]
-
-
-def _take(rows: Any, which: Any) -> Any:
-    return trees.map(lambda array: array[which], rows)
 
 
 def _next(array: np.ndarray) -> np.ndarray:
@@ -89,7 +85,7 @@ class _Episodes:
             firsts = np.flatnonzero([self._is_between, *~is_linked[part[:-1]]]).tolist()
             infos = {row: info for row in firsts if (info := self._info(rows, part[row]))}
             self._is_between = not is_linked[part[-1]]
-            yield Steps(**_take(fields, part), is_cut=bool(is_cut[part[-1]]), infos=infos)
+            yield Steps(**trees.take(fields, part), is_cut=bool(is_cut[part[-1]]), infos=infos)
 
     def _flags(self, rows: Rows, has_final: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         def flag(name: str) -> np.ndarray:
@@ -188,7 +184,7 @@ def _grouped(blocks: Iterator[Rows], survey: Survey) -> Iterator[Rows]:
     with tempfile.TemporaryFile() as file:
         for block in itertools.chain([first], blocks):
             for part in reading.slices(len(block["group"]), layout.itemsize):
-                rows = _take(block, part.start + np.argsort(block["group"][part], kind="stable"))
+                rows = trees.take(block, part.start + np.argsort(block["group"][part], kind="stable"))
                 records = np.empty(len(rows["group"]), layout)
                 for i, array in enumerate(trees.leaves(rows)):
                     records[str(i)] = array + "." if array.dtype == object else array

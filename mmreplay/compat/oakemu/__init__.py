@@ -346,10 +346,8 @@ def _named(arrays: Any, plural: str) -> Any:
 
 def _target(name: str, array: Any, count: int, row_shape: Any) -> np.ndarray:
     """The rows to fill. Rows of any shape will do if `row_shape` is None."""
-    if not isinstance(array, np.ndarray) and hasattr(
-        array, "numpy"
-    ):  # a tensor on the host shares its memory
-        array = as_array(name, array)
+    if not isinstance(array, np.ndarray) and hasattr(array, "numpy"):
+        array = as_array(name, array)  # a tensor on the host shares its memory
     if not isinstance(array, np.ndarray) or not array.flags.writeable or array.dtype.kind not in "biufc":
         raise SchemaError(f"{name} must be a writable array of numbers, since it is filled in place")
     shape = array.shape

@@ -18,6 +18,7 @@ from mmreplay.arguments import as_array
 from mmreplay.compat.oakemu._swap import sibling
 from mmreplay.errors import SchemaError
 from mmreplay.intake import convert
+from mmreplay.sampling.plan import look_up
 from mmreplay.spaces import unbounded
 from mmreplay.storage import disk
 from mmreplay.storage.manifest import METADATA
@@ -213,7 +214,7 @@ class Store:
             ids = np.arange(start, min(start + length, end))
             batch = self.buffer.get(ids, fields=fields) if fields else {}
             yield {
-                name: _member(batch, name) if name in FIELDS else self.buffer.priorities(ids)
+                name: look_up(batch, FIELDS[name]) if name in FIELDS else self.buffer.priorities(ids)
                 for name in names
             }
 
@@ -247,11 +248,6 @@ def streams_for(states: np.ndarray, next_states: np.ndarray) -> np.ndarray | Non
     if count > _MOST_STREAMS or any(next_states[row].tobytes() == states[row + 1].tobytes() for row in joins):
         return None
     return np.arange(count)
-
-
-def _member(batch: Mapping[str, Any], name: str) -> np.ndarray:
-    path = FIELDS[name]
-    return batch[path[0]] if len(path) == 1 else batch[path[0]][path[1]]
 
 
 def cells_of(columns: Mapping[str, list[int]]) -> dict[str, slice]:

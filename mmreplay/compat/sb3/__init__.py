@@ -21,6 +21,7 @@ from mmreplay.compat._ring import Ring
 from mmreplay.compat.sb3 import _saves
 from mmreplay.compat.sb3._steps import Steps
 from mmreplay.errors import LockedError, NotEnoughData, SchemaError
+from mmreplay.sampling.plan import look_up
 
 __all__ = ["ReplayBuffer"]
 
@@ -216,10 +217,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffer = self._ring.buffer
 
         def read(ids: np.ndarray) -> np.ndarray:
-            value: Any = buffer.get(ids, fields=[field if len(field) > 1 else field[0]])
-            for key in field:
-                value = value[key]
-            return finish(value)
+            return finish(look_up(buffer.get(ids, fields=[field]), field))
 
         return kind(self._ring, ("slot", "env"), read)
 

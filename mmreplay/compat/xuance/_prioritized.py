@@ -40,7 +40,7 @@ class _Trees:
 
     def draw(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A slot from each stratum of each environment, and the least mass there over that slot's."""
-        env_count, strata = fractions.shape
+        strata = fractions.shape[1]
         width = self._sums[-1].sum(-1) / strata
         rest = (fractions * width + np.arange(strata) * width).ravel()
         rows = np.arange(rest.size)
