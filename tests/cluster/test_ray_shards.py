@@ -1,5 +1,6 @@
 """A sharded buffer on a real cluster of two nodes: what it stores, and what it draws."""
 
+import json
 import shutil
 import time
 
@@ -9,6 +10,7 @@ import pytest
 import ray
 from gymnasium.spaces import Box, Discrete
 from ray_nodes import ray_nodes
+from released import samples
 from test_frequencies import assert_frequencies
 
 import mmreplay
@@ -166,6 +168,32 @@ def test_atari_steps_come_back_after_a_resume_and_a_lost_store_is_noticed(cluste
     shutil.rmtree(tmp_path / "1")
     with pytest.raises(ShardUnavailable, match="shard 1 .* no node"):
         ShardedBuffer(tmp_path, *spaces, shards=2, exist_ok=True)
+
+
+def test_the_shards_of_the_first_release_resume(cluster, tmp_path):
+    def steps(stream, numbers):
+        rows = [samples.step(samples.STACK, number, stream) for number in numbers]
+        return [np.array(column) for column in zip(*rows, strict=True)]
+
+    path, second = samples.unpack("sharded", tmp_path), 1 << 48
+    mark = (path / "0.json").read_text()
+    with pytest.raises(mmreplay.SchemaError, match="shards is 2"):
+        ShardedBuffer(path, samples.STACK, Discrete(5), shards=3, exist_ok=True)
+    with ShardedBuffer(path, samples.STACK, Discrete(5), shards=2, exist_ok=True) as buffer:
+        assert json.loads((path / "1.json").read_text())["buffer"] == json.loads(mark)["buffer"]
+        # The writer of the sample repeats its last batch, which only `1.adds` can tell from a new one.
+        buffer._outbox._client, buffer._outbox._batches_made = "sample", 3
+        assert (buffer.extend(*steps(1, range(7, 20)), stream=1) - second).tolist() == [*range(7, 20)]
+        assert buffer.extend(*steps(1, [20]), stream=1).tolist() == [second + 20]
+        assert buffer.priorities([2, 3, second + 19, second + 20]).tolist() == [1, 9.5, 1, 9.5]
+        batch = buffer.sample(1000)
+        ids = np.unique(batch["id"])
+        assert ids.tolist() == [*range(10), *range(second, second + 21)]
+        keys = "obs", "action", "reward", "next_obs", "terminated", "truncated"
+        for key, *columns in zip(keys, steps(0, range(10)), steps(1, range(21)), strict=True):
+            np.testing.assert_array_equal(batch[key], np.concatenate(columns)[ids.searchsorted(batch["id"])])
+        buffer.restore("seven")
+        assert len(buffer) == 14
 
 
 def test_actors_play_cartpole_as_in_the_manual(cluster, tmp_path):

@@ -20,6 +20,7 @@ import pytest
 import zarr
 from mirroring import contents, new_store, play
 from moto.server import DomainDispatcherApplication, create_backend_app
+from released import samples
 from werkzeug.serving import make_server
 
 import mmreplay
@@ -161,6 +162,28 @@ def test_only_changed_files_travel_and_evicted_ones_go(source, s3, server, tmp_p
     assert not [name for name in s3.names() if "staged" in name]
     assert mmreplay.sync(s3.url, tmp_path / "back")["files_sent"] <= second["files_sent"]
     assert contents(tmp_path / "back") == contents(source)
+
+
+def test_a_mirror_of_the_first_release_is_read_and_synced(s3, tmp_path):
+    def check(location, count, **options):
+        steps = [samples.step(samples.STACK, number) for number in range(count)]
+        with mmreplay.open(location, **options) as buffer:
+            batch = buffer.get(buffer.ids())
+            assert buffer.priorities([2, 3]).tolist() == [1, 1 if options else 9.5]
+        for position, key in enumerate(["obs", "action", "reward", "next_obs", "terminated", "truncated"]):
+            np.testing.assert_array_equal(batch[key], [step[position] for step in steps])
+
+    # Its newer files are still staged, so without the index it would hold only ten steps.
+    s3.upload(samples.unpack("mirror", tmp_path))
+    mmreplay.sync(s3.url, node := tmp_path / "node")
+    for location in (s3.url, node):
+        check(location, 30)
+        check(location, 10, checkpoint="ten")
+    with mmreplay.open(node, "a") as buffer:
+        buffer.add(*samples.step(samples.STACK, 30))
+    mmreplay.sync(node, s3.url)
+    check(s3.url, 31)
+    assert not [name for name in s3.names() if "staged" in name]
 
 
 def test_stock_zarr_reads_the_mirror(source, s3):
