@@ -1,5 +1,7 @@
 """The sharded buffer's draws, packing, ledger and placement, on real stores but without a cluster."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Text
@@ -139,6 +141,24 @@ def test_atari_steps_travel_as_one_frame_each_and_arrive_unchanged(local, atari_
         for key, column in (("obs", columns[0]), ("next_obs", columns[3])):
             np.testing.assert_array_equal(batch[key][valid], column[batch["id"][valid]])
             assert not batch[key][~valid].any()
+
+
+def test_a_step_that_is_gone_is_named_by_its_whole_id(local):
+    shards = local(2)
+    add_episodes(shards.stores[1], [3])
+    with pytest.raises(KeyError, match=f"step {1 << 48 | 5} is not"):
+        shards.actors[1].priorities(np.array([2, 5]))
+
+
+def test_a_resumed_shard_waits_for_its_predecessor_to_end(local, tmp_path, monkeypatch):
+    [predecessor] = local(1).stores
+    add_episodes(predecessor, [3])
+    clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: predecessor.close())
+    monkeypatch.setattr("mmreplay.ray._shard.time", clock)
+    shard = Shard(tmp_path, 0, None)
+    _, random = shard.create((predecessor.observation_space, predecessor.action_space), {})
+    assert shard.count() == (3, 3)
+    shard.close(random)
 
 
 def test_nested_steps_keep_their_bytes(local):

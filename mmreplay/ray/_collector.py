@@ -27,9 +27,8 @@ class Collector:
                 horizon = math.inf
             else:  # the first draw of a kind begins by asking for the masses
                 horizon = stretch * guess_horizon(rates, request.count, seed) if rates else 0.0
-            asked = {
-                s: (request, seed, horizon, _wire.pieces_for(1.3 * sizes.get(s, 0))) for s in shards.numbers
-            }
+            [question] = _wire.cut((request, seed, horizon), 1)  # Ray takes far longer to pickle them
+            asked = {s: (question, _wire.pieces_for(1.3 * sizes.get(s, 0))) for s in shards.numbers}
             parts, tops, sizes = {}, {}, dict(sizes)
             for shard, answer in shards.ask("draw", asked, skips=skips).items():
                 pieces = [answer] if isinstance(answer, bytes) else answer

@@ -9,6 +9,7 @@ import numpy as np
 
 from mmreplay.adding import Adder
 from mmreplay.ray._wire import Stacks, cut, is_worth_pooling, join, pooled
+from mmreplay.sampling.plan import _keep_heap
 from mmreplay.storage.layout import Layout
 from mmreplay.storage.manifest import Manifest
 
@@ -80,4 +81,5 @@ def pack(rows: Rows, layout: Layout) -> list[bytes]:
 def unpack(pieces: Sequence[bytes]) -> Rows:
     """Pooled fields come back as bytes, which is all that the writer sees of them."""
     rows: Rows = join(pieces)
+    _keep_heap(sum(a.places.size * a.pool.frames.shape[1] for a in rows.arrays if isinstance(a, Stacks)))
     return rows._replace(arrays=tuple(a.as_bytes() if isinstance(a, Stacks) else a for a in rows.arrays))

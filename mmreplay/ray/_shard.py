@@ -3,30 +3,45 @@
 import contextlib
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from mmreplay import opening
 from mmreplay.buffer import ReplayBuffer
-from mmreplay.errors import ClosedError, LockedError, NotAStoreError
+from mmreplay.errors import ClosedError, GoneError, LockedError, NotAStoreError
 from mmreplay.ray import _race, _wire
 from mmreplay.ray._calls import unavailable
 from mmreplay.ray._ledger import Ledger
 from mmreplay.ray._rows import unpack
 from mmreplay.sampling.randomness import Randomness
+from mmreplay.sampling.windows import first_gone
 from mmreplay.storage import control, disk
+from mmreplay.storage.layout import PARTITION_SHIFT
 from mmreplay.storage.manifest import Manifest
 from mmreplay.storage.partition import Progress
 from mmreplay.storage.writer import Writer
 
 _LOCK_SECONDS = 5.0  # for a predecessor to finish dying
+_T = TypeVar("_T")
 
 
 class Top(NamedTuple):
     priority: float  # the largest so far
     life: str  # changes whenever that may have gone back
+
+
+def _once_unlocked(claim: Callable[[], _T]) -> _T:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            return claim()
+        except LockedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
 
 
 class Shard:
@@ -39,7 +54,7 @@ class Shard:
     def create(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Manifest, Randomness]:
         """The only call that may make a store. It checks one that exists."""
         self._sync_ledger()
-        opening.create(self._path, *arguments, **options, exist_ok=True).close()
+        _once_unlocked(lambda: opening.create(self._path, *arguments, **options, exist_ok=True)).close()
         return self._buffer._handle.manifest, self._buffer._handle.random
 
     def mark(self, text: str) -> None:
@@ -66,16 +81,8 @@ class Shard:
         return self._opened
 
     def _take_over(self, buffer: ReplayBuffer) -> None:
-        deadline, handle = time.monotonic() + _LOCK_SECONDS, buffer._handle
-        while True:
-            try:
-                with handle.adding:
-                    writer = handle.claim_writer()
-                break
-            except LockedError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.1)
+        with buffer._handle.adding:
+            writer = _once_unlocked(buffer._handle.claim_writer)
 
         def commit(progress: Progress) -> None:
             self._sync_ledger()  # or after a power cut, a retry could add rows that the store has
@@ -144,13 +151,17 @@ class Shard:
         return skipped, top
 
     def priorities(self, steps: np.ndarray) -> np.ndarray:
-        return self._buffer.priorities(steps)
+        buffer = self._buffer
+        if (gone := buffer._handle.read(first_gone, buffer._reader.view, steps)) is not None:
+            gone |= self._number << PARTITION_SHIFT  # the bare number is the id of a step on shard 0
+            raise GoneError(f"step {gone} is not in the buffer: it was evicted, or never added")
+        return buffer.priorities(steps)
 
     # Reading
 
-    def draw(self, request: _race.Request, seed: int, horizon: float, pieces: int) -> Any:
+    def draw(self, question: bytes, pieces: int) -> Any:
         """The arrivals and the top, cut up."""
-        buffer = self._buffer
+        buffer, (request, seed, horizon) = self._buffer, _wire.join([question])
         part = buffer._handle.read(_race.arrivals, buffer._reader, request, self._number, seed, horizon)
         answer = _wire.cut((part, self.top()), pieces)
         return answer if pieces > 1 else answer[0]
