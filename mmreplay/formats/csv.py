@@ -188,8 +188,7 @@ class _Csv:
     def _check_unnamed(self, columns: list[tuple[str, ...]]) -> None:
         for i, name in enumerate(self._header):
             if not name and any(map(str.strip, columns[i])):
-                if (note := f"skipped column {i + 1}, which has no name") not in self.notes:
-                    self.notes.append(note)
+                reading.note_once(self.notes, f"skipped column {i + 1}, which has no name")
 
 
 def _batch(records: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:

@@ -12,13 +12,12 @@ import numpy as np
 from mmreplay import arguments
 from mmreplay.errors import DatasetError
 from mmreplay.formats import folders
-from mmreplay.formats.reading import as_json, box, check_size, option, slices
-from mmreplay.formats.roles import Columns, Roles, Texts, choose, taker, under
+from mmreplay.formats.reading import MOST_INFO_VALUES, Columns, as_json, box, check_size, option, slices
+from mmreplay.formats.roles import Roles, Texts, choose, taker, under
 from mmreplay.formats.source import Source, Steps, with_next_obs
 from mmreplay.formats.zarr2 import Array, Files
 
 _SIGN = "meta/episode_ends/.zarray"
-_MOST_METADATA = 1 << 16  # values of one array in an episode's info
 
 
 def matches(path: Path) -> bool:
@@ -117,7 +116,7 @@ def _episode_arrays(files: Files, episodes: int, fills: bool, notes: list[str]) 
     arrays = {}
     for name in files.arrays("meta"):
         array = Array(files, f"meta/{name}", fills)
-        is_small = math.prod(array.shape[1:]) <= _MOST_METADATA
+        is_small = math.prod(array.shape[1:]) <= MOST_INFO_VALUES
         if array.shape[:1] != (episodes,) or array.dtype.kind not in "biufSU" or not is_small:
             notes.append(f"skipped {array.name}: it is not a small, plain value for each episode")
         elif name != "episode_ends":

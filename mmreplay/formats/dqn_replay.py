@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import dqn_rings, npz
-from mmreplay.formats.reading import box, option
+from mmreplay.formats.reading import box, note_once, option
 from mmreplay.formats.source import Source, Steps
 
 _FIELDS = ("observation", "action", "reward", "terminal")
@@ -127,6 +127,6 @@ class _Stacker:
             note = (
                 "an episode's start is missing, so its first stacks have zeros for the frames that are lost"
             )
-            if self._size > 1 and note not in self._layout.notes:
-                self._layout.notes.append(note)
+            if self._size > 1:
+                note_once(self._layout.notes, note)
         return piece

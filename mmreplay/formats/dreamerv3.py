@@ -14,7 +14,7 @@ import numpy as np
 from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import npy, npz
-from mmreplay.formats.reading import option
+from mmreplay.formats.reading import Columns, option
 from mmreplay.formats.source import Source, Steps
 
 _NAME = re.compile(r"\w+-(?P<uuid>\w+)-(?P<successor>\w*)-(?P<length>[0-9]+)\.npz")
@@ -40,7 +40,7 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, columns: npz.Columns = None) -> Iterator[Source]:
+def read(path: Path, *, columns: Columns = None) -> Iterator[Source]:
     if not (chains := _chains(_files(path))):
         raise DatasetError("it holds no file named <time>-<uuid>-<successor>-<length>.npz")
     with npy.in_zip(chains[0][0].file) as arrays:
@@ -78,7 +78,7 @@ def _chains(files: list[Path]) -> list[list[_Chunk]]:
     return chains
 
 
-def _layout(arrays: Mapping[str, npy.Array], columns: npz.Columns) -> npz.Layout:
+def _layout(arrays: Mapping[str, npy.Array], columns: Columns) -> npz.Layout:
     roles = npz.chosen(columns, obs=[], action=["action"])
     rest = [key for key in arrays if key not in (*_SCALARS, *roles["action"], *roles["obs"])]
     state = [key for key in rest if _MODEL_STATE.fullmatch(key)]

@@ -1,6 +1,5 @@
 """For containers that hold each episode as named arrays: finds the common spaces, then streams the steps."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ import numpy as np
 
 from mmreplay import trees
 from mmreplay.errors import DatasetError
-from mmreplay.formats.reading import box, check_size, row_bytes, slices
+from mmreplay.formats.reading import as_space, box, check_size, row_bytes, slices, space_bytes, text_space
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import FieldPath
 
@@ -79,7 +78,7 @@ class _Form:
         from gymnasium import spaces
 
         if declared is None and self.kind == "text":
-            return spaces.Text(self.longest, min_length=0, charset="".join(sorted(self.characters)) or " ")
+            return text_space(self.longest, self.characters)
         if declared is None:
             return box(name, self.shape, self.dtype)
         if not isinstance(declared, spaces.Box) or declared.dtype == self.dtype:
@@ -228,7 +227,7 @@ def source(
     for path, form in survey.extras.items():
         space = form.space(trees.name(path), None, notes)
         extras |= dict.fromkeys([path, _following(path)][: 1 + form.surplus], space)
-    size = sum(map(_bytes, [*trees.leaves(fields), *trees.leaves(fields["obs"]), *extras.values()]))
+    size = sum(map(space_bytes, [*trees.leaves(fields), *trees.leaves(fields["obs"]), *extras.values()]))
     check_size("one step", size)
     steps = (piece for each in episodes() if each.rows for piece in _pieces(each, survey.extras, size))
     extra_spaces = trees.nested(extras.items()) or None
@@ -238,24 +237,10 @@ def source(
 
 
 def _as_spaces(nest: Any) -> Any:
-    from gymnasium import spaces
-
+    """A Tuple's members must be spaces, where elsewhere a plain dict will do."""
     if isinstance(nest, dict):
         return {key: _as_spaces(member) for key, member in nest.items()}
-    return spaces.Tuple([_as_space(member) for member in nest]) if isinstance(nest, tuple) else nest
-
-
-def _as_space(nest: Any) -> Any:
-    """A Tuple's members must be spaces, where elsewhere a plain dict will do."""
-    from gymnasium import spaces
-
-    if isinstance(nest, dict):
-        return spaces.Dict([(key, _as_space(member)) for key, member in nest.items()])
-    return _as_spaces(nest)
-
-
-def _bytes(space: Any) -> int:
-    return 4 * space.max_length if space.shape is None else math.prod(space.shape) * space.dtype.itemsize
+    return as_space(nest)
 
 
 def _following(path: FieldPath) -> FieldPath:

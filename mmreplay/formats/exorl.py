@@ -13,7 +13,7 @@ import numpy as np
 from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import npy, npz
-from mmreplay.formats.reading import option
+from mmreplay.formats.reading import Columns, option
 from mmreplay.formats.source import Source, Steps
 
 _NAME = re.compile(r".*_(?P<index>[0-9]+)_[0-9]+\.npz")
@@ -38,7 +38,7 @@ def _is_episode(keys: set[str]) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, columns: npz.Columns = None) -> Iterator[Source]:
+def read(path: Path, *, columns: Columns = None) -> Iterator[Source]:
     if not (files := _files(path)):
         raise DatasetError("it holds no .npz file")
     with npy.in_zip(files[0]) as arrays:
@@ -63,7 +63,7 @@ def _files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: int(name["index"]) if (name := _NAME.fullmatch(file.name)) else -1)
 
 
-def _layout(arrays: Mapping[str, npy.Array], columns: npz.Columns) -> npz.Layout:
+def _layout(arrays: Mapping[str, npy.Array], columns: Columns) -> npz.Layout:
     roles = npz.chosen(columns, obs=[], action=["action"])
     rest = [key for key in arrays if key not in (*roles["action"], "reward", *_FLAGS)]
     seen = [key for key in rest if key not in _ON_ARRIVAL and not key.startswith("log_")]

@@ -1,4 +1,4 @@
-"""Finding a dataset's folder, and staying inside it."""
+"""Finding a dataset's folder, staying inside it, and reading its documents."""
 
 import itertools
 import json
@@ -66,8 +66,18 @@ def read_bytes(root: Path, name: str) -> bytes:
 def parse_json(data: bytes, name: str) -> Any:
     try:
         return json.loads(data)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise DatasetError(f"{name} is not JSON: {error}") from error
+
+
+def parse_object(data: bytes, name: str) -> dict[str, Any]:
+    if not isinstance(document := parse_json(data, name), dict):
+        raise DatasetError(f"{name} is not a JSON object")
+    return document
+
+
+def read_json(root: Path, name: str) -> Any:
+    return parse_json(read_bytes(root, name), name)
 
 
 def fill(template: str, **values: Any) -> str:

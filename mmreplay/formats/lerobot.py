@@ -13,8 +13,8 @@ from mmreplay.errors import DatasetError
 from mmreplay.formats import folders
 from mmreplay.formats import lerobot_tables as tables
 from mmreplay.formats.lerobot_meta import Meta
-from mmreplay.formats.reading import box, slices
-from mmreplay.formats.roles import Columns, Roles, Tally, Texts, choose, constant_texts, under
+from mmreplay.formats.reading import Columns, box, piece_rows
+from mmreplay.formats.roles import Roles, Tally, Texts, choose, constant_texts, under
 from mmreplay.formats.source import Source, Steps, with_next_obs
 from mmreplay.formats.video import Video
 
@@ -170,7 +170,7 @@ class _Dataset:
             seen.see(number, values[name])
 
     def steps(self) -> Iterator[Steps]:
-        size = next(slices(max(1, self.total), self.roles.row_bytes)).stop
+        size = min(max(1, self.total), piece_rows(self.roles.row_bytes))
         try:
             for name, episodes in self._files.items():
                 with tables.opened(self._meta.root, name) as file:

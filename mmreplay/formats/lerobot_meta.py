@@ -12,7 +12,7 @@ from mmreplay.formats.reading import as_json
 class Meta:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.info = folders.parse_json(folders.read_bytes(root, "meta/info.json"), "meta/info.json")
+        self.info = folders.read_json(root, "meta/info.json")
         version = str(self.info["codebase_version"])
         if not version.startswith(("v2.", "v3.")):
             raise DatasetError(f"it is a LeRobot dataset of version {version}; only v2 and v3 can be read")

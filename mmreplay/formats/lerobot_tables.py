@@ -10,18 +10,18 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats import folders, images
+from mmreplay.formats.arrow import is_list, is_number, parquet_file
 from mmreplay.formats.reading import box, check_size
 from mmreplay.optional import require
 
 
 @contextlib.contextmanager
 def opened(root: Path, name: str | Path) -> Iterator[Any]:
-    parquet, arrow = require("pyarrow.parquet", "arrow"), require("pyarrow", "arrow")
+    arrow = require("pyarrow", "arrow")
     path = folders.existing(root, name)
     try:
-        options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
         with arrow.OSFile(str(path)) as file:
-            yield parquet.ParquetFile(file, **options)
+            yield parquet_file(file)
     except (arrow.ArrowException, OSError) as error:
         raise DatasetError(f"{name} is damaged: {error}") from error
 
@@ -56,7 +56,7 @@ class Column:
         self.kind, self.space = "other", None
         values, self._lengths = self._flat(first)
         types, kind = self._types, values.type
-        if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        if is_number(kind):
             shape = self._lengths
             if len(shape) == 1 and declared and all(isinstance(length, int) for length in declared):
                 shape = tuple(declared) if math.prod(declared) == shape[0] else shape
@@ -92,8 +92,7 @@ class Column:
             values = getattr(values, "storage", values)  # of an extension type
             if types.is_dictionary(values.type):
                 values = values.dictionary_decode()
-            tests = (types.is_list, types.is_large_list, types.is_fixed_size_list)
-            if not any(test(values.type) for test in tests):
+            if not is_list(values.type):
                 return values, tuple(lengths)
             if values.null_count:
                 raise DatasetError(f"{self._name} has missing values")

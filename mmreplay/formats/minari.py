@@ -67,13 +67,7 @@ def _parts(folder: Path) -> list[Path]:
 def _document(path: Path) -> dict[str, Any]:
     name = f"{path.parent.name}/{path.name}"
     check_size(name, path.stat().st_size)
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise DatasetError(f"{name} is not JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise DatasetError(f"{name} is not a JSON object")
-    return document
+    return folders.parse_object(path.read_bytes(), name)
 
 
 @contextlib.contextmanager

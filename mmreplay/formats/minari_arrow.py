@@ -10,6 +10,7 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats import episodic, reading
+from mmreplay.formats.arrow import is_list, is_number, parquet_file
 from mmreplay.optional import require
 
 
@@ -36,17 +37,13 @@ class _Arrow:
 
 class _Parquet:
     def __init__(self, file: Path) -> None:
-        parquet = require("pyarrow.parquet", "arrow")
-        self._file = parquet.ParquetFile(
-            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
+        self._file = parquet_file(file)
         self.schema, self.rows = self._file.schema_arrow, self._file.metadata.num_rows
 
     def batches(self, name: str) -> Iterator[Any]:
         size = _width(self.schema.field(name).type)
         reading.check_size(f"one step of {name}", size)
-        count = max(1, reading.PIECE_BYTES // max(size, 64))
-        for batch in self._file.iter_batches(count, columns=[name], use_threads=False):
+        for batch in self._file.iter_batches(reading.piece_rows(size), columns=[name], use_threads=False):
             yield batch.column(name)
 
 
@@ -105,7 +102,7 @@ class Array(episodic.Array):
         self._column, self._path, self._position = column, path, 0
         self.name, self.rows = name, column.rows
         kind, self._lengths = field.type, list[int]()
-        while types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind):
+        while is_list(kind):
             self._lengths.append(getattr(kind, "list_size", None) or self._first_length(len(self._lengths)))
             kind = kind.value_type
         self.shape = tuple(self._lengths)
@@ -118,9 +115,7 @@ class Array(episodic.Array):
             self.kind = "text"
         elif types.is_binary(kind) or types.is_large_binary(kind):
             self.kind = "bytes"
-        elif all(self.shape) and (
-            types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-        ):
+        elif all(self.shape) and is_number(kind):
             self.kind, self.dtype = "number", np.dtype(kind.to_pandas_dtype())
 
     def _first_length(self, depth: int) -> int:

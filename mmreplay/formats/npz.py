@@ -1,6 +1,5 @@
 """What the formats of named .npy arrays share: finding files, the arrays' roles, and reading abreast."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,9 @@ import numpy as np
 from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats.npy import Array
-from mmreplay.formats.reading import box, option, row_bytes, slices
+from mmreplay.formats.reading import Columns, box, listed, natural, option, row_bytes, slices
 
 Rows = dict[str, np.ndarray]
-Columns = Mapping[str, str | Sequence[str]] | None
 
 
 def files(path: Path, *subfolders: str, wanted: Callable[[Path], Any] = lambda file: True) -> list[Path]:
@@ -23,19 +21,13 @@ def files(path: Path, *subfolders: str, wanted: Callable[[Path], Any] = lambda f
     for folder in (path, *(path / name for name in subfolders)):
         # macOS leaves a hidden twin beside each file that it copies.
         if found := [file for file in folder.glob("[!.]*.npz") if wanted(file)]:
-            return sorted(found, key=_by_numbers)
+            return sorted(found, key=lambda file: natural(file.name))
     return []
-
-
-def _by_numbers(file: Path) -> list[Any]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", file.name))]
 
 
 def chosen(columns: Columns, **defaults: list[str]) -> dict[str, list[str]]:
     """The arrays' names for each field that `columns` may set."""
-    given = {
-        field: [keys] if isinstance(keys, str) else list(keys) for field, keys in (columns or {}).items()
-    }
+    given = {field: listed(keys) for field, keys in (columns or {}).items()}
     if unknown := given.keys() - defaults.keys():
         raise DatasetError(
             f"{option('columns')} takes only {' and '.join(defaults)} here, not {min(unknown)}"

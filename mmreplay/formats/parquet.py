@@ -12,8 +12,10 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading, table
+from mmreplay.formats.arrow import is_list, is_number, parquet_file
+from mmreplay.formats.reading import natural
 from mmreplay.formats.source import Source
-from mmreplay.formats.table_names import Columns, listing, natural
+from mmreplay.formats.table_names import Columns, listing
 from mmreplay.formats.table_survey import PART, Block, Cells
 from mmreplay.optional import require
 
@@ -92,11 +94,8 @@ class _Parquet:
 
     @contextlib.contextmanager
     def _open(self, path: Path) -> Iterator[Any]:
-        parquet = require("pyarrow.parquet", "arrow")
         try:
-            with parquet.ParquetFile(
-                path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
-            ) as file:
+            with parquet_file(path, 1 << 16) as file:
                 yield file
         except PermissionError:
             raise
@@ -156,7 +155,7 @@ class _Parquet:
                 array = array.storage
             elif types.is_dictionary(kind):
                 array = array.dictionary_decode()
-            elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+            elif is_list(kind):
                 lengths = require("pyarrow.compute", "arrow").list_value_length(array).to_numpy()
                 if (wrong := (lengths != lengths[0]) | (lengths == 0)).any():
                     row = np.argmax(wrong)
@@ -165,7 +164,7 @@ class _Parquet:
                 array = array.flatten()
             else:
                 break
-        if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        if is_number(kind):
             return array.to_numpy(zero_copy_only=False).reshape(rows, *(tensor or shape))
         if not shape and (is_label or str(kind) in ("string", "large_string", "string_view")):
             return np.array(list(map(str, array.to_pylist())), object)
@@ -184,5 +183,5 @@ def _batches(file: Any) -> Iterator[Any]:
             // group.num_rows
         )
         reading.check_size("one row", size)
-        rows = next(reading.slices(group.num_rows, size)).stop
+        rows = min(group.num_rows, reading.piece_rows(size))
         yield from file.iter_batches(rows, [number], use_threads=False)

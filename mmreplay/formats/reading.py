@@ -1,7 +1,8 @@
-"""What the readers share: checks of declared sizes, spaces for bare arrays, and the wording of choices."""
+"""What the readers share: checks of declared sizes, spaces for bare arrays, options, and notes."""
 
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from mmreplay.spaces import unbounded
 
 PIECE_BYTES = 8 << 20  # of one piece of steps; a few are in memory at a time
 MOST_BYTES = 256 << 20  # of anything that must be read whole: a row, a record, a chunk or a document
+MOST_INFO_VALUES = 1 << 16  # of one array in an episode's info
+
+Columns = Mapping[str, str | Sequence[str]] | None  # the option that names each field's arrays
 
 
 def check_size(what: str, size: int, limit: int = MOST_BYTES) -> None:
@@ -29,9 +33,19 @@ def row_bytes(name: str, shape: Sequence[int], dtype: Any) -> int:
     return size
 
 
+def space_bytes(space: Any) -> int:
+    """The size of one step's value. Text has room for its longest."""
+    return int(4 * space.max_length if space.shape is None else math.prod(space.shape) * space.dtype.itemsize)
+
+
+def piece_rows(bytes_a_row: int) -> int:
+    """How many rows make about PIECE_BYTES."""
+    return max(1, PIECE_BYTES // max(64, bytes_a_row))  # a step costs that much in flags and ids anyway
+
+
 def slices(rows: int, bytes_a_row: int) -> Iterator[slice]:
     """Cuts rows into pieces of about PIECE_BYTES."""
-    size = max(1, PIECE_BYTES // max(64, bytes_a_row))  # a step costs that much in flags and ids anyway
+    size = piece_rows(bytes_a_row)
     return (slice(start, min(rows, start + size)) for start in range(0, rows, size))
 
 
@@ -39,6 +53,22 @@ def box(name: str, shape: Sequence[int], dtype: Any) -> Any:
     """The space of an array that has none declared. Its bounds are the dtype's, since others are unknown."""
     row_bytes(name, shape, stored_dtype(dtype, name))
     return unbounded(shape, dtype, name)
+
+
+def text_space(longest: int, characters: Iterable[str]) -> Any:
+    """The space of texts that have been looked through. Its charset is never empty."""
+    from gymnasium.spaces import Text
+
+    return Text(max(1, longest), min_length=0, charset="".join(sorted(characters)) or " ")
+
+
+def as_space(nest: Any) -> Any:
+    """Spaces in dicts and tuples as one space, with the keys in their order."""
+    from gymnasium.spaces import Dict, Tuple
+
+    if isinstance(nest, dict):
+        return Dict([(key, as_space(member)) for key, member in nest.items()])
+    return Tuple(map(as_space, nest)) if isinstance(nest, tuple) else nest
 
 
 def as_json(value: Any) -> Any:
@@ -58,3 +88,18 @@ def option(name: str, value: str = "") -> str:
     """An option as a message names it, for the command line and for Python."""
     flag = "--column" if name == "columns" else f"--{name.replace('_', '-')}"
     return f"{flag} {value}".strip() + f" (`{name}=` in Python)"
+
+
+def listed(names: str | Sequence[str]) -> list[str]:
+    """A value of the option `columns`."""
+    return [names] if isinstance(names, str) else list(names)
+
+
+def natural(name: str) -> list[Any]:
+    """Sorts obs_2 before obs_10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]
+
+
+def note_once(notes: list[str], note: str) -> None:
+    if note not in notes:
+        notes.append(note)

@@ -11,14 +11,13 @@ import numpy as np
 from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import folders, tfds, tfrecord
-from mmreplay.formats.reading import as_json, box, option, slices
-from mmreplay.formats.roles import Columns, Roles, Tally, Texts, choose, constant_texts, under
+from mmreplay.formats.reading import MOST_INFO_VALUES, Columns, as_json, box, option, slices
+from mmreplay.formats.roles import Roles, Tally, Texts, choose, constant_texts, under
 from mmreplay.formats.source import Source, Steps, with_next_obs
 from mmreplay.formats.tfrecord import Example
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_MOST_METADATA = 1 << 16  # values of one feature in an episode's info
 _USUAL = {"obs": "observation", "action": "action", "reward": "reward"}
 Shards = dict[str, int]  # each file's name, and how many episodes it should hold
 
@@ -34,7 +33,7 @@ def read(
     if last_action is not None:
         arguments.one_of("last_action", last_action, ("keep", "drop"))
     root, notes = folders.only(_roots(path), "features.json"), list[str]()
-    about = _document(root, "dataset_info.json")
+    about = folders.read_json(root, "dataset_info.json")
     file = path.name if path.is_file() and ".tfrecord" in path.name else None
     split, shards = _shards(root, about, split, file, notes)
     dataset = _Dataset(root, shards, columns, notes)
@@ -50,10 +49,6 @@ def _roots(path: Path) -> list[Path]:
     if path.is_file() and (".tfrecord" in path.name or path.name in ("features.json", "dataset_info.json")):
         return folders.find(path.parent, is_dataset, 0)
     return folders.find(path, is_dataset, 3)  # <name>/<config>/<version>
-
-
-def _document(root: Path, name: str) -> Any:
-    return folders.parse_json(folders.read_bytes(root, name), name)
 
 
 def _shards(
@@ -108,7 +103,7 @@ class _Dataset:
         self._root, self._shards, self._notes, self._tally = root, shards, notes, Tally(notes)
         self._features: dict[str, tfds.Feature] = {}
         self._metadata: list[tfds.Feature] = []
-        for feature in tfds.features(_document(root, "features.json")):
+        for feature in tfds.features(folders.read_json(root, "features.json")):
             if not feature.is_readable:
                 notes.append(f"skipped {feature.key}: its type ({feature.encoding}) cannot be stored")
             elif feature.key.startswith("steps/") and feature.lengths:
@@ -212,7 +207,7 @@ class _Dataset:
             count = feature.count(example) if feature.lengths else 1
             shapes = feature.shapes(example, count) if count else {feature.shape}
             shape = shapes.pop() if len(shapes) == 1 else None
-            if shape is None or count * math.prod(shape) > _MOST_METADATA:
+            if shape is None or count * math.prod(shape) > MOST_INFO_VALUES:
                 self._tally.count(f"{feature.key} was skipped, as too large or uneven for an episode's info")
                 continue
             values = np.empty((count, 0))

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import episodic, hdf5
 from mmreplay.formats.episodic import Episode
-from mmreplay.formats.reading import MOST_BYTES, option
+from mmreplay.formats.reading import MOST_BYTES, Columns, listed, note_once, option
 from mmreplay.formats.source import Source
 
 _COLUMNS = ("obs", "action", "reward", "terminated", "truncated")
@@ -26,13 +26,9 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(
-    path: Path, *, split: str | None = None, columns: Mapping[str, str | Sequence[str]] | None = None
-) -> Iterator[Source]:
+def read(path: Path, *, split: str | None = None, columns: Columns = None) -> Iterator[Source]:
     chosen = {
-        arguments.one_of("a key of columns", field, _COLUMNS): [names]
-        if isinstance(names, str)
-        else list(names)
+        arguments.one_of("a key of columns", field, _COLUMNS): listed(names)
         for field, names in (columns or {}).items()
     }
     with hdf5.opened(path) as file:
@@ -64,10 +60,6 @@ def _splits(file: Any) -> dict[str, set[str]]:
 def _demo(
     data: Any, name: str, splits: dict[str, set[str]], chosen: dict[str, list[str]], notes: list[str]
 ) -> Episode:
-    def note(text: str) -> None:
-        if text not in notes:
-            notes.append(text)
-
     group = hdf5.member(data, name)
     rest, attributes = hdf5.arrays(group), hdf5.attributes(group)
     following = rest.pop("next_obs", {})
@@ -83,20 +75,20 @@ def _demo(
     if "obs" in chosen:
         obs = _pop_all(rest, chosen["obs"], name)
         if unchosen := rest.pop("obs", None):
-            note(f"skipped the observations that were not chosen: {', '.join(unchosen)}")
+            note_once(notes, f"skipped the observations that were not chosen: {', '.join(unchosen)}")
     elif not (obs := rest.pop("obs", None)) and rows:
         if "states" not in rest:
             raise DatasetError(f"{name} has neither obs nor states; give {option('columns', 'obs=NAME')}")
-        note("it has no observations, so the simulator's states stand for them")
+        note_once(notes, "it has no observations, so the simulator's states stand for them")
         obs = rest.pop("states")
     if isinstance(obs, dict) and rows:
         for key in [key for key, member in obs.items() if not _is_per_step(member, rows)]:
-            note(f"skipped the observation {key}: it does not have a row of values for each step")
+            note_once(notes, f"skipped the observation {key}: it does not have a row of values for each step")
             del obs[key]
         if isinstance(following, dict) and obs.keys() <= following.keys():
             following = {key: following[key] for key in obs}
     if following and episodic.shapes(following) != episodic.shapes(obs):
-        note("skipped next_obs, which does not match the observations")
+        note_once(notes, "skipped next_obs, which does not match the observations")
         following = None
     info = {"name": name, **attributes}
     if splits:

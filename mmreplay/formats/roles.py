@@ -1,16 +1,15 @@
 """For formats of named arrays: which are the observation, the action and the reward, and where text goes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from mmreplay import trees
 from mmreplay.errors import DatasetError, SchemaError
-from mmreplay.formats.reading import box, check_size, option, row_bytes
+from mmreplay.formats.reading import Columns, box, check_size, listed, option, space_bytes, text_space
 from mmreplay.formats.source import Source, Steps
 
-Columns = Mapping[str, str | Sequence[str]] | None
 ENDINGS = ("terminated", "truncated")
 
 
@@ -21,7 +20,7 @@ def choose(columns: Columns, usual: Mapping[str, list[str]], names: Iterable[str
         if field not in usual:
             raise SchemaError(f"{option('columns')} takes {', '.join(usual)} for this format, not {field!r}")
         chosen[field] = []
-        for name in [given] if isinstance(given, str) else given:
+        for name in listed(given):
             if not (found := under(name, names)):
                 raise DatasetError(f"it has no usable {name!r}, only {', '.join(names)}")
             chosen[field] += found
@@ -51,10 +50,7 @@ class Roles:
                 raise DatasetError(f"{field} must be one flag a step, which {', '.join(names)} is not")
         reward = self._nests["reward"]
         self._is_reward_a_column = isinstance(reward, str) and spaces[reward].shape == (1,)
-        self.row_bytes = sum(
-            4 * space.max_length if space.shape is None else row_bytes(name, space.shape, space.dtype)
-            for name, space in spaces.items()
-        )
+        self.row_bytes = sum(map(space_bytes, spaces.values()))
         check_size("one step", self.row_bytes)
 
     def source(self, steps: Iterable[Steps], **rest: Any) -> Source:
@@ -97,9 +93,7 @@ class Texts:
                 self._characters.update(text)
 
     def space(self) -> Any:
-        from gymnasium.spaces import Text
-
-        return Text(self._longest, min_length=0, charset="".join(sorted(self._characters)) or " ")
+        return text_space(self._longest, self._characters)
 
 
 def constant_texts(texts: Mapping[str, Texts], chosen: Mapping[str, list[str]]) -> list[str]:

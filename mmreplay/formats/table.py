@@ -24,7 +24,7 @@ class _Leaf:
     def __init__(self, names: list[str], space: Any, is_stacked: bool = False) -> None:
         self.names, self.space, self.is_stacked = names, space, is_stacked
         self.is_text = hasattr(space, "max_length")
-        self.size = 4 * space.max_length if self.is_text else reading.row_bytes("", space.shape, space.dtype)
+        self.size = reading.space_bytes(space)
 
     def values(self, block: Block, gap: float = 0) -> np.ndarray:
         """Empty cells become `gap`. Whoever leaves that at 0 has checked that they are never stored."""
@@ -78,11 +78,7 @@ def source(table: Table, columns: Columns | None) -> Source:
 
 
 def _spaces(tree: Any) -> Any:
-    from gymnasium.spaces import Dict, Tuple
-
-    if isinstance(tree, dict):
-        return Dict([(key, _spaces(member)) for key, member in tree.items()])
-    return Tuple(map(_spaces, tree)) if isinstance(tree, tuple) else tree.space
+    return reading.as_space(trees.map(lambda leaf: leaf.space, tree))
 
 
 def _drop_unusable_counter(survey: Survey, others: list[str]) -> None:
@@ -179,10 +175,8 @@ def _space(field: str, names: list[str], stack: tuple[int, ...], survey: Survey)
 
 
 def _text(columns: Sequence[Column]) -> Any:
-    from gymnasium.spaces import Text
-
-    characters = "".join(sorted(set().union(*(column.characters for column in columns))))
-    return Text(max(1, *(column.length for column in columns)), min_length=0, charset=characters or " ")
+    characters = set().union(*(column.characters for column in columns))
+    return reading.text_space(max(column.length for column in columns), characters)
 
 
 def _extras(survey: Survey, names: list[str]) -> dict[str, Any]:

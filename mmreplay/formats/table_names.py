@@ -4,10 +4,9 @@ import fnmatch
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from mmreplay.errors import DatasetError, SchemaError
-from mmreplay.formats.reading import option
+from mmreplay.formats.reading import listed, natural, option
 
 Columns = Mapping[str, str | Sequence[str] | None]
 
@@ -44,11 +43,6 @@ class Choice:
 
 def fold(name: str) -> str:
     return "_".join(name.casefold().split())
-
-
-def natural(name: str) -> list[Any]:
-    """Sorts obs_2 before obs_10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]
 
 
 def listing(names: Sequence[str], most: int = 60) -> str:
@@ -93,7 +87,7 @@ def _unclear(problem: str, field: str, names: Sequence[str]) -> DatasetError:
 
 
 def _parts(value: str | Sequence[str] | None) -> list[str]:
-    return [part for part in ([value] if isinstance(value, str) else value or ()) if part]
+    return [part for part in listed(value or ()) if part]
 
 
 def _matching(part: str, names: Sequence[str]) -> list[str]:

@@ -50,9 +50,6 @@ class Example:
                 parts = dict(_fields(entry))
                 self._lists[str(parts.get(1, b""), "utf-8")] = dict(_fields(parts.get(2, memoryview(b""))))
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._lists
-
     def items(self, key: str, kind: int) -> Iterator[memoryview]:
         """Byte strings, or runs of numbers as they are stored."""
         if key not in self._lists:

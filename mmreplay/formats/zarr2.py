@@ -79,9 +79,7 @@ class Files:
 
     def document(self, name: str) -> Any:
         data = self.read(name)
-        if not isinstance(document := {} if data is None else folders.parse_json(data, name), dict):
-            raise DatasetError(f"{name} is not a JSON object")
-        return document
+        return {} if data is None else folders.parse_object(data, name)
 
 
 def _check_is_no_chunk(name: str) -> None:
