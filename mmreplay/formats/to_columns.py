@@ -59,8 +59,12 @@ def columns(nest: Mapping[str, Any], name: Callable[[FieldPath], str] = trees.na
 
 
 def table(stored: Stored) -> list[Column]:
-    """Everything about a step, under the names that batches have."""
-    number, nest = unbounded((), np.int64), dict(stored.spaces)
+    return table_for(stored.spaces)
+
+
+def table_for(fields: Mapping[str, Any]) -> list[Column]:
+    """Everything about a step, under the names that batches have. It takes the spaces by those names."""
+    number, nest = unbounded((), np.int64), dict(fields)
     extras = nest.pop("extras", None)
     flags = dict.fromkeys(("has_next_obs", "terminated", "truncated", "is_last"), FLAG)
     return checked(columns({"episode": number, "t": number, **nest, **flags, "extras": extras}))
