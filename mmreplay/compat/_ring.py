@@ -89,9 +89,7 @@ class Ring:
 
     def _start_after_loss(self) -> int:
         """After a trim, a repair or a kill inside `clear`, the ring begins with its newest unbroken rows."""
-        ids = self.buffer.ids()
-        unbroken = int(np.count_nonzero(ids == np.arange(self.end - len(ids), self.end)))
-        first = self.end - unbroken
+        first = self.end - unbroken(self.buffer.ids(), self.end)
         return min(self.end, first + (self.start - first) % self.envs)
 
     @property
@@ -189,6 +187,11 @@ class Ring:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return _unpickle, (_snapshots.pack(self.buffer),)
+
+
+def unbroken(ids: np.ndarray, end: int) -> int:
+    """How many of the live ids lead up to `end` without a hole, such as a repair can leave."""
+    return int(np.count_nonzero(ids == np.arange(end - len(ids), end)))
 
 
 def _unpickle(files: dict[str, bytes]) -> Ring:

@@ -15,6 +15,7 @@ import numpy as np
 
 from mmreplay import opening
 from mmreplay.arguments import as_array
+from mmreplay.compat._ring import unbroken
 from mmreplay.compat.oakemu._swap import sibling
 from mmreplay.errors import SchemaError
 from mmreplay.intake import convert
@@ -203,8 +204,7 @@ class Store:
     def summary(self) -> Summary:
         self.follow()
         ids, end = self.buffer.ids(), self.buffer.total_added
-        size = int(np.count_nonzero(ids == np.arange(end - len(ids), end)))  # a repair can leave holes
-        return Summary(self.settings, size, self._gone + end, self.tree().top, self.columns)
+        return Summary(self.settings, unbroken(ids, end), self._gone + end, self.tree().top, self.columns)
 
     def pieces(self, summary: Summary, names: Iterable[str]) -> Iterator[dict[str, np.ndarray]]:
         """Those arrays of the rows, oldest first, a few megabytes at a time."""
