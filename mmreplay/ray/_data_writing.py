@@ -112,7 +112,9 @@ def _pieces(ordered: Any) -> Iterator[Batch]:
 
 def _text_space(ordered: Any, name: str) -> Any:
     def survey(table: Any) -> Batch:
-        texts = table[name].to_pylist()
+        # An episode's final observation is only in next_obs.
+        names = {name, f"next_{name}"}.intersection(table.column_names)
+        texts = [text for column in names for text in table[column].to_pylist()]
         codes = json.dumps(sorted(map(ord, set("".join(texts)))))
         return {"longest": [max(map(len, texts), default=0)], "codes": [codes]}
 

@@ -171,6 +171,14 @@ def steps(episode, t, **others):
     return ray.data.from_arrow(pyarrow.table({k: v for k, v in (row | others).items() if v is not None}))
 
 
+def test_a_text_space_from_the_columns_fits_the_final_observation(tmp_path):
+    row = {"episode": 0, "t": 0, "obs": "a", "next_obs": "the end", "terminated": True, "truncated": False}
+    write_dataset(ray.data.from_items([row]), tmp_path / "out")
+    with mmreplay.open(tmp_path / "out") as buffer:
+        assert buffer.get([0])["next_obs"].tolist() == ["the end"]
+        assert "the end" in buffer.observation_space
+
+
 def test_a_gap_cuts_even_where_the_observations_agree(tmp_path):
     result = write_dataset(steps(["b", "a", "a", "a", "b"], [5, 3, 1, 0, 4]), tmp_path / "new")
     with mmreplay.open(tmp_path / "new") as buffer:
