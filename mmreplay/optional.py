@@ -5,7 +5,7 @@ from typing import Any
 
 from mmreplay.errors import MissingLibraryError
 
-_PACKAGES = {"PIL": "Pillow"}
+_PACKAGES = {"PIL": "Pillow", "stable_baselines3": "stable-baselines3", "torchrl": "'torchrl==0.15.*'"}
 
 
 def require(module: str, extra: str) -> Any:

@@ -13,14 +13,12 @@ from mmreplay import opening, trees
 from mmreplay.arguments import one_of, whole
 from mmreplay.buffer import Fields, ReplayBuffer
 from mmreplay.errors import NotEnoughData, SchemaError
+from mmreplay.optional import require
 from mmreplay.schema import FieldPath
 
-try:
-    import torch  # type: ignore[import-not-found]
-except ModuleNotFoundError as error:
-    if error.name != "torch":
-        raise
-    raise ModuleNotFoundError("mmreplay.torch needs PyTorch: pip install torch", name="torch") from None
+require("torch", "torch")
+
+import torch  # noqa: E402
 
 __all__ = ["Dataset", "ToDevice", "as_tensors"]
 

@@ -126,3 +126,19 @@ def test_batches_reach_a_busy_gpu_intact():
         array[:] = number
         sent.append(to_device({"obs": array})["obs"])
     assert all(tensor.is_cuda and (tensor == number).all() for number, tensor in enumerate(sent))
+
+
+@pytest.mark.parametrize(
+    ("module", "library"),
+    [("compat.sb3", "stable_baselines3"), ("compat.torchrl", "torchrl"), ("ray", "ray")],
+)
+def test_a_module_whose_library_is_missing_gives_the_install_line(run_python, module, library):
+    printed = run_python(f"""
+        import sys, mmreplay
+        sys.modules["{library}"] = sys.modules["torch"] = None
+        try:
+            import mmreplay.{module}
+        except mmreplay.Error as error:
+            print(error)
+    """)
+    assert "pip install" in printed and library.replace("_", "-") in printed

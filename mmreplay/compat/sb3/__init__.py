@@ -5,6 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from mmreplay.optional import require
+
+require("stable_baselines3", "sb3")
+
+# ruff: noqa: E402
 import numpy as np
 import torch
 from gymnasium import spaces

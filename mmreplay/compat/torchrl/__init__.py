@@ -7,6 +7,11 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from mmreplay.optional import require
+
+require("torchrl", "torchrl")
+
+# ruff: noqa: E402
 import numpy as np
 import torch
 from tensordict import is_tensor_collection
