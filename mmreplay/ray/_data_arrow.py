@@ -1,8 +1,7 @@
 """The columns of a dataset, and their values between numpy and Arrow."""
 
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +9,8 @@ from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import DatasetError
-from mmreplay.formats.stored import Stored
-from mmreplay.formats.to_columns import Column, table
+from mmreplay.formats.arrow import is_list
+from mmreplay.formats.to_columns import Column, table_for
 
 INFO = "episode_info"  # JSON text, since infos need not share their keys or types
 OF_EPISODE = ("episode", "stream", "length", INFO)  # in a row for an episode, these are single values
@@ -27,8 +26,8 @@ def spaces_of(buffer: ReplayBuffer) -> dict[str, Any]:
 
 
 def step_columns(spaces: Mapping[str, Any]) -> list[Column]:
-    """Those of the Parquet export, which looks at nothing of a store but its spaces."""
-    return table(cast(Stored, SimpleNamespace(spaces={**spaces, "next_obs": spaces["obs"]})))
+    """Those of the Parquet export."""
+    return table_for({**spaces, "next_obs": spaces["obs"]})
 
 
 def to_arrow(name: str, values: np.ndarray) -> Any:
@@ -48,12 +47,8 @@ def to_ragged(name: str, values: np.ndarray, ends: np.ndarray) -> Any:
     return ArrowVariableShapedTensorArray.from_numpy(np.split(values, ends[:-1]))
 
 
-def _is_list(kind: Any) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
 def is_nested(column: Any) -> bool:
-    return _is_list(column.type) or isinstance(column.type, pa.BaseExtensionType)
+    return is_list(column.type) or isinstance(column.type, pa.BaseExtensionType)
 
 
 def to_rows(name: str, column: Any) -> Sequence[Any]:
@@ -67,7 +62,7 @@ def to_rows(name: str, column: Any) -> Sequence[Any]:
         return to_rows(name, column.dictionary_decode())
     if isinstance(column.type, pa.FixedShapeTensorType):
         return to_numpy(name, column.storage).reshape(-1, *column.type.shape)  # type: ignore[return-value]
-    if _is_list(column.type):
+    if is_list(column.type):
         lengths, values = column.value_lengths().to_numpy(), to_numpy(name, column.flatten())
         if (lengths == lengths[:1]).all() and len(values):
             return values.reshape(len(lengths), -1, *values.shape[1:])  # type: ignore[return-value]
