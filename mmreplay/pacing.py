@@ -52,7 +52,6 @@ class Pace:
         if not isinstance(buffer, ReplayBuffer):
             raise SchemaError(f"buffer must be a ReplayBuffer, not {type(buffer).__name__}")
         self._buffer, self._timeout = buffer, real("timeout", timeout, 0)
-        self._handle = buffer._handle
         self._min_steps = whole("min_steps", min_steps, 1)
         if buffer.capacity is not None and self._min_steps > buffer.capacity:
             raise SchemaError(f"min_steps is {self._min_steps:,}, above the capacity of {buffer.capacity:,}")
@@ -63,8 +62,8 @@ class Pace:
             usual = max(_USUAL_SAMPLES, _USUAL_STEPS * self._ratio)
             self._tolerance = real("tolerance", usual if tolerance is None else tolerance, 1)
             self._check_fits("one step earns", self._ratio)
-            self._handle.prepare_to_save()
-            self._word = Control(self._handle.manifest, writable=True).words[SAMPLED:]
+            buffer._handle.prepare_to_save()
+            self._word = Control(buffer._handle.manifest, writable=True).words[SAMPLED:]
         elif tolerance is not None:
             raise SchemaError("tolerance has no meaning without samples_per_insert")
 
@@ -121,11 +120,11 @@ class Pace:
         """The live steps and the balance, rid of any history that paced calls cannot have made."""
         if not self._ratio:
             return len(self._buffer), 0.0
-        self._handle.prepare_to_save()  # a fork or a pickle may have made the buffer read-only
+        self._buffer._handle.prepare_to_save()  # a fork or a pickle may have made the buffer read-only
         while True:
             # The word is read first: if it is unchanged when it is replaced, the heads were read meanwhile.
             seen = sampled = int(self._word[0])
-            steps, added, history = self._handle.read(self._heads)
+            steps, added, history = self._buffer._handle.read(self._heads)
             earned = self._ratio * (added - self._min_steps)
             if steps < self._min_steps:
                 sampled = round(self._ratio * (added - steps))  # the balance will be 0 at `min_steps`
@@ -136,5 +135,5 @@ class Pace:
                 return steps, earned - sampled
 
     def _heads(self) -> tuple[int, int, int]:
-        view = self._handle.reader.view
+        view = self._buffer._handle.reader.view
         return view.count(), sum(view.parts["end"].tolist()), view.history

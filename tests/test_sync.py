@@ -384,7 +384,7 @@ def test_the_command(source, dest):
     assert json.loads(result.stdout)["files_sent"] > 0
     assert "sent 0 of" in CliRunner().invoke(main, ["sync", str(source), str(dest)]).stdout
     result = CliRunner().invoke(main, ["sync", str(source), "gs://bucket/run"])
-    assert result.exit_code == 1 and "s3://bucket/prefix" in result.stderr
+    assert result.exit_code == 1 and "s3://bucket/prefix" in result.output
 
 
 @pytest.mark.parametrize(
