@@ -327,7 +327,8 @@ def test_a_power_cut_loses_nothing_that_was_flushed(name, when, folder, monkeypa
 def syncs_in_the_source():
     """Each call of `disk.sync` for a store, and both syncs of each call that publishes a file."""
     package = Path(mmreplay.__file__).parent
-    for path in sorted(set(package.rglob("*.py")) - set(package.glob("compat/**/*.py"))):
+    others = {package / name for name in ("compat", "ray", "reporting")}  # their own files are no store's
+    for path in sorted(path for path in package.rglob("*.py") if others.isdisjoint(path.parents)):
         for call in ast.walk(ast.parse(path.read_text())):
             function = ast.unparse(call.func) if isinstance(call, ast.Call) else None
             label = f"{path.name}:{getattr(call, 'lineno', 0)}"
