@@ -91,7 +91,8 @@ class Receiver:
         disk.remove_tree(self._incoming)
 
     def _begin(self, marker: Path, here: Manifest) -> None:
-        disk.write_new(marker, [])
+        if not marker.exists():  # replacing an earlier try's could lose both in a power cut
+            disk.write_new(marker, [])
         disk.sync(self._root)  # from here on, what lies about is known to be ours
         store.remove_other_generations(here)
         disk.remove(self._root / JOURNAL / "control")

@@ -215,6 +215,8 @@ def close_abandoned(manifest: Manifest, shared: Control, number: int) -> None:
     """Finishes what a dead writer left. The caller holds the partition's lock."""
     if not commits.read(manifest.journal("commits", number), manifest.layout).closed:
         partition, progress = take_over(manifest, shared, number, to_add=False)
+        # Closing rewrites the arrays' metadata, so a power cut must not bring back an older, closed commit.
+        partition.commit(progress, whole=True)
         partition.close(progress)
         shared.announce(control.WRITERS)
 
