@@ -49,7 +49,7 @@ def repair(root: Path) -> Repair:
         commits = [_examine(old, partition, done) for partition in old.partitions]
         if done.faults:
             done.set_aside = _set_aside(root, [fault.path for _, fault in done.faults])
-            metadata.write(root / JOURNAL, metadata.JOURNAL_FOLDER)
+            metadata.write(root / JOURNAL, metadata.JOURNAL_FOLDER)  # which also syncs that folder's name
             with generation.building(old) as new:
                 for partition, commit in enumerate(commits):
                     faults = [fault for number, fault in done.faults if number == partition]
@@ -96,7 +96,6 @@ def _set_aside(root: Path, paths: list[Path]) -> Path:
         with contextlib.suppress(FileNotFoundError, CorruptError):  # it is missing, or empty
             generation.link_or_copy(path, folder / "_".join(path.relative_to(root).parts))
     disk.sync(folder)  # their old names are about to be deleted
-    disk.sync(folder.parent)
     return folder
 
 
