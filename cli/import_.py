@@ -49,6 +49,12 @@ def _columns(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...])
     help="Which of the source's columns or keys make a field, as in obs=x,y or action=torque. "
     "With no name, as in t=, it has none. Repeatable.",
 )
+@click.option(
+    "--ending",
+    type=click.Choice(["terminated", "truncated", "unknown"]),
+    help="Why episodes end, where the source does not say.  "
+    "[default: terminated, if marked done or if the last reward could not be sampled otherwise]",
+)
 @click.option("--split", help="The split to take (RLDS, robomimic, OGBench).")
 @click.option("--max-episode-steps", type=COUNT, help="The time limit, for a file without timeouts (D4RL).")
 @click.option(

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
+from mmreplay import arguments, trees
+from mmreplay.formats.reading import option
 
 
 @dataclass
 class Steps:
     """Consecutive steps, as for `ReplayBuffer.extend`: part of an episode, or several episodes.
 
-    Flags that are None are false, but for `is_last`, which then is `terminated or truncated`. An episode
-    that ends for an unknown reason has `is_last` alone.
+    Flags that are None are false, but `is_last` then is `terminated or truncated`, and `has_next_obs` is
+    whether `next_obs` is given. An episode that ends for an unknown reason has `is_last` alone.
     """
 
     obs: Any
@@ -26,6 +27,7 @@ class Steps:
     is_last: Any = None
     has_next_obs: Any = None
     extras: Any = None
+    done: Any = None  # a flag that gives no reason, for `with_endings` to read
     is_cut: bool = False  # the last row's episode breaks off here, without an end
     infos: dict[int, Any] = field(default_factory=dict)  # JSON for the episodes, by any one of their rows
 
@@ -37,7 +39,7 @@ class Steps:
             return np.asarray(given)
         if name == "is_last":
             return (self.flag("terminated") != 0) | (self.flag("truncated") != 0)
-        return np.zeros(len(self), bool)
+        return np.full(len(self), name == "has_next_obs" and self.next_obs is not None)
 
 
 @dataclass
@@ -72,3 +74,43 @@ def _followed_by(piece: Steps, following: Steps | None) -> Steps:
     after = (piece if following is None else following).obs
     next_obs = trees.map(lambda rows, later: np.concatenate([rows[1:], later[:1]]), piece.obs, after)
     return replace(piece, next_obs=next_obs, has_next_obs=known)
+
+
+def with_endings(source: Source, ending: str | None) -> Source:
+    """Gives a reason to the endings that have none. `ending` is the user's word on it.
+
+    `sample` draws a step without `next_obs` only if it is terminated, so left alone, such an ending would
+    hide its reward, which often is the episode's only one.
+    """
+    if ending is not None:
+        arguments.one_of("ending", ending, ("terminated", "truncated", "unknown"))
+    if ending == "unknown":
+        return source
+    return replace(source, steps=_with_reasons(source.steps, ending, source.notes))
+
+
+def _with_reasons(pieces: Iterable[Steps], ending: str | None, notes: list[str]) -> Iterator[Steps]:
+    by_done = by_reward = 0
+    for piece in pieces:
+        terminated, truncated, is_last, done = (
+            piece.flag(name) != 0 for name in ("terminated", "truncated", "is_last", "done")
+        )
+        done, bare = (flags & ~terminated & ~truncated for flags in (done, is_last))
+        if ending == "truncated":
+            truncated |= bare
+        elif ending == "terminated":
+            terminated |= done | bare
+        else:
+            lacks_next_obs = piece.flag("has_next_obs") == 0
+            hidden = bare & ~done & lacks_next_obs & (piece.reward is not None)
+            terminated |= done | hidden
+            by_done, by_reward = by_done + int(done.sum()), by_reward + int(hidden.sum())
+        yield replace(piece, terminated=terminated, truncated=truncated, is_last=is_last)
+    hint = f"if they are time limits, give {option('ending', 'truncated')}"
+    if by_done:
+        notes.append(f"assumed that the {by_done:,} steps marked done are terminated; {hint}")
+    if by_reward:
+        notes.append(
+            f"assumed that {by_reward:,} episodes with no reason for their end and no final observation "
+            f"are terminated, so that their last reward is sampled; {hint}"
+        )
