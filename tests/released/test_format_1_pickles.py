@@ -65,7 +65,8 @@ def test_xuance_sequences_and_episodes(path):
     assert buffer.sample(8)["rews"][1, :, 0, 0].tolist() == list(range(3, 11))
     buffer.store(rows(11, 2), 11, 11, False, False, False)
     assert (buffer.rews[0, 3], buffer.is_first[:].any()) == (11, False)
-    for episode in (*load(path, "recurrent").memory, load(path, "episode")):
+    recurrent = load(path, "recurrent")
+    for episode in (*recurrent.memory, load(path, "episode")):
         assert (episode.action, episode.obs[-1][0]) == (list(range(STEPS)), STEPS)
     assert load(path, "column")[0].tolist() == SLOTS
 
