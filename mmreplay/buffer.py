@@ -16,7 +16,7 @@ from mmreplay.handle import Handle
 from mmreplay.intake import convert
 from mmreplay.sampling import priorities as priority_checks
 from mmreplay.sampling.draw import id_pieces
-from mmreplay.sampling.epoch import batches_of_ids
+from mmreplay.sampling.epoch import in_batches, shard_ids
 from mmreplay.sampling.plan import Batch, Plan
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.windows import CROSS, LOOKUP, PAD, TRANSITION, WITHIN, Rule
@@ -342,8 +342,12 @@ class ReplayBuffer:
         out: Batch | None = None,
         rng: np.random.Generator | None = None,
     ) -> Iterator[Batch]:
-        """Yields each step that is live now once, passing over those that are evicted meanwhile."""
-        plan, rule, discount = self._transitions(LOOKUP, n_step, gamma, fields)
+        """Yields each step that is live now once, passing over those that are evicted meanwhile.
+
+        With `gamma` it yields only those that `sample` could draw, since a target needs to know the outcome.
+        """
+        kind = LOOKUP if gamma is None else TRANSITION
+        plan, rule, discount = self._transitions(kind, n_step, gamma, fields)
         size, handle = whole("batch_size", batch_size, 1, _MOST_ROWS), self._handle
         if not isinstance(shard, tuple | list) or len(shard) not in (2, 4):
             raise SchemaError(f"shard must be a pair (index, count) or two such pairs in one, not {shard!r}")
@@ -355,11 +359,14 @@ class ReplayBuffer:
             order = (
                 (handle.random if seed is None else Randomness.seeded(seed)).seed(rng) if shuffle else None
             )
-            pieces = handle.read(batches_of_ids, self._reader.view, size, order, checked)
+            pieces = handle.read(shard_ids, self._reader.view, order, checked)
             if shuffle and seed is None and rng is None:
                 handle.count_draw()
+        if kind == TRANSITION:  # before they are cut into batches, so that those are full
+            pieces = (handle.read(self._reader.eligible, rule, ids) for ids in pieces)
         batches = (
-            self._handle.read(self._reader.get_live, plan, rule, ids, discount, out, size) for ids in pieces
+            self._handle.read(self._reader.get_live, plan, rule, ids, discount, out, size)
+            for ids in in_batches(pieces, size)
         )
         return (batch for batch in batches if batch is not None)
 

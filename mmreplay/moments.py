@@ -85,7 +85,7 @@ def statistics(buffer: ReplayBuffer, *, fields: Fields = None) -> dict[str, Any]
     """A `Statistics` for each array of a batch, nested alike. Text and unknown `next_obs` are left out."""
     template = buffer.get(np.zeros(0, np.int64), fields=fields)
     if fields is None:
-        del template["id"]
+        del template["id"], template["has_next_obs"], template["is_last"]
     arrays = {path: array for path, array in trees.items(template) if array.dtype != object}
     moments = {path: _Moments(array.shape[1:]) for path, array in arrays.items()}
     width = sum(math.prod(array.shape[1:]) for array in arrays.values())

@@ -189,11 +189,10 @@ def hindsight(
     if buffer.reward_space is None:
         raise SchemaError(f"the store at {buffer.path} has no rewards to relabel")
     _check_goals(buffer, achieved, desired)
-    rng, flags = np.random.default_rng(rng), buffer.get(ids, fields=("has_next_obs", "is_last"))
-    batch, ids = buffer.get(ids), integers("ids", ids)
+    rng, batch, ids = np.random.default_rng(rng), buffer.get(ids), integers("ids", ids)
 
     # What a step without its next_obs achieved is unknown, and so is its reward under another goal.
-    chosen = batch["relabelled"] = np.asarray(flags["has_next_obs"] & (rng.random(ids.shape) < probability))
+    chosen = batch["relabelled"] = np.asarray(batch["has_next_obs"] & (rng.random(ids.shape) < probability))
     if not chosen.any():
         return batch
     sources = _goal_steps(buffer, ids[chosen], None if is_final else rng)
@@ -217,7 +216,7 @@ def hindsight(
         was_terminated = batch["terminated"].copy()
         put("the result of terminated", batch["terminated"], terminated(*arguments))
         # The recording stops there all the same, but the new task does not.
-        batch["truncated"] |= was_terminated & ~batch["terminated"] & flags["is_last"]
+        batch["truncated"] |= was_terminated & ~batch["terminated"] & batch["is_last"]
     return batch
 
 

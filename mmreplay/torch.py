@@ -118,7 +118,8 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self, shards: list[_Shard], rank: int, rng: np.random.Generator
     ) -> Iterator[_Batch]:
         """Splits a batch if this worker would otherwise have fewer than its twin in another rank."""
-        scans = (self.buffer.epoch(1 << 16, shuffle=False, shard=shard, fields=("id",)) for shard in shards)
+        options = self._options | {"fields": ("id",)}
+        scans = (self.buffer.epoch(1 << 16, shuffle=False, shard=shard, **options) for shard in shards)
         steps = [sum(map(_rows, scan)) for scan in scans]
         counts = [-(-count // self._size) for count in steps]
         if min(steps) < max(counts):

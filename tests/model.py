@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from gymnasium import spaces
 
-DERIVED = ("episode", "stream", "t", "is_first", "has_next_obs", "is_last")
+DERIVED = ("episode", "stream", "t", "is_first")
 
 
 def map_leaves(function, *trees):
@@ -285,7 +285,10 @@ class Model:
             row = zeros_like(before) | {"obs": before["next_obs"], "id": np.int64(-1), "t": np.int64(t)}
             row |= {"episode": before["episode"], "stream": before["stream"]}
         row |= {key: before[key] for key in ("reward", "terminated", "truncated") if key in before}
-        return {key: row[key] for key in row if key not in ("next_obs", "has_next_obs", "is_last")}
+        last = episode.steps[-1]
+        row["is_last"] = np.bool_(episode.ending != "open" and t == last.t + last.has_outcome)
+        row["has_obs"] = np.bool_(t <= last.t or last.next_obs is not None)
+        return {key: row[key] for key in row if key not in ("next_obs", "has_next_obs")}
 
     def _live(self, episode):
         return [step for step in episode.steps if step.id >= self.first]

@@ -15,7 +15,8 @@ SPACE = Dict(
         "a/b": Discrete(3),
     }
 )
-KEYS = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "id", "extras"}
+FLAGS = {"terminated", "truncated", "has_next_obs", "is_last"}
+KEYS = {"obs", "action", "reward", "next_obs", "id", "extras"} | FLAGS
 
 
 def rng():
@@ -174,8 +175,66 @@ def test_the_observations_layout_is_dreamers(make):
         "truncated": [False] * 5,
         "id": [0, 1, -1, 2, -1],
         "is_first": [True, False, False, True, False],
+        "is_last": [False, False, True, False, False],
+        "has_obs": [True] * 5,
         "valid": [True] * 5,
     }
+
+
+def test_dreamers_last_rows_are_marked_however_the_episode_stopped(make):
+    buffer = make()
+    buffer.add(10, 1, 1.0, 11, False, False)  # cut by the next obs
+    buffer.add(20, 1, 1.0, None, False, True)
+    buffer.add(30, 1, 1.0, None, True, False)
+    buffer.add(40, 1, 1.0, None, False, False)
+    buffer.end_episode()
+    buffer.add(50, 1, 1.0, 51, False, False)
+    buffer.end_episode()
+    batch = buffer.sample_sequences(1, 8, boundary="cross", layout="observations")
+    assert batch["obs"][0].tolist() == [10, 11, 20, 30, 0, 40, 50, 51]
+    assert batch["has_obs"][0].tolist() == [1, 1, 1, 1, 0, 1, 1, 1]
+    assert batch["is_first"][0].tolist() == [1, 0, 1, 1, 0, 1, 1, 0]
+    assert batch["is_last"][0].tolist() == [0, 1, 1, 0, 1, 1, 0, 1]
+
+
+@each_reader
+def test_an_unknown_next_obs_is_marked_without_asking(played, read, added):
+    buffer, model = played
+    batch = read(buffer)
+    assert (batch["has_next_obs"] | ~batch["next_obs"]["goal"].any(-1)).all()
+    n_step, live = 3 if "discount" in added else 1, batch["id"] >= 0
+    assert_same(batch["has_next_obs"][live], model.get(batch["id"][live], n_step, 0.9)["has_next_obs"])
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_an_epoch_with_gamma_has_the_steps_that_sample_draws_in_full_batches(played, n_step):
+    buffer, model = played
+    batches = [batch["id"].tolist() for batch in buffer.epoch(8, n_step=n_step, gamma=0.9)]
+    drawn = np.unique(buffer.sample(3000, n_step=n_step, gamma=0.9, rng=rng())["id"]).tolist()
+    assert sorted(id for ids in batches for id in ids) == drawn == model.drawable(n_step) != model.ids()
+    assert {len(ids) for ids in batches[:-1]} == {8}
+
+
+@pytest.mark.parametrize("size", [1000, 15_000])
+def test_a_long_epoch_with_gamma_has_full_batches(make, size):
+    buffer, steps = make(), np.arange(30_000)
+    known = steps % 3 > 0
+    buffer.extend(steps, steps % 4, steps, steps + 1, steps < 0, ~known, has_next_obs=known)
+    batches = [batch["id"] for batch in buffer.epoch(size, gamma=0.9)]
+    assert_same(np.sort(np.concatenate(batches)), steps[known])
+    assert {len(ids) for ids in batches[:-1]} == {size}
+
+
+def test_what_get_gives_can_be_extended_without_a_change(played, make):
+    buffer, copy = played[0], make(SPACE, extras={"value": Box(0, 1, ())})
+    for episode in buffer.episodes:
+        steps = buffer.get(episode.ids)
+        del steps["id"]
+        ids = copy.extend(**steps)
+        copy.end_episode()
+        assert_same(copy.get(ids), steps | {"id": ids})
+    endings = np.char.replace(buffer.episodes.table()["ending"], "open", "cut")
+    assert copy.episodes.table()["ending"].tolist() == endings.tolist()
 
 
 def test_the_ids_of_padded_sequences_can_be_updated_as_they_are(make, fill):

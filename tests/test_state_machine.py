@@ -339,17 +339,20 @@ class Machine(RuleBasedStateMachine):
         shard = int(rng.integers(shards))
         turn = lambda id: ((id & 2**48 - 1) // shards * 0x1E3779B97F4A7C15 >> 32) % 2**31  # noqa: E731
         due = [id for id in self.model.ids() if (id & 2**48 - 1) % shards == (turn(id) + shard) % shards]
-        seen = []
+        n_step, has_gamma = window.get("n_step", 1), window.get("gamma") is not None
+        eligible = lambda: set(self.model.drawable(n_step) if has_gamma else self.model.ids())  # noqa: E731
+        seen, certain = [], set(due) & eligible()
         for batch in self.either(rng).epoch(size, shuffle=shuffle, shard=(shard, shards), **window):
             ids = batch["id"].tolist()
             assert 0 < len(ids) <= size
-            assert set(ids) <= set(self.model.ids())
+            assert set(ids) <= eligible()
             assert_same(batch, only(self.model.get(ids, **window), None))
             seen += ids
             if rng.random() < 0.15:
                 self.extend_stream(rng, 2, 3)
+                certain &= eligible()
         assert len(set(seen)) == len(seen)
-        assert set(due) & set(self.model.ids()) <= set(seen) <= set(due)
+        assert certain <= set(seen) <= set(due)
         assert shuffle or seen == sorted(seen)
 
 

@@ -20,7 +20,7 @@ from mmreplay.sampling.draw import _draw_uniform, id_pieces
 from mmreplay.sampling.plan import Batch, Plan
 from mmreplay.sampling.reader import Reader
 from mmreplay.sampling.tree import EPSILON, SumTree, draw_fractions, find
-from mmreplay.sampling.windows import CROSS, WITHIN, Rule, Selection
+from mmreplay.sampling.windows import CROSS, WITHIN, Rule
 from mmreplay.storage.layout import PARTITION_SHIFT
 from mmreplay.storage.native import address
 
@@ -101,14 +101,14 @@ def _run(
             draw_fractions(key, address(candidates), size, False)
             find(tree.address, address(candidates), size)
         moments = now + clock.standard_exponential(size).cumsum() / mass
-        eligible = _eligible(reader, request.rule, candidates)
+        eligible = reader.eligible(request.rule, candidates)
         times.append(moments if len(eligible) == size else moments[np.isin(candidates, eligible)])
         ids.append(eligible)
         now, proposed, kept = float(moments[-1]), proposed + size, kept + len(eligible)
         size = min(_MOST, max(_FEWEST, proposed // 2))
     share = kept / proposed
     if kept < count and now <= horizon:  # the same process goes on, at the rate of the eligible steps alone
-        starts = np.concatenate([_eligible(reader, request.rule, piece) for piece in id_pieces(view)])
+        starts = np.concatenate([reader.eligible(request.rule, piece) for piece in id_pieces(view)])
         masses = np.ones(len(starts)) if tree is None else priorities.masses(tree, starts)
         share = float(masses.sum()) / mass
         if len(starts):
@@ -117,13 +117,6 @@ def _run(
     moments = np.concatenate(times)[:count]
     arrived = int(moments.searchsorted(horizon, "right"))
     return moments[:arrived], np.concatenate(ids)[:arrived], Rate(mass, share)
-
-
-def _eligible(reader: Reader, rule: Rule, ids: np.ndarray) -> np.ndarray:
-    judge: Selection = reader._selection
-    judge.begin(rule, len(ids), 0)
-    judge.offer(address(ids), len(ids))
-    return judge.start_ids().copy()
 
 
 def guess_horizon(rates: Mapping[int, Rate], count: int, seed: int) -> float:

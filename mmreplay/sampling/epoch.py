@@ -43,8 +43,8 @@ def _permute(seed: int, bits: int, total: int, start: int, ranks: int, count: in
     return kept
 
 
-def batches_of_ids(view: View, size: int, seed: int | None, shard: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """The ids that are live now, shuffled unless `seed` is None.
+def shard_ids(view: View, seed: int | None, shard: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """The ids that are live now, in pieces, shuffled unless `seed` is None.
 
     A step's shard depends on its id alone, so shards never overlap, whatever their seeds and start times.
     """
@@ -60,15 +60,26 @@ def batches_of_ids(view: View, size: int, seed: int | None, shard: tuple[int, ..
     before = np.cumsum([0, *counts])
     offsets, partitions = np.array(firsts, np.int64) - before[:-1], np.array(bases, np.int64)
 
-    def batches() -> Iterator[np.ndarray]:
-        for ranks in _ranks(int(before[-1]), size * max(1, 4 * _PIECE // size), seed):
+    def pieces() -> Iterator[np.ndarray]:
+        for ranks in _ranks(int(before[-1]), 4 * _PIECE, seed):
             runs = np.searchsorted(before, ranks, "right") - 1 if len(firsts) > 1 else 0
-            ids = _dealt(ranks + offsets[runs], shard)
-            ids += partitions[runs]
-            for offset in range(0, len(ids), size):
-                yield ids[offset : offset + size]
+            yield _dealt(ranks + offsets[runs], shard) + partitions[runs]
 
-    return batches()
+    return pieces()
+
+
+def in_batches(pieces: Iterator[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The same ids, `size` at a time. Only the last batch can be short."""
+    held, count = [], 0
+    for piece in pieces:
+        held.append(piece)
+        count += len(piece)
+        if count >= size:
+            ids, full = np.concatenate(held), count - count % size
+            yield from ids[:full].reshape(-1, size)
+            held, count = [ids[full:]], count - full
+    if count:
+        yield np.concatenate(held)
 
 
 def _dealt(rounds: np.ndarray, shard: tuple[int, ...]) -> np.ndarray:

@@ -36,7 +36,7 @@ ITEM = record("kind field out next_out")
 # Stored fields. The first four have one row to copy; STACKED ones are put together or decoded.
 OF_HEAD, OF_TAIL, REFERENCED, NEXT_REFERENCED, STACKED = range(5)
 ID, EPISODE, STREAM, TIME = range(5, 9)  # int64
-VALID, IS_FIRST, IS_CUT, FLAG = range(9, 13)  # bool; for FLAG, `field` is the bit
+VALID, IS_FIRST, IS_CUT, HAS_OBS, IS_LAST_ROW, FLAG = range(9, 15)  # bool; for FLAG, `field` is the bit
 
 # What the caller's thread and its helpers share. They sleep in `read` on a pipe, without ever taking the GIL.
 JOB = record(
@@ -81,6 +81,15 @@ def _is_cut(view: Any, step: int) -> bool:
 
 
 @inner
+def _is_last_row(view: Any, step: int, row: int, is_final: bool) -> bool:
+    """Whether an episode ends or is cut at this row of Dreamer's layout."""
+    flags = load_u8(row + layout.FLAGS)
+    if not is_final and flags & (layout.HAS_NEXT_OBS | layout.TERMINATED):
+        return False  # the row that this step leads to is still to come
+    return bool(flags & layout.IS_LAST != 0 or _is_cut(view, step))
+
+
+@inner
 def _derive(
     view: Any, item: Any, rows: int, heads: int, tails: int, count: int, out: int, start: int
 ) -> None:
@@ -88,13 +97,20 @@ def _derive(
     if kind == ID:
         copy(out + 8 * start, heads, 8 * count)
         return
+    if kind == FLAG:  # every usual batch has four, so they get a loop without choices
+        for index in range(count):
+            row = get(rows, MOST_TILE + index)
+            put_8(out, start + index, load_u8(row + layout.FLAGS) & bit != 0 if row else False)
+        return
     for index in range(count):
-        is_final = kind == FLAG or get(heads, index) < 0
+        is_final = get(heads, index) < 0
         step, row = get(tails if is_final else heads, index), get(rows, is_final * MOST_TILE + index)
         if not row:
             value = -1 if kind <= TIME else 0
-        elif kind == FLAG:
-            value = int(load_u8(row + layout.FLAGS) & bit != 0)
+        elif kind == HAS_OBS:
+            value = int(not is_final or load_u8(row + layout.FLAGS) & layout.HAS_NEXT_OBS != 0)
+        elif kind == IS_LAST_ROW:
+            value = int(_is_last_row(view, step, row, is_final))
         elif kind == VALID:
             value = 1
         elif kind == IS_FIRST:

@@ -30,8 +30,13 @@ _DERIVED = {
     "valid": (gather.VALID, 0),
     "is_cut": (gather.IS_CUT, 0),
 }
-_USUAL = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "id", "extras")
-_ON_REQUEST = ("episode", "stream", "t", "has_next_obs", "is_first", "is_last")
+# In Dreamer's layout a row is an observation, and these keys speak of the row rather than of a step.
+_OF_OBSERVATIONS = {"has_obs": (gather.HAS_OBS, 0), "is_last": (gather.IS_LAST_ROW, 0)}
+_KEYS = (
+    "obs", "action", "reward", "next_obs", "terminated", "truncated", "id", "extras",
+    "episode", "stream", "t", "has_next_obs", "has_obs", "is_first", "is_last",
+)  # fmt: skip
+_ON_REQUEST = ("episode", "stream", "t", "is_first")
 
 
 @dataclass(frozen=True)
@@ -58,16 +63,16 @@ class Plan:
         observations: bool,
     ) -> None:
         self._spaces = {**stored.schema.spaces, "next_obs": stored.schema.spaces["obs"]}
-        absent = ("next_obs", "has_next_obs") if observations else ()
+        absent = ("next_obs", "has_next_obs") if observations else ("has_obs",)
+        self._derived = _DERIVED | _OF_OBSERVATIONS if observations else _DERIVED
         keys = [
             key
-            for key in dict.fromkeys((*_USUAL, *_ON_REQUEST, *added))
+            for key in dict.fromkeys((*_KEYS, *added))
             if key not in absent and self._spaces.get(key, True)
         ]
         known = [path for key in keys for path in _paths(self._spaces.get(key), (key,))]
-        wanted = (
-            [(key,) for key in keys if key in _USUAL] if fields is None else [_find(f, known) for f in fields]
-        )
+        usual = [(key,) for key in keys if key not in _ON_REQUEST]
+        wanted = usual if fields is None else [_find(field, known) for field in fields]
         wanted += [(key,) for key in added]
         self._chosen = {
             path for path in known if any(path[: len(w)] == w or w[: len(path)] == path for w in wanted)
@@ -115,9 +120,9 @@ class Plan:
 
     def _add_derived(self, key: str) -> None:
         dtype = "float32"
-        if key in _DERIVED:
-            self._items[_DERIVED[key]] = [len(self.outputs), -1]
-            dtype = "int64" if _DERIVED[key][0] <= gather.TIME else "bool"
+        if item := self._derived.get(key):
+            self._items[item] = [len(self.outputs), -1]
+            dtype = "int64" if item[0] <= gather.TIME else "bool"
         self.outputs.append(Output((key,), (), np.dtype(dtype)))
 
     def _shapes(self, rows: tuple[int, ...]) -> list[tuple[tuple[int, ...], np.dtype]]:
@@ -211,7 +216,7 @@ def _find(field: Any, known: list[FieldPath]) -> FieldPath:
 
 def look_up(batch: Any, path: FieldPath) -> Any:
     for key in path:
-        if not isinstance(batch, Mapping | tuple | list):
+        if type(batch) is not dict and not isinstance(batch, Mapping | tuple | list):  # the first is quicker
             raise KeyError(key)
         batch = batch[key]  # type: ignore[index]
     return batch
@@ -227,7 +232,7 @@ def _checked(out: Batch, output: Output, shape: tuple[int, ...], dtype: np.dtype
             f"{array.dtype} of shape {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
         )
         raise SchemaError(f"out's {output.name} must be an array of {dtype} with shape {shape}, not {given}")
-    if not (array.flags.c_contiguous and array.flags.writeable):
+    if not ((flags := array.flags).c_contiguous and flags.writeable):
         raise SchemaError(f"out's {output.name} must be C-contiguous and writable")
     return array
 

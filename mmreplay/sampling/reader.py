@@ -81,13 +81,19 @@ class Reader:
         out: Batch | None = None,
         size: int = 0,
     ) -> Batch | None:
-        """The steps among `ids` that are still live, if any. `out` has `size` rows."""
+        """The steps among `ids` that are still live and eligible, if any. `out` has `size` rows."""
         began, count = perf_counter(), self._select(rule, ids)
         if not count:
             return None
         if out is not None and count < size:
             out = plan.leading(out, size, count)
         return plan.batch(self._fill(plan, (count,), gamma, out, began), out)
+
+    def eligible(self, rule: Rule, ids: np.ndarray) -> np.ndarray:
+        """Those of the ids at which the rule lets a window start, in their order."""
+        self._selection.begin(rule, len(ids), 0)
+        self._selection.offer(address(ids), len(ids))
+        return self._selection.start_ids().copy()
 
     def _select(self, rule: Rule, ids: np.ndarray) -> int:
         self._selection.begin(rule, ids.size, rule.rows)
