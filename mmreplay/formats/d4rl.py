@@ -12,13 +12,16 @@ import numpy as np
 from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import episodic, hdf5
+from mmreplay.formats.documents import Document
 from mmreplay.formats.episodic import Episode
-from mmreplay.formats.reading import option, slices
+from mmreplay.formats.reading import discrete, option, row_bytes, slices
 from mmreplay.formats.source import Source, Steps
 
 _ENDS = ("flags", "timeouts", "terminals", "jumps", "none")
 _FIELDS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 _JUMP = 0.5  # in one step, AntMaze's ant moves less than this
+_UNUSUAL = 5  # times the median step, beyond which a step looks like a reset
+_LONGEST = 1000  # the time limit of D4RL's tasks that can terminate
 _METADATA_BYTES = 4096  # larger arrays are a policy's weights
 
 
@@ -65,7 +68,9 @@ def _d3rlpy_episodes(file: Any) -> Iterator[Episode]:
         return tuple(map(column, names)) or hdf5.arrays(hdf5.member(file, name))
 
     others = set(_small(file, "columns")) - {"observations", "actions", "rewards", "terminated"}
-    for number in range(_small(file, "num_episodes")):
+    for number in range(
+        Document({"num_episodes": _small(file, "num_episodes")}, "the file").get("num_episodes", int)
+    ):
         name, action = f"episode {number}", column(f"actions_{number}")
         terminated = bool(_small(file, f"terminated_{number}"))
         yield Episode(
@@ -91,14 +96,28 @@ def _flat(file: Any, episode_end: str | None, limit: int | None) -> Source:
         notes.append("it has no rewards")
     if is_d3rlpy:
         rule = episode_end or "timeouts"
+        source.action_space = _d3rlpy_actions(file, whole.action, source.action_space)
     else:
         rule = episode_end or _likely_rule(file, whole, limit, notes)
         if rule == "timeouts" and whole.truncated is False and not limit:
             raise DatasetError(f"it has no timeouts to end episodes at; give {option('max_episode_steps')}")
-    if rule == "jumps" and not (isinstance(whole.obs, hdf5.Array) and len(whole.obs.shape) == 1):
+    is_vector = isinstance(whole.obs, hdf5.Array) and len(whole.obs.shape) == 1
+    if rule == "jumps" and not is_vector:
         raise DatasetError("jumps are found in observations that are vectors starting with x and y")
-    steps = _split(source.steps, rule, limit, is_d3rlpy, whole.next_obs is not None, notes)
+    steps, is_paired = source.steps, whole.next_obs is not None
+    if not (episode_end or is_d3rlpy or is_paired) and is_vector and (rule == "timeouts" or _is_maze(whole)):
+        steps = _with_maze_resets(steps, notes)
+    steps = _split(steps, rule, limit, is_d3rlpy, is_paired, notes)
     return replace(source, steps=steps, info={"d3rlpy" if is_d3rlpy else "d4rl": _metadata(file, notes)})
+
+
+def _d3rlpy_actions(file: Any, action: Any, space: Any) -> Any:
+    """If it declares them discrete, d3rlpy counts the actions up to the largest."""
+    is_whole = isinstance(action, hdf5.Array) and action.dtype.kind in "iu" and not action.shape
+    if not (is_whole and hdf5.has(file, "discrete_action") and _small(file, "discrete_action")):
+        return space
+    largest = max(int(action.take(rows.stop - rows.start).max()) for rows in slices(action.rows, 0))
+    return discrete(largest + 1, action.dtype)
 
 
 def _whole_file(file: Any, is_d3rlpy: bool) -> Episode:
@@ -138,9 +157,18 @@ def _metadata(file: Any, notes: list[str]) -> dict[str, Any]:
     return hdf5.attributes(file) | kept
 
 
+def _has_goal(whole: Episode) -> bool:
+    return isinstance(infos := whole.extras.get("infos"), dict) and "goal" in infos
+
+
+def _is_maze(whole: Episode, sizes: tuple[int, ...] = (4, 29)) -> bool:
+    """The observations of maze2d have 4 numbers and AntMaze's 29, of which the first two are x and y."""
+    return _has_goal(whole) and episodic.shapes(whole.obs) in [(size,) for size in sizes]
+
+
 def _likely_rule(file: Any, whole: Episode, limit: int | None, notes: list[str]) -> str:
     """Tells AntMaze's terminals, which mark being at the goal, from those that end an episode."""
-    has_goal = "goal" in whole.extras["infos"] if isinstance(whole.extras.get("infos"), dict) else False
+    has_goal = _has_goal(whole)
     rewards = whole.reward if has_goal and whole.reward and not whole.reward.shape else None
     terminals = timeouts = repeats = first_repeat = 0
     before = np.zeros(1, bool)
@@ -174,8 +202,10 @@ def _likely_rule(file: Any, whole: Episode, limit: int | None, notes: list[str])
             f"{option('max_episode_steps')}, or {option('episode_end')} as one of {', '.join(_ENDS)}"
         )
     if whole.truncated is False and not limit:
+        if whole.next_obs is None and not _is_maze(whole, (4,)):  # maze2d is never reset
+            _check_terminals_suffice(_whole_file(file, False), terminals)
         notes.append(f"it has no timeouts; if episodes had a time limit, give {option('max_episode_steps')}")
-    if has_goal and episodic.shapes(whole.obs) == (4,):
+    if _is_maze(whole, (4,)):
         notes.append(
             "episodes end at its flags, though in maze2d these mark only a change of goal; "
             f"{option('episode_end', 'none')} keeps one trajectory"
@@ -186,6 +216,58 @@ def _likely_rule(file: Any, whole: Episode, limit: int | None, notes: list[str])
             f"with {option('episode_end', 'timeouts')} terminals end nothing"
         )
     return "flags"
+
+
+def _check_terminals_suffice(whole: Episode, terminals: int) -> None:
+    """Without timeouts or next observations, a reset at a time limit would pass for a step."""
+    sign = _sign_of_resets(whole) if terminals else "no terminals either"
+    if sign:
+        raise DatasetError(
+            f"it has no timeouts, and {sign}, so its episodes are unclear; give the time limit as "
+            f"{option('max_episode_steps')}, or {option('episode_end', 'terminals')} if there was none"
+        )
+
+
+def _sign_of_resets(whole: Episode) -> str | None:
+    assert isinstance(whole.terminated, episodic.Array)
+    arrays = [array for array in trees.leaves(whole.obs) if array.kind == "number"]
+    size = sum(row_bytes(array.name, array.shape, float) for array in arrays)
+    start, before = 0, None  # the open episode's first row, and the row before this piece
+    for rows in slices(whole.rows, size):
+        count = rows.stop - rows.start
+        ends = episodic.flags(whole.terminated, count)
+        starts = np.r_[start, rows.start + 1 + np.flatnonzero(ends)]
+        if (is_long := np.diff(starts, append=rows.stop) > _LONGEST).any():
+            return f"no terminal within {_LONGEST:,} rows of row {starts[is_long][0]:,}"
+        obs = np.hstack([np.zeros((count, 0)), *(array.take(count).reshape(count, -1) for array in arrays)])
+        moves = np.linalg.norm(np.diff(obs, axis=0, prepend=obs[:1] if before is None else before), axis=1)
+        moves[starts[starts < rows.stop][int(start < rows.start) :] - rows.start] = 0
+        if (jumps := _is_unusual(moves)).any():
+            return f"its observation jumps at row {rows.start + np.argmax(jumps):,} as if it was reset"
+        start, before = int(starts[-1]), obs[-1:]
+    return None
+
+
+def _is_unusual(moves: np.ndarray) -> np.ndarray:
+    moving = moves[moves > 0]
+    return np.asarray(moves > _UNUSUAL * (np.median(moving) if len(moving) else 0))
+
+
+def _xy_moves(piece: Steps) -> np.ndarray:
+    return np.asarray(np.linalg.norm(piece.next_obs[:, :2].astype(float) - piece.obs[:, :2], axis=1))
+
+
+def _with_maze_resets(pieces: Iterable[Steps], notes: list[str]) -> Iterator[Steps]:
+    """The timeouts of AntMaze v0 are out of step with its resets, which show as jumps in position."""
+    found = 0
+    for piece in pieces:
+        moves = _xy_moves(piece)
+        resets = (moves > _JUMP) & _is_unusual(moves) & ~piece.truncated
+        piece.truncated |= resets
+        found += int(resets.sum())
+        yield piece
+    if found:
+        notes.append(f"truncated episodes at {found:,} jumps in position that have no timeout")
 
 
 def _continues(file: Any, row: int) -> bool:
@@ -205,7 +287,8 @@ def _split(
         if rule in ("flags", "timeouts"):
             ends |= piece.truncated
         if rule == "jumps":
-            ends |= np.linalg.norm(piece.next_obs[:, :2].astype(float) - piece.obs[:, :2], axis=1) > _JUMP
+            ends |= _xy_moves(piece) > _JUMP
+            piece.truncated |= ends & ~piece.terminated
         if is_d3rlpy:  # its episode_terminals mark both kinds of ending
             piece.truncated &= ~piece.terminated
         if limit:

@@ -13,8 +13,8 @@ from mmreplay import arguments
 from mmreplay.errors import DatasetError
 from mmreplay.formats import folders
 from mmreplay.formats.reading import MOST_INFO_VALUES, Columns, as_json, box, check_size, option, slices
-from mmreplay.formats.roles import Roles, Texts, choose, taker, under
-from mmreplay.formats.source import Source, Steps, with_next_obs
+from mmreplay.formats.roles import Roles, Texts, choose, lone_done, taker, under
+from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 from mmreplay.formats.zarr2 import Array, Files
 
 _SIGN = "meta/episode_ends/.zarray"
@@ -31,7 +31,9 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, columns: Columns = None, missing_chunks: str = "error") -> Iterator[Source]:
+def read(
+    path: Path, *, columns: Columns = None, missing_chunks: str = "error", ending: str | None = None
+) -> Iterator[Source]:
     fills = arguments.one_of("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
     notes: list[str] = []
     with _opened(path) as files:
@@ -44,15 +46,18 @@ def read(path: Path, *, columns: Columns = None, missing_chunks: str = "error") 
         action = under("action", arrays) or under("actions", arrays)
         reward = under("reward", arrays) or under("rewards", arrays)
         flags = {flag: [flag] * (flag in arrays) for flag in ("terminated", "truncated")}
-        obs = [name for name in arrays if name not in (*action, *reward, *flags)]
+        obs = [name for name in arrays if name not in (*action, *reward, *flags, "done", "dones")]
         usual = {"obs": obs, "action": action, "reward": reward, **flags}
         chosen = choose(columns, usual, arrays)
         if not chosen["action"]:
             notes.append(f"it has no action array; {option('columns', 'action=NAME')} names one or several")
         roles = Roles(spaces, chosen)
-        steps = _steps(arrays, roles, ends, _episode_arrays(files, len(ends), fills, notes))
-        info = files.document(".zattrs")
-        yield roles.source(with_next_obs(steps), total=int(ends[-1]), info=info, notes=notes)
+        steps = _steps(
+            arrays, roles, ends, _episode_arrays(files, len(ends), fills, notes), lone_done(spaces, chosen)
+        )
+        info = files.document(".zattrs").values
+        source = roles.source(with_next_obs(steps), total=int(ends[-1]), info=info, notes=notes)
+        yield with_endings(source, ending)
 
 
 def _roots(path: Path) -> list[Path]:
@@ -125,7 +130,7 @@ def _episode_arrays(files: Files, episodes: int, fills: bool, notes: list[str]) 
 
 
 def _steps(
-    arrays: dict[str, Array], roles: Roles, ends: np.ndarray, metadata: dict[str, Array]
+    arrays: dict[str, Array], roles: Roles, ends: np.ndarray, metadata: dict[str, Array], done: str | None
 ) -> Iterator[Steps]:
     readers = {name: taker(array.blocks(), array.name) for name, array in arrays.items()}
     infos = {name: taker(array.blocks(), array.name) for name, array in metadata.items()}
@@ -138,6 +143,8 @@ def _steps(
                 ended[int(ends[episode]) - 1 - part.start] = info
             episode += 1
         is_last[list(ended)] = True
-        piece = roles.steps({name: take(len(is_last)) for name, take in readers.items()}, is_last)
+        values = {name: take(len(is_last)) for name, take in readers.items()}
+        piece = roles.steps(values, is_last)
+        piece.done = done and values[done].reshape(-1)
         piece.infos = ended if infos else {}
         yield piece

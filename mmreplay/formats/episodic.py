@@ -46,6 +46,7 @@ class Episode:
     truncated: Array | bool = False
     extras: dict[str, Any] = field(default_factory=dict)
     info: Any = None
+    done: Array | None = None
 
 
 @dataclass
@@ -289,6 +290,7 @@ def _pieces(episode: Episode, forms: dict[FieldPath, _Form], size: int) -> Itera
         )
         piece = Steps(obs, action, reward, next_obs, terminated, truncated, is_last, ~is_last | has_final)
         piece.extras = trees.nested(extras.items()) or None
+        piece.done = episode.done and flags(episode.done, count)
         if episode.info and not rows.start:
             piece.infos = {0: episode.info}
         yield piece

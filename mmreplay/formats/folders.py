@@ -1,7 +1,6 @@
-"""Finding a dataset's folder, staying inside it, and reading its documents."""
+"""Finding a dataset's folder, and staying inside it."""
 
 import itertools
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -63,30 +62,14 @@ def read_bytes(root: Path, name: str) -> bytes:
     return path.read_bytes()
 
 
-def parse_json(data: bytes, name: str) -> Any:
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise DatasetError(f"{name} is not JSON: {error}") from error
-
-
-def parse_object(data: bytes, name: str) -> dict[str, Any]:
-    if not isinstance(document := parse_json(data, name), dict):
-        raise DatasetError(f"{name} is not a JSON object")
-    return document
-
-
-def read_json(root: Path, name: str) -> Any:
-    return parse_json(read_bytes(root, name), name)
-
-
-def fill(template: str, **values: Any) -> str:
+def fill(template: str, where: str, **values: Any) -> str:
     """`str.format` for a dataset's path template, without its attribute lookups and boundless widths."""
 
     def value(field: re.Match[str]) -> str:
         name, _, style = field[1].partition(":")
-        if name not in values or not re.fullmatch(r"\d{0,3}[ds]?", style):
-            raise DatasetError(f"the path template {template!r} has the unknown field {field[0]}")
+        kind = "s" if isinstance(values.get(name), str) else "d"
+        if name not in values or not re.fullmatch(rf"\d{{0,3}}{kind}?", style):
+            raise DatasetError(f"{where} has the unknown field {field[0]}")
         return format(values[name], style)
 
     return re.sub(r"\{([^}]*)\}", value, template)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
-from mmreplay.formats import folders, images
+from mmreplay.formats import documents, folders, images
 from mmreplay.formats.arrow import is_list, is_number, parquet_file
+from mmreplay.formats.documents import Document
 from mmreplay.formats.reading import box, check_size
 from mmreplay.optional import require
 
@@ -33,32 +34,32 @@ def batches(file: Any, names: list[str], rows: int, name: str) -> Iterator[Any]:
         yield from file.iter_batches(rows, [group], names, use_threads=False)
 
 
-def metadata_rows(root: Path, name: str | Path) -> list[dict[str, Any]]:
+def metadata_rows(root: Path, name: str) -> list[Document]:
     """The rows of a JSON Lines or Parquet file, without their statistics."""
-    if str(name).endswith(".jsonl"):
-        lines = folders.read_bytes(root, str(name)).splitlines()
-        return [folders.parse_json(line, f"a line of {name}") for line in lines if line.strip()]
+    if name.endswith(".jsonl"):
+        lines = enumerate(folders.read_bytes(root, name).splitlines(), 1)
+        return [documents.parse(line, f"line {number} of {name}") for number, line in lines if line.strip()]
     rows, size = [], 0
     with opened(root, name) as file:
         names = [column for column in file.schema_arrow.names if not column.startswith("stats/")]
-        for batch in batches(file, names, 256, str(name)):
+        for batch in batches(file, names, 256, name):
             size += batch.nbytes
-            check_size(str(name), size)
+            check_size(name, size)
             rows += batch.to_pylist()
-    return rows
+    return [Document(row, f"row {number} of {name}") for number, row in enumerate(rows)]
 
 
 class Column:
     """Takes its type and shape from the first frame, since info.json is often wrong about them."""
 
-    def __init__(self, root: Path, name: str, first: Any, declared: Any) -> None:
+    def __init__(self, root: Path, name: str, first: Any, declared: list[int]) -> None:
         self._root, self._name, self._types = root, name, require("pyarrow", "arrow").types
         self.kind, self.space = "other", None
         values, self._lengths = self._flat(first)
         types, kind = self._types, values.type
         if is_number(kind):
             shape = self._lengths
-            if len(shape) == 1 and declared and all(isinstance(length, int) for length in declared):
+            if len(shape) == 1 and declared and min(declared) > 0:
                 shape = tuple(declared) if math.prod(declared) == shape[0] else shape
             if all(shape):
                 dtype = values.slice(0, 0).to_numpy(zero_copy_only=False).dtype
@@ -70,7 +71,13 @@ class Column:
         elif types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:
             self.kind, self.space = "image", box(name, *images.describe(self._picture(values[0])))
 
-    def read(self, column: Any) -> np.ndarray:
+    def read(self, column: Any, file: str) -> np.ndarray:
+        try:
+            return self._read(column)
+        except DatasetError as error:
+            raise DatasetError(f"in {file}, {error}") from None
+
+    def _read(self, column: Any) -> np.ndarray:
         values, lengths = self._flat(column)
         if values.null_count:
             raise DatasetError(f"{self._name} has missing values")
@@ -81,6 +88,8 @@ class Column:
         shape, dtype = self.space.shape, self.space.dtype
         if self.kind == "image":
             return np.stack([images.decode(self._picture(value), shape, dtype) for value in values])
+        if not is_number(values.type):
+            raise DatasetError(f"{self._name} changes its type from {dtype} to {values.type}")
         array = values.to_numpy(zero_copy_only=False)
         if array.dtype != dtype and not np.array_equal(array.astype(dtype), array, equal_nan=True):
             raise DatasetError(f"{self._name} changes its type from {dtype} to {array.dtype}")

@@ -1,7 +1,6 @@
 """Minari datasets, in HDF5, Arrow or Parquet."""
 
 import contextlib
-import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,10 +11,11 @@ import numpy as np
 
 from mmreplay import trees
 from mmreplay.errors import DatasetError
-from mmreplay.formats import episodic, folders, hdf5, images, minari_arrow
+from mmreplay.formats import documents, episodic, folders, hdf5, images, minari_arrow
+from mmreplay.formats.documents import Document
 from mmreplay.formats.episodic import Array, Episode
-from mmreplay.formats.reading import check_size, row_bytes
-from mmreplay.formats.source import Source
+from mmreplay.formats.reading import check_size, discrete, row_bytes
+from mmreplay.formats.source import Source, with_endings
 
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -35,7 +35,7 @@ def matches(path: Path) -> bool:
     if (folder / _MAIN).is_file():
         return True
     try:
-        return not {"minari_version", "data_format"}.isdisjoint(_document(folder / _METADATA))
+        return not {"minari_version", "data_format"}.isdisjoint(_document(folder / _METADATA).values)
     except (OSError, DatasetError):
         is_described = (folder / _METADATA).is_file() and bool(_parts(folder / "0"))
         return is_described or _is_in_episode(folder / "0")
@@ -46,7 +46,7 @@ def _is_in_episode(path: Path) -> bool:
     folder = (path.parent if path.is_file() else path).absolute()
     if not (folder.name.isdigit() and (folder / _METADATA).is_file() and _parts(folder)):
         return False
-    return "total_steps" in _document(folder / _METADATA)
+    return "total_steps" in _document(folder / _METADATA).values
 
 
 def _data_folder(path: Path) -> Path:
@@ -64,35 +64,39 @@ def _parts(folder: Path) -> list[Path]:
     return [files[name] for name in hdf5.numbered(files, "part-")]
 
 
-def _document(path: Path) -> dict[str, Any]:
+def _document(path: Path) -> Document:
     name = f"{path.parent.name}/{path.name}"
     check_size(name, path.stat().st_size)
-    return folders.parse_object(path.read_bytes(), name)
+    return documents.parse(path.read_bytes(), name)
 
 
 @contextlib.contextmanager
-def read(path: Path) -> Iterator[Source]:
+def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
     if _is_in_episode(path):
         raise DatasetError("it is one episode of a Minari dataset; give the folder that holds data/")
     folder = _data_folder(path)
     main = path if path.is_file() and path.name != _METADATA else folder / _MAIN
     is_described = main.name == _MAIN and (folder / _METADATA).is_file()
-    metadata = _document(folder / _METADATA) if is_described else {}
-    if metadata.get("data_format", "hdf5") in ("arrow", "parquet"):
+    metadata = _document(folder / _METADATA) if is_described else Document({}, main.name)
+    storage = metadata.get("data_format", str, "hdf5")
+    if storage in ("arrow", "parquet"):
         numbers = [int(name) for name in hdf5.numbered((entry.name for entry in folder.iterdir()), "")]
-        yield _source(metadata, numbers, lambda number: _from_arrow(folder / str(number)))
-    elif metadata.get("data_format", "hdf5") != "hdf5":
-        raise DatasetError(f"its data_format {metadata['data_format']!r} is not hdf5, arrow or parquet")
+        source = _source(metadata, numbers, lambda number: _from_arrow(folder / str(number)))
+        yield with_endings(source, ending)
+    elif storage != "hdf5":
+        raise DatasetError(f"data_format in {metadata.name} is {storage!r}, not hdf5, arrow or parquet")
     elif not main.is_file():
-        raise DatasetError(f"it lacks {_MAIN if is_described else _METADATA}")
+        cause = f"{_MAIN}, and {metadata.name} names no other data_format" if is_described else _METADATA
+        raise DatasetError(f"it lacks {cause}")
     else:
         with hdf5.opened(main) as file:
             numbers = [int(name.removeprefix("episode_")) for name in hdf5.numbered(file, "episode_")]
-            # Up to 0.4, the metadata were the file's attributes.
-            metadata = metadata if "total_episodes" in metadata else hdf5.attributes(file) | metadata
-            yield _source(
+            if "total_episodes" not in metadata.values:  # up to 0.4, the metadata were the file's attributes
+                metadata.values = hdf5.attributes(file) | metadata.values
+            source = _source(
                 metadata, numbers, lambda number: _from_hdf5(hdf5.member(file, f"episode_{number}"))
             )
+            yield with_endings(source, ending)
 
 
 def _from_hdf5(group: Any) -> _Stored:
@@ -104,25 +108,29 @@ def _from_arrow(folder: Path) -> _Stored:
     if not (files := _parts(folder)):
         raise DatasetError(f"episode {folder.name} lacks its data file")
     arrays = minari_arrow.arrays(files)
-    attributes = _document(folder / _METADATA) if (folder / _METADATA).is_file() else {}
+    about = _document(folder / _METADATA) if (folder / _METADATA).is_file() else Document({}, folder.name)
     rows = episodic.steps_of(arrays, f"episode {folder.name}")
     # The last row is padding, unless the episode came without its final observation.
-    steps = attributes.get("total_steps", max(rows - 1, 0))
+    steps = about.get("total_steps", int, max(rows - 1, 0))
     if steps not in (rows - 1, rows):
-        raise DatasetError(f"episode {folder.name} declares {steps} steps, but its table has {rows} rows")
+        raise DatasetError(
+            f"{about.name} declares {steps} steps in total_steps, but its table has {rows} rows"
+        )
     for array in trees.leaves({name: arrays.get(name) for name in _FIELDS[1:]}):
         array.rows = steps
-    return arrays, attributes
+    return arrays, about.values
 
 
-def _source(metadata: dict[str, Any], numbers: list[int], stored: Callable[[int], _Stored]) -> Source:
+def _source(metadata: Document, numbers: list[int], stored: Callable[[int], _Stored]) -> Source:
     gap = next((i for i, number in enumerate(numbers) if i != number), len(numbers))
-    if gap < max(len(numbers), metadata.get("total_episodes", 0)):
-        raise DatasetError(f"episode {gap} is missing")
+    if gap < max(len(numbers), total := metadata.get("total_episodes", int, 0)):
+        raise DatasetError(
+            f"episode {gap} is missing" + f"; total_episodes in {metadata.name} is {total}" * bool(total)
+        )
     notes, declared = [], {}
     for field, key in (("obs", "observation_space"), ("action", "action_space")):
-        if metadata.get(key) is not None:
-            declared[field] = _declared_space(metadata[key], key)
+        if metadata.values.get(key) is not None:
+            declared[field] = _space(metadata.member(key))
         else:  # building the environment would run code that the dataset names
             notes.append(f"it declares no {key}, so that was taken from the arrays, without bounds")
     source = episodic.source(
@@ -132,45 +140,53 @@ def _source(metadata: dict[str, Any], numbers: list[int], stored: Callable[[int]
         final_extras=True,
     )
     for key, count in (("total_episodes", len(numbers)), ("total_steps", source.total)):
-        if metadata.get(key, count) != count:
-            notes.append(f"its {key} is {metadata[key]}, but it holds {count}")
-    return replace(source, info={"minari": metadata})
+        if (stated := metadata.get(key, int, count)) != count:
+            notes.append(f"its {key} is {stated}, but it holds {count}")
+    return replace(source, info={"minari": metadata.values})
 
 
-def _declared_space(document: Any, key: str) -> Any:
-    try:
-        return _space(json.loads(document) if isinstance(document, str) else document, key)
-    except DatasetError:
-        raise
-    except (AssertionError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise DatasetError(f"its {key} is malformed: {error!r:.200}") from None
-
-
-def _space(given: dict[str, Any], name: str) -> Any:
+def _space(given: Document) -> Any:
     from gymnasium import spaces
 
-    kind = given["type"]
+    kind = given.get("type", str)
     if kind == "Dict":
-        return spaces.Dict([(key, _space(each, f"{name}/{key}")) for key, each in given["subspaces"].items()])
+        members = given.member("subspaces")
+        return spaces.Dict([(key, _space(members.member(key))) for key in members.values])
     if kind == "Tuple":
-        return spaces.Tuple([_space(each, f"{name}/{i}") for i, each in enumerate(given["subspaces"])])
+        return spaces.Tuple([_space(member) for member in given.members("subspaces")])
+    try:
+        return _leaf_space(given, kind)
+    except DatasetError:
+        raise
+    except (AssertionError, OverflowError, TypeError, ValueError) as error:  # Gymnasium's and numpy's checks
+        raise DatasetError(f"{given.name} is malformed: {error!s:.200}") from None
+
+
+def _leaf_space(given: Document, kind: str) -> Any:
+    from gymnasium import spaces
+
     if kind == "Text":
-        return spaces.Text(given["max_length"], min_length=given["min_length"], charset=given["charset"])
-    if kind == "Discrete":
-        return spaces.Discrete(given["n"], start=given.get("start", 0))
-    if kind == "MultiDiscrete":
-        return spaces.MultiDiscrete(
-            given["nvec"], dtype=given.get("dtype", "int64"), start=given.get("start")
-        )
+        longest, shortest = given.get("max_length", int), given.get("min_length", int)
+        return spaces.Text(longest, min_length=shortest, charset=given.get("charset", str))
     if kind == "MultiBinary":
-        row_bytes(name, np.atleast_1d(given["n"]).tolist(), np.int8)
-        return spaces.MultiBinary(given["n"])
+        is_shape = isinstance(given.values.get("n"), list)
+        n = given.each("n", int) if is_shape else given.get("n", int)
+        row_bytes(given.name, np.atleast_1d(n).tolist(), np.int8)
+        return spaces.MultiBinary(n)
+    if kind == "Discrete":
+        dtype = given.get("dtype", np.dtype, np.dtype(np.int64))
+        return discrete(given.get("n", int), dtype, given.get("start", int, 0))
+    if kind == "MultiDiscrete":
+        dtype = given.get("dtype", np.dtype, np.dtype(np.int64))
+        return spaces.MultiDiscrete(given.get("nvec", list), dtype, start=given.get("start", list, None))
     if kind != "Box":
-        raise DatasetError(f"{name} is a {kind} space, which a store cannot hold")
-    shape, dtype = tuple(given["shape"]), np.dtype(given["dtype"])
-    row_bytes(name, shape, dtype)
-    low, high = (np.broadcast_to(np.array(given[bound], dtype), shape).copy() for bound in ("low", "high"))
-    return spaces.Box(low, high, shape, dtype.type)
+        raise DatasetError(f"{given.name} is a {kind} space, which a store cannot hold")
+    shape, dtype = tuple(given.each("shape", int)), given.get("dtype", np.dtype)
+    row_bytes(given.name, shape, dtype)
+    low, high = (np.array(given.get(bound, object), dtype) for bound in ("low", "high"))
+    return spaces.Box(
+        np.broadcast_to(low, shape).copy(), np.broadcast_to(high, shape).copy(), shape, dtype.type
+    )
 
 
 def _episode(

@@ -1,5 +1,6 @@
 """What the readers share: checks of declared sizes, spaces for bare arrays, options, and notes."""
 
+import inspect
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -53,6 +54,14 @@ def box(name: str, shape: Sequence[int], dtype: Any) -> Any:
     """The space of an array that has none declared. Its bounds are the dtype's, since others are unknown."""
     row_bytes(name, shape, stored_dtype(dtype, name))
     return unbounded(shape, dtype, name)
+
+
+def discrete(n: int, dtype: np.dtype, start: int = 0) -> Any:
+    from gymnasium.spaces import Discrete
+
+    # Before Gymnasium 1.2.2, a Discrete is always int64.
+    takes_dtype = "dtype" in inspect.signature(Discrete).parameters
+    return Discrete(n, start=start, dtype=dtype.type) if takes_dtype else Discrete(n, start=start)
 
 
 def text_space(longest: int, characters: Iterable[str]) -> Any:

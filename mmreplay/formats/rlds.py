@@ -10,10 +10,11 @@ import numpy as np
 
 from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
-from mmreplay.formats import folders, tfds, tfrecord
-from mmreplay.formats.reading import MOST_INFO_VALUES, Columns, as_json, box, option, slices
+from mmreplay.formats import documents, folders, tfds, tfrecord
+from mmreplay.formats.documents import Document
+from mmreplay.formats.reading import MOST_INFO_VALUES, Columns, as_json, box, discrete, option, slices
 from mmreplay.formats.roles import Roles, Tally, Texts, choose, constant_texts, under
-from mmreplay.formats.source import Source, Steps, with_next_obs
+from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 from mmreplay.formats.tfrecord import Example
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -28,18 +29,25 @@ def matches(path: Path) -> bool:
 
 @contextlib.contextmanager
 def read(
-    path: Path, *, split: str | None = None, last_action: str | None = None, columns: Columns = None
+    path: Path,
+    *,
+    split: str | None = None,
+    last_action: str | None = None,
+    columns: Columns = None,
+    ending: str | None = None,
 ) -> Iterator[Source]:
     if last_action is not None:
         arguments.one_of("last_action", last_action, ("keep", "drop"))
     root, notes = folders.only(_roots(path), "features.json"), list[str]()
-    about = folders.read_json(root, "dataset_info.json")
+    about = documents.read(root, "dataset_info.json")
     file = path.name if path.is_file() and ".tfrecord" in path.name else None
     split, shards = _shards(root, about, split, file, notes)
     dataset = _Dataset(root, shards, columns, notes)
-    info = {key: about[key] for key in ("name", "version", "description", "citation") if key in about}
-    steps = dataset.steps(last_action)
-    yield dataset.roles.source(steps, total=dataset.total, info={**info, "split": split}, notes=notes)
+    keys = ("name", "version", "description", "citation")
+    info = {key: about.values[key] for key in keys if key in about.values} | {"split": split}
+    # TFDS's converter of D4RL appends zeros to an episode, or the whole file's last observation.
+    steps = dataset.steps(last_action, invents_finals=about.get("name", str).startswith("d4rl_"))
+    yield with_endings(dataset.roles.source(steps, total=dataset.total, info=info, notes=notes), ending)
 
 
 def _roots(path: Path) -> list[Path]:
@@ -52,11 +60,14 @@ def _roots(path: Path) -> list[Path]:
 
 
 def _shards(
-    root: Path, about: Any, split: str | None, file: str | None, notes: list[str]
+    root: Path, about: Document, split: str | None, file: str | None, notes: list[str]
 ) -> tuple[str, Shards]:
-    if (container := about.get("fileFormat", "tfrecord")) != "tfrecord":
-        raise DatasetError(f"its files are {container}, and only tfrecord can be read")
-    splits = {entry["name"]: _split_shards(about["name"], entry) for entry in about.get("splits", [])}
+    if (container := about.get("fileFormat", str, "tfrecord")) != "tfrecord":
+        raise DatasetError(f"fileFormat in dataset_info.json is {container!r}, and only tfrecord can be read")
+    dataset = about.get("name", str)
+    splits = {entry.get("name", str): _split_shards(dataset, entry) for entry in about.members("splits")}
+    if not splits:
+        raise DatasetError("splits in dataset_info.json is empty")
     for name, shards in splits.items():
         if file in shards and split in (None, name):
             if len(shards) > 1:
@@ -76,25 +87,28 @@ def _shards(
                 notes.append(f"skipped the split {name}: {why}")
     if split not in splits:
         raise DatasetError(f"it has no split {split!r}; {option('split')} is one of {', '.join(splits)}")
+    if not splits[split]:
+        raise DatasetError(f"the split {split} in dataset_info.json lacks shardLengths")
     for shard in splits[split]:
         folders.existing(root, shard)
     return split, splits[split]
 
 
-def _split_shards(dataset: str, split: Any) -> Shards:
-    lengths, shards = split.get("shardLengths", []), {}
+def _split_shards(dataset: str, split: Document) -> Shards:
+    lengths, shards = split.each("shardLengths", int, []), {}
     for number, length in enumerate(lengths):
         index, count = f"{number:05d}", f"{len(lengths):05d}"
         name = folders.fill(
-            split.get("filepathTemplate") or _TEMPLATE,
+            split.get("filepathTemplate", str, None) or _TEMPLATE,
+            f"filepathTemplate in {split.name}",
             DATASET=dataset,
-            SPLIT=split["name"],
+            SPLIT=split.get("name", str),
             FILEFORMAT="tfrecord",
             SHARD_INDEX=index,
             NUM_SHARDS=count,
             SHARD_X_OF_Y=f"{index}-of-{count}",
         )
-        shards[name] = int(length)
+        shards[name] = length
     return shards
 
 
@@ -103,7 +117,7 @@ class _Dataset:
         self._root, self._shards, self._notes, self._tally = root, shards, notes, Tally(notes)
         self._features: dict[str, tfds.Feature] = {}
         self._metadata: list[tfds.Feature] = []
-        for feature in tfds.features(folders.read_json(root, "features.json")):
+        for feature in tfds.features(documents.read(root, "features.json")):
             if not feature.is_readable:
                 notes.append(f"skipped {feature.key}: its type ({feature.encoding}) cannot be stored")
             elif feature.key.startswith("steps/") and feature.lengths:
@@ -119,11 +133,18 @@ class _Dataset:
         chosen = choose(columns, usual, self._shapes)
         self._constants = constant_texts(texts, chosen)
         spaces = {
-            name: texts[name].space() if name in texts else box(name, shape, self._features[name].dtype)
+            name: texts[name].space() if name in texts else self._space(name, shape, chosen)
             for name, shape in self._shapes.items()
             if name not in self._constants
         }
         self.roles = Roles(spaces, chosen)
+        self._outcomes = [*chosen["action"], *chosen["reward"]]
+
+    def _space(self, name: str, shape: tfds.Shape, chosen: dict[str, list[str]]) -> Any:
+        feature = self._features[name]
+        if feature.classes and not shape and name in chosen["action"]:
+            return discrete(feature.classes, feature.dtype)
+        return box(name, shape, feature.dtype)
 
     def _examples(self) -> Iterator[tuple[Example, int]]:
         for name, declared in self._shards.items():
@@ -157,49 +178,86 @@ class _Dataset:
                 del shapes[name]
         return {name: found.pop() for name, found in shapes.items()}, texts
 
-    def steps(self, last_action: str | None) -> Iterator[Steps]:
+    def steps(self, last_action: str | None, invents_finals: bool) -> Iterator[Steps]:
         for example, rows in self._examples():
-            flags = {name: np.zeros(rows, bool) for name in _FLAGS}
-            if rows:
-                flags |= {n: flag.reader(example, rows, ())(rows) != 0 for n, flag in self._flags.items()}
-            drops = last_action == "drop" if last_action else bool(flags["is_last"][-1:].any())
-            if rows <= drops:
+            if not rows:
                 self._tally.count("there is no step, so nothing was imported")
                 continue
-            if not last_action and not drops:
-                hint = option("last_action", "drop")
-                self._tally.count(f"is_last is not set, so the last row is a step; {hint} ends before it")
-            if flags["is_first"][1:].any() or flags["is_last"][:-1].any() or flags["is_terminal"][:-1].any():
-                self._tally.count("flags in the middle of the record were ignored")
-            for piece, is_final in self._episode(example, rows, drops, warns=not last_action):
-                if is_final:
-                    piece.is_last = np.arange(len(piece)) == len(piece) - 1
-                    piece.terminated = piece.is_last & flags["is_terminal"][-1]
-                    if "is_terminal" in self._flags:  # without it, the reason is unknown
-                        piece.truncated = piece.is_last & flags["is_last"][-1] & ~piece.terminated
-                    piece.infos = {0: self._info(example, rows, bool(flags["is_first"][0]))}
-                yield piece
+            flags = {name: np.zeros(rows, bool) for name in _FLAGS}
+            flags |= {name: flag.reader(example, rows, ())(rows) != 0 for name, flag in self._flags.items()}
+            ends = self._ends(flags)
+            is_final = self._finals(example, ends, flags["is_last"], last_action)
+            precedes_final = np.r_[is_final[1:], False] & ~ends
+            marks = self._endings(flags, ends, precedes_final)
+            marks["has_next_obs"] = ~ends & ~(precedes_final & invents_finals)
+            if invents_finals and precedes_final.any():
+                self._tally.count(
+                    "the final observation is one that TFDS made up, so it is stored as unknown"
+                )
+            if (is_final & np.r_[True, ends[:-1]]).any():
+                self._tally.count("there is no step, so nothing was imported")
+            starts = np.r_[True, ends[:-1]] & ~is_final
+            for part, piece in self._pieces(example, rows):
+                kept = part.start + np.flatnonzero(~is_final[part])
+                fields = {
+                    name: getattr(piece, name) for name in ("obs", "action", "reward", "next_obs", "extras")
+                }
+                infos = {
+                    row: self._info(example, rows, bool(kept[row] or flags["is_first"][0]))
+                    for row in np.flatnonzero(starts[kept]).tolist()
+                }
+                yield Steps(**trees.take(fields, kept - part.start), **trees.take(marks, kept), infos=infos)
         self._tally.finish()
 
-    def _episode(self, example: Example, rows: int, drops: bool, warns: bool) -> Iterator[tuple[Steps, bool]]:
+    def _ends(self, flags: dict[str, np.ndarray]) -> np.ndarray:
+        """The last row of each episode in a record. Some datasets repeat a flag, which resets nothing."""
+        is_first, is_last = flags["is_first"], flags["is_last"]
+        resets = (is_first[1:] & (is_last[:-1] | ~is_first[:-1])) | (is_last[:-1] & ~is_last[1:])
+        if resets.any():
+            self._tally.count("flags show a reset within the record, so a new episode was begun there")
+        ends = np.r_[resets, True]
+        if ((is_last | flags["is_terminal"]) & ~ends).any():
+            self._tally.count("flags before the last row were ignored")
+        return np.asarray(ends)
+
+    def _finals(
+        self, example: Example, ends: np.ndarray, is_last: np.ndarray, last_action: str | None
+    ) -> np.ndarray:
+        """The rows that are only a final observation."""
+        if last_action:
+            return ends & (last_action == "drop")
+        rows, is_real = len(ends), ~is_last
+        for name in self._outcomes:
+            take = self._features[name].reader(example, rows, self._shapes[name])
+            for part in slices(rows, self.roles.row_bytes):
+                values = take(part.stop - part.start).reshape(part.stop - part.start, -1)
+                is_real[part] |= (values.astype(bool) & (values == values)).any(axis=1)  # neither 0 nor NaN
+        hint = f"so the last row is a step; {option('last_action', 'drop')} ends before it"
+        if (ends & ~is_last).any():
+            self._tally.count(f"is_last is not set, {hint}")
+        if (ends & is_last & is_real).any():
+            self._tally.count(f"the is_last row has an action or a reward, {hint}")
+        return np.asarray(ends & ~is_real)
+
+    def _endings(
+        self, flags: dict[str, np.ndarray], ends: np.ndarray, precedes_final: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """The flags of each row as a step. A final observation's belong to the step before it."""
+        terminated = ends & flags["is_terminal"]
+        # Without is_terminal, the reason is unknown.
+        truncated = ends & flags["is_last"] & ~terminated & ("is_terminal" in self._flags)
+        marks = {"is_last": ends, "terminated": terminated, "truncated": truncated}
+        return {name: mark | (precedes_final & np.roll(mark, -1)) for name, mark in marks.items()}
+
+    def _pieces(self, example: Example, rows: int) -> Iterator[tuple[slice, Steps]]:
         readers = {
             name: self._features[name].reader(example, rows, shape)
             for name, shape in self._shapes.items()
             if name not in self._constants
         }
-        counts = (part.stop - part.start for part in slices(rows, self.roles.row_bytes))
-        pieces = (self.roles.steps({name: take(count) for name, take in readers.items()}) for count in counts)
-        left = rows - drops
-        for piece in with_next_obs(pieces):
-            if len(piece) > left:
-                lost = trees.leaves((piece.action, piece.reward))
-                if warns and any(np.any(values[-1:].astype(bool)) for values in lost):
-                    hint = option("last_action", "keep")
-                    self._tally.count(f"the is_last row's action or reward is dropped, but not 0; see {hint}")
-                piece = _head(piece, left)
-            left -= len(piece)
-            if len(piece):
-                yield piece, not left
+        parts = list(slices(rows, self.roles.row_bytes))
+        values = ({name: take(part.stop - part.start) for name, take in readers.items()} for part in parts)
+        return zip(parts, with_next_obs(map(self.roles.steps, values)), strict=True)
 
     def _info(self, example: Example, rows: int, has_start: bool) -> dict[str, Any]:
         info: dict[str, Any] = {}
@@ -218,8 +276,3 @@ class _Dataset:
         for name in self._constants:
             info[name] = self._features[name].reader(example, rows, ())(1)[0]
         return info if has_start else {**info, "has_start": False}
-
-
-def _head(piece: Steps, rows: int) -> Steps:
-    names = ("obs", "action", "reward", "next_obs", "has_next_obs", "extras")
-    return Steps(**trees.take({name: getattr(piece, name) for name in names}, slice(rows)))

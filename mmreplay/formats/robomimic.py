@@ -7,12 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import episodic, hdf5
-from mmreplay.formats.episodic import Episode
+from mmreplay.formats.episodic import Array, Episode
 from mmreplay.formats.reading import MOST_BYTES, Columns, listed, note_once, option
-from mmreplay.formats.source import Source
+from mmreplay.formats.roles import lone_done
+from mmreplay.formats.source import Source, with_endings
 
 _COLUMNS = ("obs", "action", "reward", "terminated", "truncated")
 
@@ -26,7 +29,9 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, split: str | None = None, columns: Columns = None) -> Iterator[Source]:
+def read(
+    path: Path, *, split: str | None = None, columns: Columns = None, ending: str | None = None
+) -> Iterator[Source]:
     chosen = {
         arguments.one_of("a key of columns", field, _COLUMNS): listed(names)
         for field, names in (columns or {}).items()
@@ -49,7 +54,7 @@ def read(path: Path, *, split: str | None = None, columns: Columns = None) -> It
             notes.append(f"it declares {info['total']} steps, but holds {source.total}")
         with contextlib.suppress(KeyError, TypeError, ValueError):
             info["env_args"] = json.loads(info["env_args"])
-        yield replace(source, info={"robomimic": info})
+        yield with_endings(replace(source, info={"robomimic": info}), ending)
 
 
 def _splits(file: Any) -> dict[str, set[str]]:
@@ -63,6 +68,9 @@ def _demo(
     group = hdf5.member(data, name)
     rest, attributes = hdf5.arrays(group), hdf5.attributes(group)
     following = rest.pop("next_obs", {})
+    if "initial_state" in rest and isinstance(rest.get("states"), dict):
+        _align_states(rest, hdf5.arrays(hdf5.member(group, "states")))
+    done = lone_done(rest, chosen)
     fields = {
         field: _single(_pop_all(rest, keys, name) or None) for field, keys in chosen.items() if field != "obs"
     }
@@ -80,7 +88,7 @@ def _demo(
         if "states" not in rest:
             raise DatasetError(f"{name} has neither obs nor states; give {option('columns', 'obs=NAME')}")
         note_once(notes, "it has no observations, so the simulator's states stand for them")
-        obs = rest.pop("states")
+        obs, following = rest.pop("states"), rest.pop("next_states", following)
     if isinstance(obs, dict) and rows:
         for key in [key for key, member in obs.items() if not _is_per_step(member, rows)]:
             note_once(notes, f"skipped the observation {key}: it does not have a row of values for each step")
@@ -104,7 +112,31 @@ def _demo(
         truncated=bool(fields.get("truncated")) and episodic.scalar(fields["truncated"]),
         extras=rest,
         info=info,
+        done=hdf5.arrays(hdf5.member(group, done)) if done and _is_per_step(rest[done], rows) else None,
     )
+
+
+def _align_states(rest: dict[str, Any], after: Any) -> None:
+    """Isaac Lab records a state after its action. The one before the first action is `initial_state`."""
+    states, first = rest.pop("states"), rest["initial_state"]
+    rest["next_states"] = after
+    if episodic.shapes(first) == episodic.shapes(states) and _is_per_step(first, 1):
+        rest["states"] = trees.map(_Delayed, states, rest.pop("initial_state"))
+
+
+class _Delayed(Array):
+    """An array's rows, each one step later, after a given first row."""
+
+    def __init__(self, array: Array, first: Array) -> None:
+        self.name, self.rows, self.shape, self.kind = array.name, array.rows, array.shape, array.kind
+        self.dtype = np.promote_types(array.dtype, first.dtype)
+        self._array, self._first = array, [first]
+
+    def take(self, count: int) -> np.ndarray:
+        parts = [self._first.pop().take(1)] if self._first else []
+        if left := count - len(parts):
+            parts.append(self._array.take(left))
+        return np.concatenate(parts, dtype=self.dtype)
 
 
 def _is_per_step(nest: Any, rows: int) -> bool:

@@ -36,6 +36,15 @@ def under(group: str, names: Iterable[str], separator: str = "/") -> list[str]:
     return [name for name in names if name == group or name.startswith(group + separator)]
 
 
+def lone_done(arrays: Mapping[str, Any], chosen: Mapping[str, list[str]]) -> str | None:
+    """The name of the array for `Steps.done`, unless it has another role or `terminated` is known."""
+    taken = {name for names in chosen.values() for name in names}
+    for name in () if chosen.get("terminated") else ("next.done", "done", "dones"):
+        if name not in taken and getattr(arrays.get(name), "shape", None) in ((), (1,)):
+            return name
+    return None
+
+
 class Roles:
     """Sorts a mapping of arrays into fields. Whatever has no role is an extra."""
 

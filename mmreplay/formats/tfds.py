@@ -10,6 +10,7 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats import images
+from mmreplay.formats.documents import Document
 from mmreplay.formats.reading import MOST_BYTES, check_size, row_bytes
 from mmreplay.formats.roles import taker
 from mmreplay.formats.tfrecord import BYTES, FLOATS, INTEGERS, Example
@@ -26,6 +27,7 @@ class Feature:
     lengths: Shape  # of the sequences around it, outermost first; -1 is unknown, here and in `shape`
     shape: Shape = ()
     dtype: np.dtype = np.dtype(object)  # noqa: RUF009
+    classes: int = 0  # of a class label
 
     @property
     def is_readable(self) -> bool:
@@ -139,43 +141,54 @@ class Feature:
         return values
 
 
-def features(node: Any, key: str = "", lengths: Shape = ()) -> Iterator[Feature]:
+def features(node: Document, key: str = "", lengths: Shape = ()) -> Iterator[Feature]:
     """The leaves of features.json."""
+    node = Document(node.values, f"{key} in features.json" if key else "features.json")
     kind, content = _kind_and_content(node)
     if kind == "featuresDict":
-        members = content.get("features", content)
-        for name, member in sorted(members.items()):
-            yield from features(member, f"{key}/{name}" if key else name, lengths)
+        # The oldest schema has the members at once, and one of them may be named "features".
+        is_wrapped = "features" in content.values and not isinstance(node.values.get("content"), dict)
+        members = content.member("features") if is_wrapped else content
+        for name in sorted(members.values):
+            yield from features(members.member(name), f"{key}/{name}" if key else name, lengths)
     elif kind == "sequence":
-        yield from features(content["feature"], key, (*lengths, *_shape([content.get("length")])))
+        yield from features(
+            content.member("feature"), key, (*lengths, max(-1, content.get("length", int, -1)))
+        )
     elif kind == "text":
         yield Feature(key, "text", lengths)
     elif kind == "classLabel":
-        yield Feature(key, "none", lengths, (), np.dtype(np.int64))
+        classes = content.get("numClasses", int, content.get("num_classes", int, 0))
+        yield Feature(key, "none", lengths, (), np.dtype(np.int64), max(0, classes))
     elif kind in ("tensor", "image"):
         yield _array(key, kind, content, lengths)
     else:
         yield Feature(key, kind, lengths)
 
 
-def _kind_and_content(node: Any) -> tuple[str, Any]:
-    if "content" in node:  # the older schema names a Python class
-        name = node["type"].rpartition(".")[2]
-        return _OLD_KINDS.get(name, name[:1].lower() + name[1:]), node["content"]
-    kinds = (key for key, value in node.items() if isinstance(value, dict))
-    kind = next(kinds, "unknown")
-    return kind, node.get(kind)
+def _kind_and_content(node: Document) -> tuple[str, Document]:
+    """TFDS before 4.6 names a Python class, where later versions have a key for each kind."""
+    if "content" in node.values:
+        name, content = node.get("type", str), node.member("content")
+    elif "jsonFeature" in node.values:
+        name, content = node.get("pythonClassName", str), node.member("jsonFeature").member("json")
+    else:
+        kind = next((key for key, value in node.values.items() if isinstance(value, dict)), None)
+        return (kind, node.member(kind)) if kind else ("unknown", node)
+    name = name.rpartition(".")[2]
+    return _OLD_KINDS.get(name, name[:1].lower() + name[1:]), content
 
 
-def _array(key: str, kind: str, content: Any, lengths: Shape) -> Feature:
-    declared = content.get("shape") or []
-    shape = _shape(declared.get("dimensions", []) if isinstance(declared, dict) else declared)
-    dtype, encoding = content.get("dtype", "uint8"), content.get("encoding", "none").lower()
+def _array(key: str, kind: str, content: Document, lengths: Shape) -> Feature:
+    shape, dtype = _shape(content), content.get("dtype", str, "uint8" if kind == "image" else None)
+    if dtype is None:
+        raise DatasetError(f"{content.name} lacks dtype")
+    encoding = content.get("encoding", str, "none").lower()
     if 0 in shape:
         return Feature(key, "empty tensor", lengths)
     # A plain list of values cannot tell how they divide between two unknown lengths.
     is_vague = kind == "tensor" and encoding == "none" and shape.count(-1) + bool(lengths) > 1
-    if is_vague or content.get("optional"):
+    if is_vague or content.values.get("optional"):
         return Feature(key, "tensor without a fixed shape", lengths)
     if dtype in ("string", "str", "object"):
         return Feature(key, "text" if encoding == "none" else f"{encoding} text", lengths, shape)
@@ -185,5 +198,9 @@ def _array(key: str, kind: str, content: Any, lengths: Shape) -> Feature:
     return Feature(key, "image" if kind == "image" else encoding, lengths, shape, np.dtype(dtype))
 
 
-def _shape(lengths: list[Any]) -> Shape:
-    return tuple(-1 if length is None else max(-1, int(length)) for length in lengths)
+def _shape(content: Document) -> Shape:
+    if isinstance(content.values.get("shape"), dict):
+        declared = content.member("shape").get("dimensions", list, [])
+    else:
+        declared = content.get("shape", list, [])
+    return tuple(max(-1, Document({"shape": each}, content.name).get("shape", int, -1)) for each in declared)

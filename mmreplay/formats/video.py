@@ -15,9 +15,9 @@ _FAR = 5.0  # seconds ahead, beyond which seeking is cheaper than decoding
 
 
 class Video:
-    """Quick for times that rise."""
+    """Quick for times that rise. Frames are RGB, but deep greys and depth have one channel."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, name: str, is_depth: bool = False) -> None:
         av = require("av", "video")
         self.name, self._fault = name, av.FFmpegError
         with self._blamed(), contextlib.ExitStack() as stack:
@@ -32,29 +32,51 @@ class Video:
                 raise DatasetError(f"{name} holds no video that can be decoded")
             self._stream = stream = self._container.streams.video[0]
             stream.codec_context.options = {"err_detect": "crccheck+explode", **limits}
-            self.shape = (stream.codec_context.height, stream.codec_context.width, 3)
-            row_bytes(name, self.shape, np.uint8)
+            row_bytes(name, (stream.codec_context.height, stream.codec_context.width, 3), np.uint8)
+            shown = (packet for packet in self._container.demux(stream) if not packet.is_discard)
+            ticks = [packet.pts for packet in shown if packet.pts is not None]
+            self.times = np.unique(ticks) * float(stream.time_base)  # of all frames
             self.end: float | None = None  # when the last frame stops being shown
             if stream.duration:
                 self.end = float(((stream.start_time or 0) + stream.duration) * stream.time_base)
             elif self._container.duration:
                 self.end = self._container.duration / av.time_base
-            self._frames = self._container.decode(stream)
             self._near: list[Any] = []  # the latest two frames
+            self._seek(0.0)
+            if not self._near:
+                raise DatasetError(f"{name} is damaged: it has no frame")
+            first = self._near[0]
+            self._bits = bits = first.format.components[0].bits
+            self._is_plane = (
+                bits > 8 and not first.format.is_rgb and (is_depth or len(first.format.components) == 1)
+            )
+            self.shape = (first.height, first.width, 1 if self._is_plane else 3)
+            self.dtype = np.dtype(np.uint8 if bits <= 8 else np.uint16)
+            if bits > 16:
+                raise DatasetError(f"{name} has {first.format.name} pixels, and at most 16 bits can be read")
             self.close = stack.pop_all().close
 
     def frames(self, times: np.ndarray, tolerance: float) -> np.ndarray:
-        """The RGB frame that is nearest to each time."""
-        result = np.empty((len(times), *self.shape), np.uint8)
+        """The frame that is nearest to each time."""
+        result = np.empty((len(times), *self.shape), self.dtype)
         with self._blamed():
             for row, time in enumerate(times.tolist()):
                 frame = self._nearest(time, tolerance)
                 if frame is None or not abs(frame.time - time) <= tolerance:
                     raise DatasetError(f"{self.name} has no frame at {time:.3f} s")
-                if (frame.height, frame.width) != self.shape[:2]:
-                    raise DatasetError(f"{self.name} changes its size at {time:.3f} s")
-                result[row] = frame.to_ndarray(format="rgb24")
+                is_as_deep = frame.format.components[0].bits == self._bits
+                if (frame.height, frame.width) != self.shape[:2] or not is_as_deep:
+                    raise DatasetError(f"{self.name} changes its size or its bits at {time:.3f} s")
+                result[row] = self._pixels(frame)
         return result
+
+    def _pixels(self, frame: Any) -> Any:
+        if not self._is_plane:
+            return frame.to_ndarray(format="rgb24" if self.dtype == np.uint8 else "rgb48le")
+        # Converting would scale the values, which are measurements.
+        plane = frame.planes[0]
+        values = np.frombuffer(plane, ">u2" if frame.format.is_big_endian else "<u2")
+        return values.reshape(-1, plane.line_size // 2, 1)[: frame.height, : frame.width]
 
     def _nearest(self, time: float, tolerance: float) -> Any:
         position = self._near[0].time if self._near else 0.0

@@ -21,7 +21,8 @@ import numcodecs
 import numpy as np
 
 from mmreplay.errors import DatasetError, Error
-from mmreplay.formats import folders, images
+from mmreplay.formats import documents, folders, images
+from mmreplay.formats.documents import Document
 from mmreplay.formats.reading import MOST_BYTES, check_size, option, row_bytes
 from mmreplay.optional import require
 
@@ -77,9 +78,9 @@ class Files:
         with self._archive.open(member) as file:
             return file.read(member.file_size + 1)  # without a size, it first unpacks all that there is
 
-    def document(self, name: str) -> Any:
+    def document(self, name: str) -> Document:
         data = self.read(name)
-        return {} if data is None else folders.parse_object(data, name)
+        return Document({}, name) if data is None else documents.parse(data, name)
 
 
 def _check_is_no_chunk(name: str) -> None:
@@ -91,11 +92,20 @@ def _check_is_no_chunk(name: str) -> None:
 class Array:
     def __init__(self, files: Files, name: str, fills: bool) -> None:
         self._files, self.name, self._fills = files, name, fills
-        self._about = about = files.document(f"{name}/.zarray")
-        self.shape, self._chunks = tuple(about["shape"]), tuple(about["chunks"])
-        self.dtype = np.dtype(about["dtype"] if isinstance(about["dtype"], str) else object)
-        if len(self.shape) != len(self._chunks) or min(self.shape, default=0) < 0 or 0 in self._chunks:
-            raise DatasetError(f"{name} declares the shape {self.shape} in chunks of {self._chunks}")
+        about = files.document(f"{name}/.zarray")
+        self.shape, self._chunks = tuple(about.each("shape", int)), tuple(about.each("chunks", int))
+        is_negative = min(self.shape, default=0) < 0 or min(self._chunks, default=1) < 1
+        if len(self.shape) != len(self._chunks) or is_negative:
+            raise DatasetError(f"{about.name} declares the shape {self.shape} in chunks of {self._chunks}")
+        is_record = isinstance(about.values.get("dtype"), list)
+        self.dtype = np.dtype(object) if is_record else about.get("dtype", np.dtype)
+        self._codec = about.get("compressor", dict, None) and about.member("compressor").get("id", str)
+        self._filters = about.members("filters", [])
+        self._order = about.get("order", str, "C")
+        if self._order not in ("C", "F"):
+            raise DatasetError(f"order in {about.name} must be C or F, not {self._order!r}")
+        self._separator = "/" if about.get("dimension_separator", str, ".") == "/" else "."
+        self._fill = about.values.get("fill_value")
 
     def blocks(self) -> Iterator[np.ndarray]:
         """The rows, a chunk's worth at a time."""
@@ -113,36 +123,35 @@ class Array:
             yield block
 
     def _chunk(self, index: list[int]) -> np.ndarray:
-        separator = "/" if self._about.get("dimension_separator") == "/" else "."
-        name = f"{self.name}/{separator.join(map(str, index))}"
+        name = f"{self.name}/{self._separator.join(map(str, index))}"
         size = math.prod(self._chunks) * self.dtype.itemsize
         if (data := self._files.read(name, 2 * size + (1 << 20))) is None:
-            if not self._fills or (fill := self._about.get("fill_value")) is None:
+            if not self._fills or self._fill is None:
                 hint = option("missing_chunks", "fill")
                 raise DatasetError(
                     f"the chunk {name} is missing; if it held only the fill value, give {hint}"
                 )
-            return np.broadcast_to(np.array(fill, self.dtype), self._chunks)
+            return np.broadcast_to(np.array(self._fill, self.dtype), self._chunks)
         with _blamed_on(name):
             return self._decode(data, size)
 
     def _decode(self, data: Any, size: int) -> np.ndarray:
-        codec, filters = self._about.get("compressor"), self._about.get("filters") or []
-        if codec and codec["id"].startswith("imagecodecs_") and not filters:
-            return _picture(codec["id"], data, self._chunks, self.dtype)
-        if filters and "astype" in filters[-1]:
-            size = math.prod(self._chunks) * np.dtype(filters[-1]["astype"]).itemsize
+        codec, filters = self._codec, self._filters
+        if codec and codec.startswith("imagecodecs_") and not filters:
+            return _picture(codec, data, self._chunks, self.dtype)
+        if filters:
+            size = math.prod(self._chunks) * filters[-1].get("astype", np.dtype, self.dtype).itemsize
             check_size("it", size)
         if codec:
-            data = _unpack(codec["id"], data, size)
+            data = _unpack(codec, data, size)
         if len(data) != size:
             raise DatasetError(f"it holds {len(data):,} bytes, where its shape needs {size:,}")
         for config in reversed(filters):
-            kinds = {np.dtype(config[key]).kind for key in ("dtype", "astype") if key in config}
-            if config["id"] not in _FILTERS or kinds - set("biuf"):
-                raise DatasetError(f"the filter {config['id']} is not supported")
-            data = numcodecs.get_codec(config).decode(data)
-        return np.frombuffer(data, self.dtype).reshape(self._chunks, order=self._about.get("order", "C"))
+            kinds = {config.get(key, np.dtype).kind for key in ("dtype", "astype") if key in config.values}
+            if config.get("id", str) not in _FILTERS or kinds - set("biuf"):
+                raise DatasetError(f"the filter {config.get('id', str)} is not supported")
+            data = numcodecs.get_codec(config.values).decode(data)
+        return np.frombuffer(data, self.dtype).reshape(self._chunks, order=self._order)
 
 
 @contextlib.contextmanager

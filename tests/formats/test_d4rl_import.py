@@ -2,6 +2,7 @@ import zlib
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from mmreplay.errors import DatasetError, SchemaError
 from mmreplay.formats import d4rl, hdf5, hdf5_chunks, reading
@@ -29,7 +30,7 @@ def written(tmp_path):
             "observations": rng.random((ROWS, 3), np.float32),
             "actions": rng.random((ROWS, 2), np.float32),
             "rewards": rng.random(ROWS, np.float32),
-            "terminals": at(),
+            "terminals": at(29),
         } | changes
         with h5py.File(path, "w") as file:
             for name, values in arrays.items():
@@ -121,7 +122,40 @@ def test_a_time_limit_counts_from_each_episodes_start(written, rows, pieces):
 
 def test_jumps_in_position_can_end_episodes(written, rows, pieces):
     obs = np.tile(np.r_[0:7, 0:23][:, None] * 0.2, 3)
-    assert where(rows(written(observations=obs, timeouts=at(9))[0], episode_end="jumps")[1]["is_last"]) == [6]
+    batch = rows(written(observations=obs, timeouts=at(9))[0], episode_end="jumps")[1]
+    assert (where(batch["is_last"]), where(batch["truncated"])) == ([6], [6, 9])
+
+
+def test_antmaze_resets_that_its_timeouts_miss_end_episodes(written, rows):
+    obs = np.tile(np.r_[0:12, 0:18][:, None] * 0.1, 29)
+    more = {"infos/goal": np.zeros((ROWS, 2)), "terminals": at(9, 10, 11), "timeouts": at(13)}
+    batch = rows(written(observations=obs, **more)[0])[1]
+    assert where(batch["is_last"]) == where(batch["truncated"]) == [11, 13]
+
+
+def test_without_timeouts_unclear_ends_are_refused(written, rows, monkeypatch):
+    def path(*terminals):
+        return written(observations=np.r_[0:5, 0:15, 0:10][:, None] * 1.0, terminals=at(*terminals))[0]
+
+    assert where(rows(path(4, 19))[1]["is_last"]) == [4, 19]
+    assert where(rows(path(4), max_episode_steps=15)[1]["is_last"]) == [4, 19]
+    assert where(rows(path(4), episode_end="terminals")[1]["is_last"]) == [4]
+    with pytest.raises(DatasetError, match=r"no terminals either.*--max-episode-steps"):
+        rows(path())
+    monkeypatch.setattr(reading, "PIECE_BYTES", 64 * 10)  # the jump lies between two pieces
+    with pytest.raises(DatasetError, match=r"jumps at row 20.*--max-episode-steps"):
+        rows(path(4))
+    assert where(rows(path(4, 19))[1]["is_last"]) == [4, 19]
+    monkeypatch.setattr(d4rl, "_LONGEST", 14)
+    with pytest.raises(DatasetError, match=r"within 14 rows of row 5.*--max-episode-steps"):
+        rows(path(4, 19))
+
+
+def test_d3rlpy_1_keeps_discrete_actions(written, imported):
+    actions = np.arange(ROWS, dtype=np.int32) % 4
+    buffer = imported(written(actions=actions, episode_terminals=at(29), discrete_action=True)[0])[1]
+    assert buffer.action_space == spaces.Discrete(4, dtype=np.int32)
+    np.testing.assert_array_equal(buffer.get(buffer.ids())["action"], actions, strict=True)
 
 
 def test_metadata_is_never_per_step(written, imported):

@@ -63,7 +63,7 @@ def test_push_t_equals_its_reading_by_zarr(real_data, load):
 
 @pytest.mark.parametrize("piece", [1, 200, 1 << 20])
 @pytest.mark.parametrize("packing", ["folder", "zip", "zipped folder"])
-def test_episodes_end_without_a_reason_or_a_final_observation(root, load, monkeypatch, packing, piece):
+def test_episodes_end_without_a_final_observation(root, load, monkeypatch, packing, piece):
     monkeypatch.setattr(reading, "PIECE_BYTES", piece)
     add(root, "data/action", -STATE[:, :2], (3, 2))
     add(root, "data/reward", STATE[:, :1])
@@ -79,7 +79,7 @@ def test_episodes_end_without_a_reason_or_a_final_observation(root, load, monkey
     assert np.flatnonzero(batch["is_last"]).tolist() == [2, 3, 9]
     assert_array_equal(batch["has_next_obs"], ~batch["is_last"])
     assert_array_equal(batch["next_obs"][4:9], STATE[5:])
-    assert not (batch["terminated"] | batch["truncated"]).any()
+    assert_array_equal(batch["terminated"], batch["is_last"])
     assert [episode.info for episode in buffer.episodes] == [{"seed": 7}, {"seed": 8}, {"seed": 9}]
 
 
@@ -179,4 +179,25 @@ def test_a_damaged_chunk_is_named(root, load, codec, chunk, cause):
 def test_impossible_metadata_is_refused(root, load, name, changes, cause):
     change(root, name, **changes)
     with pytest.raises(DatasetError, match=cause):
+        load(root)
+
+
+def test_done_is_an_ending_and_no_observation(root, load):
+    add(root, "data/done", np.arange(10) == 2, (10,))
+    batch = load(root)[0]
+    assert_array_equal(batch["obs"], STATE)
+    assert np.flatnonzero(batch["terminated"]).tolist() == [2]
+
+
+def test_whole_numbers_may_be_written_as_floats(root, load):
+    change(root, "data/state", shape=[10.0, 5.0], chunks=[4.0, 5.0])
+    assert_array_equal(load(root)[0]["obs"], STATE)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("shape", None), ("chunks", [4.5, 5]), ("dtype", "real"), ("compressor", {"level": 1})]
+)
+def test_wrong_metadata_is_named_by_file_and_key(root, load, key, value):
+    change(root, "data/state", **{key: value})
+    with pytest.raises(DatasetError, match=rf"(?=.*data/state/\.zarray).*{key}"):
         load(root)

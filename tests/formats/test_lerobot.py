@@ -16,6 +16,7 @@ from mmreplay.formats import reading
 from mmreplay.formats.video import Video
 
 CAMERA, FPS, LENGTHS, TASKS = "observation.images.top", 10, (5, 1, 7), ("lift", "stack")
+EPISODES = "meta/episodes/chunk-000/file-000.parquet"
 PICTURES = np.random.default_rng(0).integers(0, 256, (13, 4, 6, 3), np.uint8)
 
 
@@ -91,7 +92,7 @@ def write(root, version, **changes):
             row |= {"data/chunk_index": 0, "data/file_index": row["episode_index"] // 2, "stats/x": [1]}
             span = {"from_timestamp": start / FPS, "to_timestamp": (start + row["length"]) / FPS}
             row |= {f"videos/{CAMERA}/{k}": v for k, v in {"chunk_index": 0, "file_index": 0, **span}.items()}
-        save(pa.Table.from_pylist(rows), root / "meta/episodes/chunk-000/file-000.parquet")
+        save(pa.Table.from_pylist(rows), root / EPISODES)
         pd.DataFrame({"task_index": [0, 1]}, index=TASKS).to_parquet(root / "meta/tasks.parquet")
         save(pa.concat_tables([table(0), table(1)]), root / "data/chunk-000/file-000.parquet")
         save(table(2), root / "data/chunk-000/file-001.parquet")
@@ -120,6 +121,8 @@ def test_nvidias_dataset_equals_its_tables_and_videos(real_data, imported):
         assert_array_equal(batch["reward"], rows["next.reward"].to_numpy(), strict=True)
         assert np.array_equal(batch["obs"]["observation.images.ego_view"], frames(video))
         assert episode.info["task"] == episode.info["tasks"][0]
+    drawn = buffer.sample(50_000, fields=("id", "reward"), rng=np.random.default_rng(0))
+    assert len(set(drawn["id"][drawn["reward"] == 1])) == 5
 
 
 @pytest.mark.parametrize("piece", [30_000, 1 << 20])
@@ -129,7 +132,7 @@ def test_both_versions_give_each_row_its_frame(tmp_path, imported, monkeypatch, 
     expected, index = write(tmp_path / "set", version), np.arange(13)
     report, buffer = imported(tmp_path / "set" / "data", format="lerobot")
     batch = buffer.get(index) | buffer.get(index, fields=("is_last", "has_next_obs"))
-    assert (report["steps"], report["notes"]) == (13, [])
+    assert (report["steps"], len(report["notes"])) == (13, 1)
     assert_array_equal(batch["obs"][CAMERA], expected)
     assert_array_equal(batch["obs"]["observation.images.wrist"], PICTURES)
     assert_array_equal(batch["obs"]["observation.state"], np.float32([index, -index]).T, strict=True)
@@ -138,7 +141,7 @@ def test_both_versions_give_each_row_its_frame(tmp_path, imported, monkeypatch, 
     assert batch["extras"]["subtask"].tolist() == ["é" * i for i in index]
     assert np.flatnonzero(batch["is_last"]).tolist() == [4, 5, 12]
     assert_array_equal(batch["has_next_obs"], ~batch["is_last"])
-    assert not (batch["terminated"] | batch["truncated"]).any()
+    assert_array_equal(batch["terminated"], batch["extras"]["next.done"])
     assert buffer.episodes[1].info == dict(episode_index=1, tasks=["stack"], task="stack", operator="arm 1")
 
 
@@ -151,7 +154,7 @@ def test_columns_choose_the_fields(tmp_path, imported):
     assert np.flatnonzero(batch["extras"]["next.done"]).tolist() == [3, 4, 5, 11, 12]
 
 
-def test_frames_are_matched_by_time_not_by_position(tmp_path, imported):
+def test_a_video_with_other_frames_than_rows_is_matched_by_time(tmp_path, imported):
     stamps, chosen = [0.1, 0.2, 0.5, 0.59, 0.91], [1, 2, 5, 6, 9]
     root = tmp_path / "set"
     write(root, "v2.1")
@@ -159,11 +162,12 @@ def test_frames_are_matched_by_time_not_by_position(tmp_path, imported):
     replace_column(root / "data/part0/000.parquet", "timestamp", stamps)
     for episode in (1, 2):
         path = root / f"data/part{episode // 2}/00{episode}.parquet"
-        replace_column(path, "timestamp", np.arange(1, LENGTHS[episode] + 1) / FPS)
+        replace_column(path, "timestamp", np.arange(5, LENGTHS[episode] + 5) / FPS)
+        write_video(root / f"videos/{CAMERA}/{episode}.mp4", LENGTHS[episode] + 1)
     report, buffer = imported(root, format="lerobot")
     found = buffer.get(np.arange(13))["obs"][CAMERA]
     assert_array_equal(found[:5], frames(root / f"videos/{CAMERA}/0.mp4")[chosen])
-    assert_array_equal(found[6:], frames(root / f"videos/{CAMERA}/2.mp4"))
+    assert_array_equal(found[6:], frames(root / f"videos/{CAMERA}/2.mp4")[:7])
     assert report["notes"][0].startswith("in 2 episodes, timestamps start late")
 
 
@@ -214,8 +218,8 @@ def test_damage_is_named(tmp_path, imported, damage, cause):
 
 def test_a_row_never_gets_a_frame_of_the_next_episode(tmp_path, imported):
     write(root := tmp_path / "set", "v3.0")
-    replace_column(root / "data/chunk-000/file-001.parquet", "timestamp", np.float32(np.r_[0:6, 7] / FPS))
-    with pytest.raises(DatasetError, match=r"no frame at 0\.700 s of episode 2"):
+    replace_column(root / EPISODES, f"videos/{CAMERA}/to_timestamp", [9.5, 0.4, 1.0])
+    with pytest.raises(DatasetError, match=r"no frame at 0\.600 s of episode 2"):
         imported(root, format="lerobot")
 
 
@@ -239,3 +243,91 @@ def test_a_download_in_the_hugging_face_cache_is_read(tmp_path, imported):
     for number, path in enumerate([path for path in root.rglob("*") if path.is_file()]):
         link_outside(path, tmp_path / "blobs" / str(number))
     assert imported(root, format="lerobot")[0]["steps"] == 13
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_with_a_frame_for_each_row_the_clock_has_no_say(tmp_path, imported, version):
+    expected, rng = write(root := tmp_path / "set", version), np.random.default_rng(0)
+    for path in root.glob("data/*/*.parquet"):
+        replace_column(path, "timestamp", 1.7e9 + rng.random(len(pq.read_table(path))).cumsum())
+    assert_array_equal(imported(root)[1].get(np.arange(13))["obs"][CAMERA], expected)
+
+
+@pytest.mark.parametrize("pixels", ["gray10le", "gray12le", "gray16le", "yuv420p12le"])
+def test_depth_keeps_its_bits(tmp_path, imported, pixels):
+    feature = {"dtype": "video", "info": {"video.is_depth_map": pixels.startswith("yuv")}}
+    write(root := tmp_path / "set", "v3.0", features={CAMERA: feature})
+    bits = av.VideoFormat(pixels).components[0].bits
+    depths = np.random.default_rng(0).integers(0, 2**bits, (95, 6, 10), np.uint16)
+    with av.open(str(root / f"videos/{CAMERA}/0-0.mp4"), "w", format="matroska") as container:
+        stream = container.add_stream("ffv1", FPS, width=10, height=6, pix_fmt=pixels)
+        for depth in depths:
+            frame = av.VideoFrame(10, 6, pixels)
+            for plane in frame.planes:
+                plane.update(bytes(plane.buffer_size))
+            frame.planes[0].update(
+                np.pad(depth, [(0, 0), (0, frame.planes[0].line_size // 2 - 10)]).tobytes()
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    found = imported(root)[1].get(np.arange(13))["obs"][CAMERA]
+    assert_array_equal(found, depths[np.r_[90:95, 3:11], ..., None], strict=True)
+
+
+@pytest.mark.parametrize("listed", [[0, 1, 1], [0, 0, 0], [0, 0, 5], [1, 1, 0]])
+def test_rows_are_found_whichever_file_is_listed(tmp_path, imported, listed):
+    expected = write(root := tmp_path / "set", "v3.0")
+    replace_column(root / EPISODES, "data/file_index", listed)
+    buffer = imported(root)[1]
+    assert tuple(map(len, buffer.episodes)) == LENGTHS
+    assert_array_equal(buffer.get(np.arange(13))["obs"][CAMERA], expected)
+    (root / "data/chunk-000/file-001.parquet").unlink()
+    with pytest.raises(DatasetError, match=r"parquet (is missing|lacks episode 2)"):
+        imported(root)
+
+
+def test_metadata_may_have_floats_and_either_name_for_the_chunk(tmp_path, imported):
+    template = "data/part{chunk_index}/{episode_index:03d}.parquet"
+    write(root := tmp_path / "set", "v2.1", data_path=template)
+    for path in (root / "meta").iterdir():
+        lines = [json.loads(line, parse_int=float) for line in path.read_text().splitlines()]
+        path.write_text("\r\n".join(map(json.dumps, lines)), "utf-8-sig")
+    buffer = imported(root)[1]
+    assert tuple(map(len, buffer.episodes)) == LENGTHS
+    assert buffer.info["tasks"] == {"0": "lift", "1": "stack"}
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("fps", None),
+        ("fps", "fast"),
+        ("chunks_size", 0),
+        ("data_path", None),
+        ("features", []),
+        ("codebase_version", 2),
+    ],
+)
+def test_wrong_metadata_is_named_by_file_and_key(tmp_path, imported, key, value):
+    write(root := tmp_path / "set", "v2.1", **{key: value})
+    with pytest.raises(DatasetError, match=rf"{key} in meta/info.json|meta/info.json lacks {key}"):
+        imported(root)
+
+
+@pytest.mark.parametrize("episode", [0, 2])
+@pytest.mark.parametrize(("name", "value"), [("subtask", "x"), ("task_index", 0), ("timestamp", [0.5])])
+def test_a_null_in_a_side_column_costs_only_that_column(tmp_path, imported, name, value, episode):
+    expected = write(root := tmp_path / "set", "v2.1")
+    path = root / f"data/part{episode // 2}/00{episode}.parquet"
+    replace_column(path, name, [None] + [value] * (LENGTHS[episode] - 1))
+    report, buffer = imported(root)
+    assert_array_equal(buffer.get(np.arange(13))["obs"][CAMERA], expected)
+    assert name not in buffer.extras and report["notes"][0].startswith(f"skipped {name}: in data/part")
+
+
+def test_a_frame_index_that_starts_again_is_a_reset(tmp_path, imported):
+    write(root := tmp_path / "set", "v2.1")
+    for path, counts in zip(sorted(root.glob("data/*/*")), ([0, 1, 0, 1, 2], [0], range(7)), strict=True):
+        save(pq.read_table(path).append_column("frame_index", pa.array(counts)), path)
+    batch = imported(root)[1].get(np.arange(13), fields=("has_next_obs",))
+    assert np.flatnonzero(~batch["has_next_obs"]).tolist() == [1, 4, 5, 12]

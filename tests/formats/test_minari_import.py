@@ -254,7 +254,9 @@ def test_a_short_file_is_an_error(written, imported, storage):
         ({"type": "Box", "dtype": "float32", "shape": [4], "low": 0, "high": 1}, r"its space has \(4,\)"),
         ({"type": "Dict", "subspaces": {"a": {"type": "Discrete", "n": 2}}}, "lack 'a'"),
         ({"type": "Graph"}, "Graph"),
-        ({"type": "Box"}, "observation_space is malformed"),
+        ({"type": "Box"}, "observation_space in data/metadata.json lacks shape"),
+        ({"type": "Discrete", "n": 2.5}, "n in observation_space in data/metadata.json must be a whole"),
+        ({"type": "Discrete", "n": 0}, "observation_space in data/metadata.json is malformed"),
     ],
 )
 def test_a_wrong_space_is_named(written, imported, space, message):
@@ -262,3 +264,17 @@ def test_a_wrong_space_is_named(written, imported, space, message):
     edit_metadata(folder, observation_space=json.dumps(space))
     with pytest.raises(DatasetError, match=message):
         imported(folder, format="minari")
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_whole_numbers_may_be_written_as_floats(written, imported, storage):
+    episodes = [episode(steps, action=spaces.Discrete(3)) for steps in (2, 3)]
+    folder = written(episodes, storage, action=spaces.Discrete(3))
+    for path in folder.rglob("metadata.json"):
+        path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    edit_metadata(folder, action_space='{"type": "Discrete", "n": 3.0, "start": 0.0, "dtype": "int32"}')
+    report, buffer = imported(folder)
+    assert (report["steps"], report["notes"]) == (5, [])
+    assert buffer.action_space == spaces.Discrete(3, dtype=np.int32)
+    actions = np.concatenate([each.actions for each in episodes]).astype(np.int32)
+    np.testing.assert_array_equal(buffer.get(buffer.ids())["action"], actions, strict=True)

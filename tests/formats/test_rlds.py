@@ -9,6 +9,7 @@ import zlib
 import google_crc32c
 import numpy as np
 import pytest
+from gymnasium import spaces
 from numpy.testing import assert_array_equal
 from PIL import Image
 
@@ -75,10 +76,11 @@ def sequence(feature):
 
 def episode(rows, first=0, terminal=False, last=True, **more):
     at = np.arange(rows)
+    is_step = (at < rows - 1) | (not last)
     steps = {
         "observation": (first + at)[:, None] + np.array([0.0, 0.5]),
-        "action": -(first + at),
-        "reward": at * 0.25,
+        "action": -(first + at) * is_step,
+        "reward": at * 0.25 * is_step,
         "is_first": at == 0,
         "is_last": (at == rows - 1) & last,
         "is_terminal": (at == rows - 1) & terminal,
@@ -86,18 +88,18 @@ def episode(rows, first=0, terminal=False, last=True, **more):
     return {f"steps/{key}": value for key, value in (steps | more).items()}
 
 
-def write(folder, episodes, splits=("train",), metadata=None, **features):
+def write(folder, episodes, splits=("train",), metadata=None, name="toy", **features):
     folder = folder / "toy" / "1.0.0"
     folder.mkdir(parents=True)
-    steps = {name: tensor("bool") for name in ("is_first", "is_last", "is_terminal")}
+    steps = {flag: tensor("bool") for flag in ("is_first", "is_last", "is_terminal")}
     steps |= {"observation": tensor("float64", 2), "action": tensor("int32"), "reward": tensor("float32")}
     top = group(steps=sequence(group(**steps | features)), **metadata or {})
     (folder / "features.json").write_text(json.dumps(top))
     listed = [{"name": split, "shardLengths": ["1", str(len(episodes) - 1)]} for split in splits]
-    (folder / "dataset_info.json").write_text(json.dumps({"name": "toy", "splits": listed}))
+    (folder / "dataset_info.json").write_text(json.dumps({"name": name, "splits": listed}))
     for split in splits:
         for number, part in enumerate([episodes[:1], episodes[1:]]):
-            shard = folder / f"toy-{split}.tfrecord-0000{number}-of-00002"
+            shard = folder / f"{name}-{split}.tfrecord-0000{number}-of-00002"
             shard.write_bytes(b"".join(map(record, part)))
     return folder
 
@@ -154,21 +156,65 @@ def test_the_last_row_is_the_final_observation_only_where_it_says_so(tmp_path, l
     assert_array_equal(batch["action"], np.int32([0, -1, -2, -10, -11, -20, -21]), strict=True)
     assert_array_equal(batch["next_obs"][:6, 0], [1, 2, 3, 11, 12, 21])
     assert_array_equal(batch["has_next_obs"], [1, 1, 1, 1, 1, 1, 0])
-    assert_array_equal(batch["terminated"], [0, 0, 1, 0, 0, 0, 0])
+    assert_array_equal(batch["terminated"], [0, 0, 1, 0, 0, 0, 1])
     assert_array_equal(batch["truncated"], [0, 0, 0, 0, 1, 0, 0])
     assert_array_equal(batch["is_last"], [0, 0, 1, 0, 1, 0, 1])
     assert "in 1 episode, there is no step" in notes
-    assert "--last-action keep" in notes
+    assert "--last-action drop" in notes
 
 
 def test_the_user_settles_the_last_action(tmp_path, load):
     folder = write(tmp_path, [episode(3, terminal=True), episode(2, 10, last=False)])
     kept, dropped = (load(folder, last_action=choice)[0] for choice in ("keep", "drop"))
-    assert_array_equal(kept["action"], [0, -1, -2, -10, -11])
-    assert_array_equal(kept["terminated"], [0, 0, 1, 0, 0])
+    assert_array_equal(kept["action"], [0, -1, 0, -10, -11])
+    assert_array_equal(kept["terminated"], [0, 0, 1, 0, 1])
     assert_array_equal(kept["has_next_obs"], [1, 1, 0, 1, 0])
     assert_array_equal(dropped["next_obs"][:, 0], [1, 2, 11])
     assert not dropped["truncated"].any()
+
+
+@pytest.mark.parametrize(
+    ("changes", "steps"),
+    [
+        ({"reward": np.array([0, 0, 1.0])}, 3),
+        ({"action": np.array([0, 0, 2])}, 3),
+        ({"reward": np.array([1, 1, np.nan])}, 2),
+    ],
+)
+def test_a_last_row_with_a_real_reward_or_action_is_a_step(tmp_path, load, changes, steps):
+    batch = load(write(tmp_path, [episode(3, terminal=True, **changes)]))[0]
+    assert batch["terminated"].tolist() == [False] * (steps - 1) + [True]
+    assert batch["has_next_obs"][-1] == (steps == 2)
+
+
+@pytest.mark.parametrize("piece", [1, 192, 1 << 20])
+def test_no_step_leads_across_a_reset_within_a_record(tmp_path, load, monkeypatch, piece):
+    monkeypatch.setattr(reading, "PIECE_BYTES", piece)
+    parts = [episode(3, terminal=True), episode(2, 10, last=False), episode(3, 20)]
+    batch, infos, _ = load(
+        write(tmp_path, [{key: np.concatenate([p[key] for p in parts]) for key in parts[0]}])
+    )
+    assert_array_equal(batch["obs"][:, 0], [0, 1, 10, 11, 20, 21])
+    assert_array_equal(batch["next_obs"][:, 0], [1, 2, 11, 0, 21, 22])
+    assert_array_equal(batch["is_last"], [0, 1, 0, 1, 0, 1])
+    assert len(infos) == 3
+
+
+def test_the_final_observations_that_tfds_makes_up_for_d4rl_are_unknown(tmp_path, load):
+    folder = write(tmp_path, [episode(3, terminal=True), episode(3)], name="d4rl_mujoco_hopper")
+    batch, _, notes = load(folder)
+    assert_array_equal(batch["has_next_obs"], [1, 0, 1, 0])
+    assert_array_equal(batch["terminated"], [0, 1, 0, 0])
+    assert_array_equal(batch["truncated"], [0, 0, 0, 1])
+    assert "made up" in notes
+
+
+def test_a_class_label_is_a_discrete_action(tmp_path, imported):
+    folder = write(
+        tmp_path, [episode(3, action=np.array([4, 1, 0]))], action={"classLabel": {"numClasses": "6"}}
+    )
+    buffer = imported(folder)[1]
+    assert (buffer.action_space, buffer.get([0, 1])["action"].tolist()) == (spaces.Discrete(6), [4, 1])
 
 
 def test_every_encoding_is_exact(tmp_path, load):
@@ -248,6 +294,32 @@ def test_the_older_schema_is_read(tmp_path, load):
     assert_array_equal(batch["next_obs"], [[1, 1.5], [2, 2.5]])
     assert not batch["truncated"].any()
     assert "reward" not in batch
+
+
+def test_the_schema_of_tfds_4_5_nests_json_text(tmp_path, load):
+    def as_text(members):
+        return {"type": "features_dict.FeaturesDict", "content": json.dumps({"features": members})}
+
+    folder = write(tmp_path, [episode(3)])
+    step = as_text(
+        {"is_first": tensor("bool"), "is_last": tensor("bool"), "observation": tensor("float32", 2.0)}
+    )
+    steps = {"pythonClassName": "dataset_feature.Dataset"}
+    steps["jsonFeature"] = {"json": json.dumps({"feature": step, "length": None})}
+    (folder / "features.json").write_text(json.dumps(as_text({"steps": steps})))
+    assert_array_equal(load(folder)[0]["next_obs"], [[1, 1.5], [2, 2.5]])
+
+
+@pytest.mark.parametrize(
+    ("feature", "cause"),
+    [
+        (tensor("int32", "two"), "shape in tensor in steps/action in features.json"),
+        ({"sequence": {}}, "lacks feature"),
+    ],
+)
+def test_a_wrong_feature_is_named_by_file_and_key(tmp_path, load, feature, cause):
+    with pytest.raises(DatasetError, match=cause):
+        load(write(tmp_path, [episode(3)], action=feature))
 
 
 def test_splits_and_single_shards_can_be_chosen(tmp_path, load):

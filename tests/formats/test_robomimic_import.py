@@ -54,12 +54,13 @@ def test_each_demonstration_is_an_episode_whatever_its_dones(written, imported):
     path = written()
     assert robomimic.matches(path) and not d4rl.matches(path) and not minari.matches(path)
     report, buffer = imported(path, format="robomimic")
-    assert (report["episodes"], report["notes"]) == (12, [])
+    assert report["episodes"] == 12
+    assert "the 21 steps marked done are terminated" in report["notes"][0]
     for number, stored in enumerate(buffer.episodes):
         batch, expected = buffer.get(stored.ids), demo(number)
         got = {key: batch[key] for key in ("obs", "next_obs")} | batch["extras"]
         same(got | {"actions": batch["action"], "rewards": batch["reward"]}, expected)
-        assert not batch["terminated"].any() and not batch["truncated"].any()
+        assert (batch["terminated"] == expected["dones"]).all() and not batch["truncated"].any()
     assert buffer.episodes[10].info == {
         "name": "demo_10",
         "num_samples": 6,
@@ -83,17 +84,26 @@ def test_a_split_and_columns_choose_what_is_imported(written, imported):
         imported(written(), format="robomimic", columns={"obs": ["wrist"]})
 
 
-def test_isaac_labs_variant_gets_no_reward_or_final_observation(written, imported):
-    states = {"robot": {"joints": lambda steps: np.ones((steps, 2))}}
-    path = written(
-        rewards=None, dones=None, next_obs=None, states=states, initial_state={"x": np.ones((1, 2))}
+@pytest.fixture
+def isaac(written):
+    """The joints are at t before action t."""
+    states = {"robot": {"joints": lambda steps: np.arange(1.0, steps + 1)[:, None].repeat(300, 1)}}
+    usual = dict(rewards=None, dones=None, next_obs=None, states=states)
+    return lambda **changes: written(
+        **usual | {"initial_state": {"robot": {"joints": np.zeros((1, 300))}}} | changes
     )
-    report, buffer = imported(path, format="robomimic")
+
+
+def test_isaac_labs_states_come_after_their_action(isaac, imported):
+    buffer = imported(isaac(), format="robomimic")[1]
     batch = buffer.get(buffer.episodes[0].ids, fields=("has_next_obs", "next_obs", "extras"))
     assert (buffer.reward_space, batch["has_next_obs"].tolist()) == (None, [True, True, False])
     same(batch["next_obs"]["eef"][:2], demo(0)["obs"]["eef"][1:])
-    same(batch["extras"], {"states": {"robot": {"joints": np.ones((3, 2))}}})
-    assert "initial_state/x" in report["notes"][0]
+    joints = {key: value["robot"]["joints"][:, 0].tolist() for key, value in batch["extras"].items()}
+    assert joints == {"states": [0, 1, 2], "next_states": [1, 2, 3]}
+    batch = imported(isaac(obs=None))[1].get([0, 1, 2])
+    assert [batch[key]["joints"][:, 0].tolist() for key in ("obs", "next_obs")] == [[0, 1, 2], [1, 2, 3]]
+    assert set(imported(isaac(initial_state={"other": np.ones((1, 2))}))[1].extras) == {"next_states"}
 
 
 def test_raw_demonstrations_observe_their_states(written, imported):
