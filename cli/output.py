@@ -28,7 +28,9 @@ def say(text: str, *, err: bool = False) -> None:
 
 
 def print_json(report: dict[str, Any]) -> None:
-    click.echo(json.dumps(report, indent=2))
+    """JSON has no NaN and no infinity, so those become null."""
+    strict = json.loads(json.dumps(report), parse_constant=lambda word: None)
+    click.echo(json.dumps(strict, indent=2))
 
 
 def size(count: float) -> str:

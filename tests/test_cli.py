@@ -42,7 +42,7 @@ def run(line, *more, code=0):
 
 
 def report(line, code=0):
-    return json.loads(run(line, "--json", code=code).stdout)
+    return json.loads(run(line, "--json", code=code).stdout, parse_constant=pytest.fail)
 
 
 def fault(line, *more):
@@ -489,3 +489,12 @@ def test_the_wheel_is_complete_and_works_outside_the_checkout(tmp_path):
 def test_the_checkout_installs_no_top_level_cli():
     result = subprocess.run([sys.executable, "-c", "import cli"], capture_output=True, text=True)
     assert "No module named 'cli'" in result.stderr
+
+
+def test_json_has_null_for_numbers_that_json_lacks():
+    with mmreplay.create("store", spaces.Box(0, 1, (1,)), spaces.Discrete(2)) as buffer:
+        obs = np.zeros(1, np.float32)
+        buffer.add(obs, 0, 1.0, obs, True, False)
+        buffer.info["losses"] = [float("nan"), {"worst": -float("inf")}, 0.1, "NaN", 2**70]
+    printed = report("inspect store")
+    assert printed["info"] == {"losses": [None, {"worst": None}, 0.1, "NaN", 2**70]}
