@@ -5,16 +5,15 @@ import threading
 import weakref
 from typing import Any
 
-from numba.core.compiler_lock import global_compiler_lock
-
 handles: "weakref.WeakSet[Any]" = weakref.WeakSet()  # each has the lock `reading`, and `become_child`
+last_locks: list[Any] = []  # those that a thread may wait for while it holds a `reading`
 _forking = threading.local()
 
 
 def _before_fork() -> None:
     # The child keeps the readers, so no other thread may be halfway through one, or through loading a kernel.
     _forking.locks = []
-    for lock in [*(handle.reading for handle in sorted(handles, key=id)), global_compiler_lock]:
+    for lock in [*(handle.reading for handle in sorted(handles, key=id)), *last_locks]:
         lock.acquire()
         _forking.locks.append(lock)
 

@@ -11,7 +11,7 @@ from numcodecs import lz4
 
 import mmreplay
 from mmreplay.sampling.tree import SumTree, largest_priority
-from mmreplay.storage import casts, checksums, codecs, layout, lz4_frames
+from mmreplay.storage import casts, checksums, layout, lz4_frames
 from mmreplay.storage.native import address
 
 
@@ -51,34 +51,6 @@ def test_rewards_of_every_dtype_are_summed(make, dtype):
     summed = buffer.get(steps, n_step=2, gamma=0.5)["reward"]
     expected = rewards.astype(float) + 0.5 * np.append(rewards[1:].astype(float), 0)
     np.testing.assert_array_equal(summed, expected.astype(dtype if dtype[0] == "f" else float))
-
-
-@pytest.fixture
-def without_exported_codecs(monkeypatch):
-    def switch(is_on):
-        monkeypatch.undo()
-        if is_on:
-            monkeypatch.setattr(codecs, "_exported", lambda module, name: None)
-        codecs._function.cache_clear()
-
-    yield switch
-    switch(False)
-
-
-@pytest.mark.parametrize("compression", ["lz4", "zstd"])
-@pytest.mark.parametrize("writes_slowly", [False, True])
-def test_the_fallback_codecs_agree(tmp_path, atari_play, without_exported_codecs, compression, writes_slowly):
-    *both_spaces, steps = atari_play
-    without_exported_codecs(writes_slowly)
-    with mmreplay.create(tmp_path / "store", *both_spaces, compression=compression) as buffer:
-        for step in steps[:100]:
-            buffer.add(*step)
-    without_exported_codecs(not writes_slowly)
-    with mmreplay.open(tmp_path / "store") as buffer:
-        batch = buffer.get(np.arange(100))
-    np.testing.assert_array_equal(batch["obs"], [step[0] for step in steps[:100]])
-    np.testing.assert_array_equal(batch["next_obs"], [step[3] for step in steps[:100]])
-    assert mmreplay.verify(tmp_path / "store")["ok"]
 
 
 def test_batches_do_not_depend_on_how_many_files_stay_mapped(make, fill, tiny_files, monkeypatch):

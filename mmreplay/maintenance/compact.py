@@ -1,7 +1,9 @@
 """`mmreplay.compact`: writes the store again as a new generation, which replaces the old by one rename."""
 
+import contextlib
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,14 @@ import numpy as np
 from mmreplay import arguments
 from mmreplay.arguments import local_path
 from mmreplay.errors import CorruptError
-from mmreplay.maintenance.inspect import bytes_on_disk
+from mmreplay.maintenance.inspect import bytes_on_disk, unshared_bytes
 from mmreplay.maintenance.verify import Counter, Progress
 from mmreplay.sampling import saved_priorities
 from mmreplay.sampling.priorities import Priorities
 from mmreplay.storage import generation, shards, store
 from mmreplay.storage.commits import Commit, Extent
 from mmreplay.storage.control import Control
-from mmreplay.storage.damage import Examination, frame_rows
+from mmreplay.storage.damage import Examination, frame_rows, span_sums
 from mmreplay.storage.files import Files, episodes, step_rows
 from mmreplay.storage.journal import Entry
 from mmreplay.storage.layout import COMPRESSIONS
@@ -25,10 +27,17 @@ from mmreplay.storage.notes import Notes
 from mmreplay.storage.view import View
 
 
+class _NoGain(Exception):
+    """Discards the new generation."""
+
+
 def compact(
     path: str | os.PathLike[str], compression: str | None = None, *, progress: Progress | None = None
 ) -> dict[str, Any]:
-    """Drops evicted frames, compresses the rest harder and folds the journals. Ids and priorities stay."""
+    """Drops evicted frames, compresses the rest harder and folds the journals. Ids and priorities stay.
+
+    Unless `compression` changes, the store never grows: one that would gain nothing stays as it is.
+    """
     root = local_path(path)
     if compression is not None:
         arguments.one_of("compression", compression, COMPRESSIONS)
@@ -39,17 +48,20 @@ def compact(
         view = View(root)
         compression = compression or old.compression
         layout = old.layout.with_compression(compression)
-        with generation.building(replace(old, compression=compression, layout=layout)) as new:
+        wanted = replace(old, compression=compression, layout=layout)
+        with contextlib.suppress(_NoGain), generation.building(wanted) as new:
             examinations = [Examination(old, p, view.standings[p].commit) for p in old.partitions]
             counter = Counter(progress, 2 * sum(len(examination.chunks) for examination in examinations))
             for examination in examinations:
                 # Rows that are written again get new checksums, which would hide their damage for good.
                 for fault in examination.faults(counter.advance):
-                    raise CorruptError(f"{fault.path} {fault.problem}; run `mmreplay verify --repair` first")
+                    raise _damaged(fault.path, fault.problem)
             oldest = [_rewrite(old, new, p, view.standings[p].commit, counter) for p in old.partitions]
             new.journal("notes").write(Notes().folded(old, oldest), whole=True)
             new.journal("priorities").write(_folded_priorities(view), whole=True)
             generation.copy_journal(old, new, "random")
+            if compression == old.compression and _growth(old, new) >= 0:
+                raise _NoGain
         after = bytes_on_disk(root)
     return {
         "bytes_before": before,
@@ -57,6 +69,16 @@ def compact(
         "bytes_saved": before - after,
         "compression": compression,
     }
+
+
+def _damaged(path: Path, problem: str) -> CorruptError:
+    return CorruptError(f"{path} {problem}; run `mmreplay verify --repair` first")
+
+
+def _growth(old: Manifest, new: Manifest) -> int:
+    """In bytes, once `new` has replaced `old`. Its manifest and the spare copy are still to be written."""
+    files = sum(unshared_bytes(new.folder(p)) - unshared_bytes(old.folder(p)) for p in old.partitions)
+    return files + 2 * len(new.encode()) - len(old.encode())
 
 
 def _folded_priorities(view: View) -> Entry:
@@ -78,7 +100,7 @@ def _rewrite(old: Manifest, new: Manifest, partition: int, commit: Commit, count
     for number, extent in enumerate(extents):
         for chunk in target.columns[number].chunks(extent.first, extent.end):
             if number in framed:
-                _encode_again(source, target, number, chunk, extent)
+                _encode_again(source, target, number, chunk, commit.extents[number], extent)
             else:
                 generation.link_or_copy(source.path(number, chunk), target.path(number, chunk))
             counter.advance()
@@ -97,15 +119,36 @@ def _oldest_in_use(manifest: Manifest, files: Files, commit: Commit) -> tuple[li
     return first_frames, oldest_episode
 
 
-def _encode_again(source: Files, target: Files, number: int, chunk: int, extent: Extent) -> None:
-    column = target.columns[number]
-    starts = np.arange(chunk * column.rows, (chunk + 1) * column.rows, column.block)
-    wanted = (starts >= extent.first) & (starts < extent.end)
-    if source.columns[number].is_compressed:
-        rows, present, _ = shards.decode(source.columns[number], source.path(number, chunk))
-        wanted &= present
+def _encode_again(source: Files, target: Files, number: int, chunk: int, old: Extent, new: Extent) -> None:
+    column, path = target.columns[number], source.path(number, chunk)
+    rows, present = _read_checked(source, number, chunk, old)
+    status, has_same_codec = path.stat(), column.codec == source.columns[number].codec
+    # A file that a checkpoint shares stays on the disk anyway, so a smaller copy of it would only add.
+    if not (has_same_codec and status.st_nlink > 1):
+        starts = np.arange(chunk * column.rows, (chunk + 1) * column.rows, column.block)
+        wanted = present & (starts >= new.first) & (starts < new.end)
+        rows.reshape(len(wanted), -1)[~wanted] = 0
+        encoded = shards.encode(column, rows, wanted, hard=True) if column.is_compressed else rows
+        # On some frames the encoder that sealed the file beats the thorough one.
+        if not has_same_codec or encoded.nbytes <= status.st_size:
+            generation.write(target.path(number, chunk), encoded)
+            return
+    generation.link_or_copy(path, target.path(number, chunk))
+
+
+def _read_checked(files: Files, number: int, chunk: int, extent: Extent) -> tuple[np.ndarray, np.ndarray]:
+    """A file's bytes, and which of its blocks they hold.
+
+    The examination does not vouch for this read: it may lie hours back, and a disk may answer differently.
+    """
+    column, path = files.columns[number], files.path(number, chunk)
+    if column.is_compressed:
+        rows, present, is_sound = shards.decode(column, path)
     else:
-        rows = source.plain_bytes(number, chunk).copy()
-    rows.reshape(len(wanted), -1)[~wanted] = 0
-    encoded = shards.encode(column, rows, wanted, hard=True) if column.is_compressed else rows
-    generation.write(target.path(number, chunk), encoded)
+        rows, present = files.plain_bytes(number, chunk).copy(), np.ones(column.rows // column.block, bool)
+        start = chunk * column.rows
+        sums = span_sums(column, rows, extent.settled - start)
+        is_sound = np.array_equal(sums, extent.sums[start // column.span - extent.first_sum :][: len(sums)])
+    if not is_sound:
+        raise _damaged(path, "fails its checksums")
+    return rows, present

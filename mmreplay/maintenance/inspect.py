@@ -102,6 +102,11 @@ def bytes_on_disk(folder: Path) -> int:
     return sum({status.st_ino: status.st_size for status in _files(folder)}.values())
 
 
+def unshared_bytes(folder: Path) -> int:
+    """What deleting a folder would free: the size of the files that have no other name."""
+    return sum(status.st_size for status in _files(folder) if status.st_nlink <= 1)
+
+
 def _bytes(manifest: Manifest, steps: int, sizes: dict[str, int] | None) -> dict[str, Any]:
     """`sizes` has those of the files of a store in S3."""
     layout = manifest.layout

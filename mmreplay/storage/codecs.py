@@ -1,118 +1,98 @@
-"""The C functions of LZ4 and Zstandard, for kernels to call.
+"""The table of codecs, and their C functions for kernels to call.
 
-numcodecs' extension modules export them on Linux, but do not promise to. Where one is missing, a callback
-of the same signature goes through numcodecs' Python calls: slower, with the same results.
+The functions are those inside numcodecs' extension modules. It does not promise to export them, so
+pyproject.toml bounds the versions that were tested.
 """
 
-import contextlib
 import ctypes
 import functools
 import importlib
-import threading
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-_Callback = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)
-_interrupted = threading.local()
+from mmreplay.errors import MissingLibraryError
 
 
-def _exported(module: str, name: str) -> Any:
-    with contextlib.suppress(AttributeError, OSError):
-        return getattr(ctypes.CDLL(importlib.import_module(f"numcodecs.{module}").__file__), name)
-    return None
+@dataclass(frozen=True)
+class Function:
+    """A C function that encodes or decodes one block."""
+
+    module: str  # of numcodecs
+    symbol: str
+    level: int = 0
+    context: tuple[str, str] | None = None  # the functions that make and free its working memory
 
 
-def _deliver(data: bytes, target: int, room: int) -> int:
-    if len(data) > room:
-        return -1
-    ctypes.memmove(target, data, len(data))
-    return len(data)
+@dataclass(frozen=True)
+class Codec:
+    zarr: dict[str, Any]  # how `zarr.json` names it
+    decode: Function
+    encode: Function  # while steps are added
+    encode_hard: Function  # in `compact`
+    in_blosc: bool = False  # a block is LZ4 behind Blosc's header; otherwise it is called as Zstandard is
 
 
-def _lz4_encode(source: int, target: int, size: int, room: int, *_: int) -> int:
-    from numcodecs import lz4
+_ZSTD_ENCODING = "ZSTD_createCCtx", "ZSTD_freeCCtx"
 
-    return _deliver(lz4.compress(ctypes.string_at(source, size))[4:], target, room)
-
-
-def _lz4_decode(source: int, target: int, size: int, wanted: int, room: int, _: int) -> int:
-    from numcodecs import lz4
-
-    return _deliver(lz4.decompress(room.to_bytes(4, "little") + ctypes.string_at(source, size)), target, room)
-
-
-def _zstd_encode(_: int, target: int, room: int, source: int, size: int, level: int) -> int:
-    from numcodecs import zstd
-
-    return _deliver(zstd.compress(ctypes.string_at(source, size), level), target, room)
-
-
-def _zstd_decode(_: int, target: int, room: int, source: int, size: int, __: int) -> int:
-    from numcodecs import zstd
-
-    zstd.decompress(ctypes.string_at(source, size), (ctypes.c_char * room).from_address(target))
-    return room
-
-
-def _callback(function: Callable[..., int]) -> Any:
-    def guarded(*arguments: int) -> int:
-        try:
-            return function(*arguments)
-        except (RuntimeError, ValueError):  # numcodecs' words for data that it cannot decode
-            return -1
-        except BaseException as error:  # cannot pass through C, and must not pass for damage
-            _interrupted.error = error
-            return -1
-
-    return _Callback(guarded)
-
-
-def raise_interruption() -> None:
-    """Raises what a callback of this thread had to swallow, such as KeyboardInterrupt."""
-    if error := vars(_interrupted).pop("error", None):
-        raise error
-
-
-_FUNCTIONS: dict[str, tuple[str, str, Callable[..., int]]] = {
-    "lz4_encode": ("lz4", "LZ4_compress_default", _lz4_encode),
-    "lz4_encode_hard": ("lz4", "LZ4_compress_HC", _lz4_encode),
-    "lz4_decode": ("lz4", "LZ4_decompress_safe_partial", _lz4_decode),
-    "zstd_encode": ("zstd", "ZSTD_compressCCtx", _zstd_encode),
-    "zstd_decode": ("zstd", "ZSTD_decompressDCtx", _zstd_decode),
+TABLE = {
+    "lz4": Codec(
+        zarr={
+            "name": "blosc",
+            "configuration": {
+                "cname": "lz4",
+                "clevel": 5,
+                "shuffle": "noshuffle",
+                "typesize": 1,
+                "blocksize": 0,
+            },
+        },
+        decode=Function("lz4", "LZ4_decompress_safe_partial"),
+        encode=Function("lz4", "LZ4_compress_default"),
+        encode_hard=Function("blosc", "LZ4_compress_HC", 9),  # the module lz4 has it only before 0.18
+        in_blosc=True,
+    ),
+    "zstd": Codec(
+        zarr={"name": "zstd", "configuration": {"level": 3, "checksum": False}},
+        decode=Function("zstd", "ZSTD_decompressDCtx", context=("ZSTD_createDCtx", "ZSTD_freeDCtx")),
+        encode=Function("zstd", "ZSTD_compressCCtx", 3, _ZSTD_ENCODING),
+        encode_hard=Function("zstd", "ZSTD_compressCCtx", 13, _ZSTD_ENCODING),
+    ),
 }
 
 
 @functools.cache
-def _function(name: str) -> Any:
-    module, symbol, fallback = _FUNCTIONS[name]
-    has_contexts = module != "zstd" or all(map(_context_functions, "CD"))
-    return (has_contexts and _exported(module, symbol)) or _callback(fallback)
+def _address(module: str, symbol: str) -> int:
+    library = ctypes.CDLL(importlib.import_module(f"numcodecs.{module}").__file__)
+    if not hasattr(library, symbol):
+        version = importlib.import_module("numcodecs").__version__
+        raise MissingLibraryError(
+            f"mmreplay does not work with this build of numcodecs {version}, whose module {module} lacks"
+            f" {symbol}; install mmreplay again, so that pip picks a numcodecs that it supports"
+        )
+    return ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
 
 
-def function(name: str) -> int:
-    return ctypes.cast(_function(name), ctypes.c_void_p).value or 0
+_Make, _Free = ctypes.CFUNCTYPE(ctypes.c_void_p), ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def _context_functions(kind: str) -> tuple[Any, Any] | None:
-    create, free = _exported("zstd", f"ZSTD_create{kind}Ctx"), _exported("zstd", f"ZSTD_free{kind}Ctx")
-    if not (create and free):
-        return None
-    create.restype, free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    return create, free
+class Loaded:
+    """A function's address, and one thread's working memory for it."""
 
+    context = 0
 
-class ZstdContext:
-    """One thread's working memory, of kind "C" to compress or "D" to decompress."""
-
-    address = 0
-
-    def __init__(self, kind: str) -> None:
-        if functions := _context_functions(kind):
-            create, self._free = functions
-            self.address = create()
-            if not self.address:
-                raise MemoryError("no memory for a Zstandard context")
+    def __init__(self, function: Function) -> None:
+        self.address = _address(function.module, function.symbol)
+        if function.context:
+            make, free = (_address(function.module, symbol) for symbol in function.context)
+            self._free = _Free(free)
+            self.context = _Make(make)()
+            if not self.context:
+                raise MemoryError(f"no memory for {function.symbol}")
 
     def __del__(self) -> None:
-        if self.address:
-            self._free(self.address)
+        if self.context:
+            self._free(self.context)
+
+
+def raise_interruption() -> None:
+    """Nothing interrupts a C function. This goes with its last call, in `view`."""

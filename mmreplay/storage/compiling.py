@@ -1,20 +1,32 @@
-"""The decorators that compile kernels with numba."""
+"""The decorators that compile kernels with numba, and the cache of their machine code.
+
+All that depends on numba's private parts is in this file. pyproject.toml allows only tested versions.
+"""
 
 import contextlib
 import functools
-import zlib
+import hashlib
+import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
-from numba.core import compiler, registry, types
-from numba.core.ccallback import CFunc
+from numba import types
+from numba.core import caching, ccallback, compiler, compiler_lock, registry, serialize
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from mmreplay import forking
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+# A child that was forked while another thread compiled or loaded a kernel could never compile again.
+forking.last_locks.append(compiler_lock.global_compiler_lock)
 
 
 def kernel(function: _Function) -> _Function:
@@ -26,31 +38,86 @@ def kernel(function: _Function) -> _Function:
 
 def c_function(function: Callable[..., int]) -> Any:
     """Compiles a function of integers for kernels to `call` at its `address`."""
-    compiled = CFunc(
-        function, ((types.int64,) * function.__code__.co_argcount, types.int64), {}, dict(_OPTIONS)
-    )
+    signature = (types.int64,) * function.__code__.co_argcount, types.int64
+    compiled = ccallback.CFunc(function, signature, {}, dict(_OPTIONS))
     _enable_caching(compiled, function)
     compiled.compile()
     return compiled
 
 
-def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
-    with contextlib.suppress(RuntimeError):  # no folder is writable
-        compiled.enable_caching()
-        with contextlib.suppress(AttributeError, OSError):
-            # numba watches only the kernel's own file, and would go on running stale code from the others.
-            index = compiled._cache._cache_file
-            index._source_stamp = (
-                _source_stamp(),
-                zlib.crc32(Path(function.__code__.co_filename).read_bytes()),
+def cpu_features() -> list[str]:
+    """Those that kernels are compiled for, in LLVM's words, such as "+sse4.2"."""
+    return registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+def _override(part: Any, **members: Any) -> None:
+    """Sets members of one of numba's objects. Setting a renamed one would silently do nothing."""
+    for name, value in members.items():
+        if not hasattr(part, name):
+            raise ImportError(
+                f"mmreplay does not work with numba {numba.__version__}, whose {type(part).__name__} has no"
+                f" {name}; install mmreplay again, so that pip picks a numba that it supports"
             )
+        setattr(part, name, value)
+
+
+def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
+    try:
+        cache = _Cache(function)
+    except (RuntimeError, OSError):  # no folder is writable, or the sources are not files
+        return
+    _override(compiled, _cache=cache)
+
+
+class _Cache:
+    """Takes the place of numba's cache, in the same folder, with one file for each signature.
+
+    numba's own fails on a full disk, runs whatever a torn file holds, and misses a change in any source but
+    the kernel's own. Here a file begins with a digest of its code and of all that the code was made from, so
+    one that is torn, stale or half written is only a miss.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._packer = caching.CompileResultCacheImpl(function)
+        self.cache_path = self._packer.locator.get_cache_path()
+        source = Path(function.__code__.co_filename)
+        self._name = f"{source.stem}.{function.__qualname__}"
+        self._sources = _shared_sources() + hashlib.sha256(source.read_bytes()).digest()
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        path = self._path(signature, context.codegen())
+        try:
+            content = path.read_bytes()
+        except OSError:
+            return None
+        digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+        return (
+            self._packer.rebuild(context, pickle.loads(code)) if digest == self._digest(path, code) else None
+        )
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if self._packer.check_cachable(result):
+            path, code = self._path(signature, result.codegen), serialize.dumps(self._packer.reduce(result))
+            with contextlib.suppress(OSError):  # the next process compiles again
+                path.write_bytes(self._digest(path, code) + code)
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        """Hosts that share the folder may differ in their processor or their versions."""
+        versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
+        variant = hashlib.sha256(repr((signature, codegen.magic_tuple(), versions)).encode()).hexdigest()
+        return Path(self.cache_path, f"{self._name}.{variant[:16]}.nbc")
+
+    def _digest(self, path: Path, code: bytes) -> bytes:
+        return hashlib.sha256(self._sources + path.name.encode() + code).digest()
 
 
 @functools.cache
-def _source_stamp() -> int:
+def _shared_sources() -> bytes:
+    """A digest of the files whose functions and constants a kernel may contain."""
     package = Path(__file__).parent.parent
     sources = sorted([*package.glob("storage/*.py"), *package.glob("sampling/*.py")])
-    return zlib.crc32(b"".join(source.read_bytes() for source in sources))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
 
 
 def inner(function: _Function, *, forceinline: bool = False) -> _Function:
@@ -84,12 +151,15 @@ def inline(function: _Function) -> _Function:
 
 def _translate(function: Callable[..., Any], arguments: tuple[Any, ...], forceinline: bool) -> Any:
     flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.error_model, flags.nrt, flags.forceinline = "numpy", False, forceinline
+    _override(flags, no_compile=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    _override(flags, error_model="numpy", nrt=False, forceinline=forceinline)
     contexts = registry.cpu_target.typing_context, registry.cpu_target.target_context
     translated = compiler.compile_extra(*contexts, function, arguments, None, flags, {})
-    # Should numba rename these two steps, they would merely run again.
+    # The kernel that this is linked into optimises it and makes the machine code, so skip both steps here.
     library = translated.library
-    library._optimize_final_module = lambda: None
-    library._finalize_final_module = lambda: setattr(library, "_finalized", True)
+    _override(
+        library,
+        _optimize_final_module=lambda: None,
+        _finalize_final_module=lambda: _override(library, _finalized=True),
+    )
     return translated

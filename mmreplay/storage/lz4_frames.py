@@ -8,7 +8,7 @@ with the same bytes. On Atari that comes close to the thorough encoder: fewer ma
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba import types
 
 from mmreplay.storage.compiling import inline, inner
 from mmreplay.storage.native import (

@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 from numba.extending import intrinsic
 
 from mmreplay.storage.compiling import inline
@@ -23,6 +23,7 @@ if sys.byteorder != "little" or sys.maxsize < 1 << 62:
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
+_NOT_VOLATILE = ir.IntType(1)(0)
 _INT, _FLOAT = types.int64, types.float64
 
 
@@ -31,7 +32,7 @@ def operation(signature: Any, emit: Callable[..., Any]) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         result = emit(builder, *arguments)
-        return context.get_dummy_value() if signature.return_type == types.void else result
+        return None if signature.return_type == types.void else result
 
     # numba matches a call against the parameters of this function, so each count needs its own.
     typers = {
@@ -132,11 +133,19 @@ fetch_add = operation(
 
 def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+    return builder.call(
+        builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments
+    )
 
 
 def _emit_copy(builder: Any, target: Any, source: Any, size: Any) -> None:
-    cgutils.raw_memcpy(builder, _pointer(builder, target), _pointer(builder, source), size, 1)
+    memcpy = builder.module.declare_intrinsic("llvm.memcpy", [I8.as_pointer(), I8.as_pointer(), I64])
+    builder.call(memcpy, [_pointer(builder, target), _pointer(builder, source), size, _NOT_VOLATILE])
+
+
+def _emit_fill(builder: Any, at: Any, byte: Any, size: Any) -> None:
+    memset = builder.module.declare_intrinsic("llvm.memset", [I8.as_pointer(), I64])
+    builder.call(memset, [_pointer(builder, at), builder.trunc(byte, I8), size, _NOT_VOLATILE])
 
 
 def _emit_equal(builder: Any, one: Any, other: Any, size: Any) -> Any:
@@ -166,10 +175,7 @@ def _emit_below(builder: Any, bits: Any, bound: Any) -> Any:
 
 
 copy = operation(types.void(_INT, _INT, _INT), _emit_copy)
-fill = operation(
-    types.void(_INT, _INT, _INT),
-    lambda b, at, byte, size: cgutils.memset(b, _pointer(b, at), size, b.trunc(byte, I8)),
-)
+fill = operation(types.void(_INT, _INT, _INT), _emit_fill)
 equal = operation(types.boolean(_INT, _INT, _INT), _emit_equal)
 prefetch = operation(types.void(_INT), _emit_prefetch)
 

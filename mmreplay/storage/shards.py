@@ -9,7 +9,7 @@ from mmreplay.errors import CorruptError
 from mmreplay.storage import codecs
 from mmreplay.storage.checksums import checksum, crc32c
 from mmreplay.storage.compiling import inner, kernel
-from mmreplay.storage.layout import CODECS, Column
+from mmreplay.storage.layout import Column
 from mmreplay.storage.lz4_frames import LARGEST_BLOCK, SCRATCH_BYTES, encode_frames
 from mmreplay.storage.native import (
     accessor,
@@ -26,9 +26,6 @@ from mmreplay.storage.native import (
     store_32,
 )
 
-_LZ4, _ZSTD = CODECS.index("lz4"), CODECS.index("zstd")
-_LEVELS = {"lz4": (0, 9), "zstd": (3, 13)}  # when sealing, and when compacting
-
 # Zarr's standard way to LZ4 is Blosc. With one block and no shuffle, that is a header and plain LZ4.
 _BLOSC_START = 2 | 1 << 8 | (1 << 5 | 1 << 4) << 16 | 1 << 24  # versions, LZ4 and unsplit, items of one byte
 _BLOSC_STORED = 2  # a flag: the data did not compress, and follows a shorter header
@@ -36,7 +33,7 @@ _BLOSC_HEADER, _BLOSC_STORED_HEADER = 24, 16
 _PROMISING = 6  # where a block shrinks less than this, a closer search would be slow and gain little
 _GROWTH = 128  # with 1 byte in 128, the most that either codec adds to a block
 
-_CODER = record("codec function context level frame_bytes scratch checker")
+_CODER = record("in_blosc function context level frame_bytes scratch checker")
 _coder_at = accessor(_CODER)
 
 
@@ -45,12 +42,12 @@ class Coder:
 
     def __init__(self, codec: str, *, encodes: bool, hard: bool = False, frame_bytes: int = 0) -> None:
         """With `frame_bytes`, blocks are runs of frames that `encode_frames` can take."""
-        self._context = codecs.ZstdContext("C" if encodes else "D") if codec == "zstd" else None
-        verb = "decode" if not encodes else "encode_hard" if hard and codec == "lz4" else "encode"
-        context = self._context.address if self._context else 0
+        entry = codecs.TABLE[codec]
+        function = entry.decode if not encodes else entry.encode_hard if hard else entry.encode
+        self._loaded = codecs.Loaded(function)
         self._scratch = np.empty(SCRATCH_BYTES if frame_bytes else 0, np.uint8)
-        values = (CODECS.index(codec), codecs.function(f"{codec}_{verb}"), context, _LEVELS[codec][hard])
-        checker = codecs.function("lz4_decode") if codec == "lz4" else 0
+        values = (entry.in_blosc, self._loaded.address, self._loaded.context, function.level)
+        checker = codecs.Loaded(entry.decode).address if entry.in_blosc else 0
         self._record = np.array([(*values, frame_bytes, address(self._scratch), checker)], _CODER)
         self.address = address(self._record)
 
@@ -61,7 +58,7 @@ def index_bytes(column: Column) -> int:
 
 @inner
 def _encode_block(coder: Any, source: int, size: int, target: int, is_promising: bool) -> int:
-    if coder.codec == _ZSTD:
+    if not coder.in_blosc:
         return call(
             coder.function, coder.context, target, size + (size >> 7) + _GROWTH, source, size, coder.level
         )
@@ -116,16 +113,14 @@ def encode(column: Column, rows: np.ndarray, wanted: np.ndarray, *, hard: bool =
     blocks, block_bytes = column.rows // column.block, column.block * column.row_bytes
     if rows.nbytes < column.file_bytes or wanted.shape != (blocks,):
         raise IndexError("a shard needs all its rows")
-    has_frames = (
-        column.codec == "lz4" and not hard and column.row_bytes >= 256 and block_bytes <= LARGEST_BLOCK
-    )
+    is_lz4 = codecs.TABLE[column.codec].in_blosc
+    has_frames = is_lz4 and not hard and column.row_bytes >= 256 and block_bytes <= LARGEST_BLOCK
     coder = Coder(column.codec, encodes=True, hard=hard, frame_bytes=column.row_bytes * has_frames)
     shard = np.empty(
         index_bytes(column) + blocks * (block_bytes + (block_bytes >> 7) + _GROWTH + 4), np.uint8
     )
     size = _encode(coder.address, address(rows), block_bytes, address(wanted), blocks, address(shard))
     if size < 0:
-        codecs.raise_interruption()
         raise OSError(f"{column.codec} failed to compress a block")
     return shard[:size]
 
@@ -146,7 +141,7 @@ def decode_block(coder_address: int, source: int, size: int, target: int, wanted
     size -= 4
     if source == 0 or crc32c(source, size, 0) != load_u32(source + size):
         return 0
-    if coder.codec == _ZSTD:
+    if not coder.in_blosc:
         return whole if call(coder.function, coder.context, target, whole, source, size, 0) == whole else 0
     if size == _BLOSC_STORED_HEADER + whole and load_u8(source + 2) & _BLOSC_STORED:
         copy(target, source + _BLOSC_STORED_HEADER, wanted)
@@ -179,7 +174,6 @@ def decode(column: Column, path: Path) -> tuple[np.ndarray, np.ndarray, bool]:
     rows, done = np.zeros((blocks, block_bytes), np.uint8), np.zeros(blocks, np.int64)
     coder = Coder(column.codec, encodes=False)
     _decode(coder.address, address(shard), len(shard), blocks, block_bytes, (address(rows), address(done)))
-    codecs.raise_interruption()
     intact, sizes = done > 0, shard[: index_size - 4].view(np.int64)[1::2]
     rows[~intact & (sizes != -1)] = 0
     sound = (
