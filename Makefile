@@ -2,16 +2,20 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
-PYTHON_oldest ?= python3.11
-PYTHON_newest ?= python3.13
+# pyenv runs only the version that is selected. Elsewhere the variable does nothing.
+PYTHON_oldest ?= PYENV_VERSION=3.11 python3.11
+PYTHON_newest ?= PYENV_VERSION=3.13 python3.13
 RUN := .venv/bin/python
 
 UPSTREAM := $(basename $(notdir $(wildcard tests/upstream/*.txt)))
-CORE_TESTS := checkpoints concurrency damage errors faults frequencies kernels kill lifecycle pacing pitfalls \
-	prefetch races reading record spaces state_machine sync writers zarr
-in_env = NUMBA_CACHE_DIR=build/envs/$(1)/kernels build/envs/$(1)/bin/python
+# The tests of the core: first those that lean on numba, numcodecs, numpy, zarr and Gymnasium, then the rest.
+LIBRARY_TESTS := compact compiling kernels lifecycle pitfalls reading record spaces zarr
+CORE_TESTS := $(LIBRARY_TESTS) checkpoints concurrency damage errors faults frequencies kill pacing prefetch \
+	races state_machine sync writers
+core_tests = $(1:%=tests/test_%.py) tests/released/test_format_1.py
+in_env = NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
 
-.PHONY: demo test test-cluster test-upstream test-versions torture lint bench bench-scale bench-compat \
+.PHONY: demo test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
 	bench-datasets bench-ray
 
 demo: .venv/installed-atari
@@ -41,11 +45,18 @@ build/envs/%/installed: tests/upstream/%.txt pyproject.toml
 # The tests of the core, at both ends of the supported versions.
 test-versions: test-versions-oldest test-versions-newest
 
-test-versions-%:
-	$(PYTHON_$*) -m venv build/envs/$*
+test-versions-%: install-versions-%
+	$(call in_env,$*) -m pytest $(call core_tests,$(CORE_TESTS)) $(PYTEST_ARGS)
+
+# The part of `test-versions-newest` that CI has time for.
+test-newest: install-versions-newest
+	$(call in_env,newest) -m pytest $(call core_tests,$(LIBRARY_TESTS)) $(PYTEST_ARGS)
+
+# It has no stamp, since the newest versions change without any file here changing.
+install-versions-%:
+	$(PYTHON_$*) -m venv build/envs/$* || { echo "Install that Python, or set PYTHON_$* to its path." >&2; false; }
 	build/envs/$*/bin/pip install --quiet --disable-pip-version-check --upgrade --upgrade-strategy eager \
 		--editable . -r tests/versions/$*.txt
-	$(call in_env,$*) -m pytest $(CORE_TESTS:%=tests/test_%.py) tests/released/test_format_1.py $(PYTEST_ARGS)
 
 torture: .venv/installed-dev
 	MMREPLAY_TORTURE=1 PYTHONPATH=tests $(RUN) -m pytest -p tally -n auto --timeout 1800 \
