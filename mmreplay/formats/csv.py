@@ -1,52 +1,40 @@
 """CSV logs with a row for each step, as programs and spreadsheets save them."""
 
-import codecs
 import contextlib
 import csv
-import gzip
-import io
+import fileinput
+import functools
 import itertools
 import re
-import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
 
 import numpy as np
 
 from mmreplay.errors import DatasetError, SchemaError
-from mmreplay.formats import reading, table
-from mmreplay.formats.csv_cells import CellReader
-from mmreplay.formats.reading import option
+from mmreplay.formats import csv_cells, reading, table
+from mmreplay.formats.reading import Columns, option
 from mmreplay.formats.source import Source
-from mmreplay.formats.table_names import Columns, fold, recognised
+from mmreplay.formats.table_names import fold, recognised
 from mmreplay.formats.table_survey import Block
 
-_DELIMITERS = ",;\t|"
-_HEADER_LINES = 200  # how far down the header may be
-_MOST_CHARACTERS = 8 << 20  # of a row, which takes many times that as Python objects
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat")
+_HEAD_LINES = 200  # in which the header and the decimal mark are looked for
+_MOST_CHARACTERS = 8 << 20  # of a line, which takes many times that as Python objects
+_TOTAL = re.compile(r"((grand |sub-?)?totals?( .*)?|sum|summe|gesamt|mean|average|avg):?", re.IGNORECASE)
+_WORD = re.compile(r"[^\W\d]")  # at a cell's start
 
 
 def matches(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    if path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-        return True
-    try:
-        with _open(path, None) as file:
-            head = file.read(1 << 14)
-    except (OSError, EOFError, UnicodeError, zlib.error):
-        return False
-    is_text = "\0" not in head and not head.lstrip().startswith(("{", "[", "<"))
-    return is_text and any(sum(mark in line for line in head.splitlines()) > 1 for mark in _DELIMITERS)
+    return path.is_file() and path.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
 
 
 @contextlib.contextmanager
 def read(
     path: Path,
     *,
-    columns: Columns | None = None,
+    columns: Columns = None,
+    ending: str | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
@@ -58,143 +46,126 @@ def read(
         raise SchemaError(f"{option('decimal')} must be '.' or ',', not {decimal!r}")
     if path.is_dir():
         raise DatasetError("it is a folder; import each CSV file, and merge the stores with `copy`")
-    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CHARACTERS))  # a cell may hold an image
-    yield table.source(_Csv(path, columns, delimiter, decimal, encoding), columns)
+    yield table.source(_Csv(path, columns, delimiter, decimal, encoding or "utf-8-sig"), columns, ending)
 
 
-def _open(path: Path, encoding: str | None) -> TextIO:
-    with path.open("rb") as file:
-        opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-    with opener(path, "rb") as file:
-        has_mark = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = encoding or ("utf-16" if has_mark else "utf-8")
+def _lines(path: Path, encoding: str) -> Iterator[str]:
     try:
-        io.TextIOWrapper(io.BytesIO(), encoding)
+        with fileinput.hook_compressed(path, "r", encoding=encoding) as file:
+            while line := file.readline(_MOST_CHARACTERS):
+                if len(line) == _MOST_CHARACTERS:
+                    raise DatasetError(f"a line has more than {_MOST_CHARACTERS:,} characters; use Parquet")
+                yield line
     except LookupError:
         raise SchemaError(f"{option('encoding')} must name an encoding, not {encoding!r}") from None
-    return opener(path, "rt", encoding=encoding, errors="surrogateescape", newline="")
+    except UnicodeError as error:
+        raise DatasetError(
+            f"it is not {encoding.removesuffix('-sig')} text ({error}); save it as UTF-8, or give "
+            f"{option('encoding')}, such as cp1252 or utf-16. A gzipped file's name must end in .gz"
+        ) from None
 
 
-def _lines(file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(_MOST_CHARACTERS), ""), 1):
-        if len(line) == _MOST_CHARACTERS:
-            raise DatasetError(f"line {number} is longer than {_MOST_CHARACTERS:,} characters; use Parquet")
-        if not line.isascii():
-            if match := _UNDECODED.search(line):
-                raise DatasetError(
-                    f"line {number} has the byte {ord(match[0]) - 0xDC00:#x}, which is not {file.encoding}; "
-                    f"save it as UTF-8, or give its encoding, such as {option('encoding', 'cp1252')}"
-                )
-            line = line.removeprefix("\ufeff")
-        yield line
-
-
-def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
-def _names(cells: list[str]) -> list[str]:
+def _names(cells: list[str], delimiter: str) -> list[str]:
     """Folded, so that a header in capitals gives the same store. `numpy.savetxt` writes # before it."""
-    return [fold(cell.lstrip("# ") if i == 0 else cell) for i, cell in enumerate(cells)]
+    return [fold(cell.strip('#\ufeff" ')) for cell in cells[delimiter == " " and cells[:1] == ["#"] :]]
+
+
+def _header(lines: Iterable[str], columns: Columns, marks: str) -> tuple[int, str, list[str]]:
+    """The number, delimiter and names of the first line that names the most fields."""
+    found: list[tuple[tuple[int, ...], int, str, list[str]]] = []
+    for number, line in enumerate(lines, 1):
+        if found and sum(map(str.isdigit, line)) > max(1000, sum(map(str.isalpha, line))):
+            break  # the steps have begun, and such wide ones take long to judge
+        for mark in marks:
+            with contextlib.suppress(csv.Error):
+                names = _names(next(csv.reader([line], delimiter=mark, skipinitialspace=True), []), mark)
+                words = [name for name in names if columns or _WORD.match(name)]
+                if (fields := recognised(words, columns)) or len(words) > 1 and mark != " ":
+                    # Spaces also separate the words of a title, so any other delimiter goes first.
+                    found.append(((fields > 1, mark != " ", fields, len(words)), number, mark, names))
+    if not found:
+        fixes = f"{option('delimiter')} or {option('encoding')}"
+        raise DatasetError(f"found no header; add a first line that names the columns, or give {fixes}")
+    return max(found, key=lambda each: each[0])[1:]
+
+
+def _is_total(label: str, above: str, line: int) -> bool:
+    """Judges by a row's first cell, and the cell of the first step above it."""
+    is_total = _TOTAL.fullmatch(label) and not _TOTAL.fullmatch(above)
+    is_stray = above.isdecimal() and label.isalpha() and label.lower() not in ("na", "nan", "none", "null")
+    if _WORD.match(above) if is_total else is_stray:  # among words, `sum` could be the name of a task
+        raise DatasetError(f"line {line} begins with {label!r:.60}; delete it, or put another column first")
+    return bool(is_total)
 
 
 class _Csv:
-    is_typed = has_parts = False
+    is_typed = False
 
     def __init__(
-        self,
-        path: Path,
-        columns: Columns | None,
-        delimiter: str | None,
-        decimal: str | None,
-        encoding: str | None,
+        self, path: Path, columns: Columns, delimiter: str | None, decimal: str | None, encoding: str
     ) -> None:
-        self._path, self._decimal, self._encoding = path, decimal, encoding
-        self._header_line, self._delimiter, self._header = self._find_header(columns, delimiter)
+        self._lines = functools.partial(_lines, path, encoding)
+        head = itertools.islice(self._lines(), _HEAD_LINES)
+        self._start, self._delimiter, self._header = _header(head, columns, delimiter or ",;\t| ")
         self.names = [name for name in self._header if name]
         if len(set(self.names)) < len(self.names):
             twice = next(name for name in self.names if self.names.count(name) > 1)
-            raise DatasetError(f"line {self._header_line} names two columns {twice!r}; rename one")
-        self.doubts: dict[str, str] = {}
-        self.notes: list[str] = []
-        if self._header_line > 1:
-            self.notes.append(f"skipped what is above the header in line {self._header_line}")
+            raise DatasetError(f"line {self._start} names two columns {twice!r}; rename one")
+        self.notes = [f"skipped what is above the header in line {self._start}"] * (self._start > 1)
+        rows = itertools.islice(self._steps(), _HEAD_LINES)
+        self._decimal = decimal or csv_cells.decimal_mark(cell for *_, cells in rows for cell in cells)
 
     def where(self, position: int) -> str:
         return f"line {position}"
 
-    def _find_header(self, columns: Columns | None, delimiter: str | None) -> tuple[int, str, list[str]]:
-        """The line that names the most fields; among equals, the first of the widest."""
-        best: tuple[tuple[int, int], int, str, list[str]] = ((0, 0), 0, "", [])
-        with _open(self._path, self._encoding) as file:
-            for number, line in enumerate(itertools.islice(_lines(file), _HEADER_LINES), 1):
-                if number == 1 and line[:8].count("\0") > 2:
-                    fix = option("encoding", "utf-16-le")
-                    raise DatasetError(f"line 1 is not UTF-8 text; give its encoding, such as {fix}")
-                for mark in delimiter or _DELIMITERS:
-                    names = _names(next(_reader([line], mark, False), []))
-                    words = [name for name in names if name and not re.match(r"[-+\[(]*[.,]?\d", name)]
-                    is_row = len(words) < sum(map(bool, names)) / 2
-                    if best[0][0] > 1 and is_row and mark == best[2]:
-                        return best[1:]
-                    fields = recognised(names if columns else words, columns) if len(names) > 1 else 0
-                    if (score := (fields, len(words))) > best[0]:
-                        best = (score, number, mark, names)
-        if not best[1]:
-            raise DatasetError("it has no header; add a first line with the names of the columns")
-        if len(best[3]) == 1 and not columns:
-            raise DatasetError(
-                f"line {best[1]} has one column, {best[3][0]!r:.80}; give {option('delimiter')}"
-            )
-        return best[1:]
+    def _steps(self) -> Iterator[tuple[int, int, list[str]]]:
+        """The rows that are steps, each with the number of repeated headers above it and its first line."""
+        lines = itertools.islice(self._lines(), self._start, None)
+        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        width, part, line, first = len(self._header), 0, self._start + 1, list[str]()
+        try:
+            for cells in ([cell.strip() for cell in row] for row in reader):
+                column, label = next(((i, cell) for i, cell in enumerate(cells) if cell), (0, ""))
+                if (
+                    label
+                    and not label[0].isdigit()
+                    and set(self.names) <= set(names := _names(cells, self._delimiter))
+                ):
+                    if [*filter(None, names)] != self.names:
+                        raise DatasetError(
+                            f"line {line} is a header with other columns; split the file there"
+                        )
+                    reading.note_once(self.notes, "skipped the repetitions of the header")
+                    part += 1
+                elif label and first[column:] and _is_total(label, first[column], line):
+                    reading.note_once(self.notes, f"skipped the rows that begin with {label!r}")
+                elif label:
+                    if any(cells[width:]) or any(
+                        self._header[len(cells) :]
+                    ):  # a trailing separator is harmless
+                        raise DatasetError(
+                            f"line {line} has {len(cells)} cells where the header has {width}; "
+                            "put quotes around values that hold the separator, or delete the line"
+                        )
+                    first = first or cells
+                    yield part, line, (cells + [""] * width)[:width]
+                line = self._start + reader.line_num + 1
+        except csv.Error as error:
+            raise DatasetError(f"line {line} is no CSV ({error}); mend its quotes, or use Parquet") from None
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """The rows below the header that are not empty, each with its first line."""
-        with _open(self._path, self._encoding) as file:
-            reader = _reader(itertools.islice(_lines(file), self._header_line, None), self._delimiter, True)
-            line, width = self._header_line + 1, len(self._header)
-            try:
-                for cells in reader:
-                    if any(map(str.strip, cells)):
-                        yield line, cells if len(cells) == width else self._fitted(cells, line)
-                    line = self._header_line + reader.line_num + 1
-            except csv.Error as error:
-                raise DatasetError(f"line {line} is no CSV ({error}); mend its quotes") from None
+    def blocks(self) -> Iterator[Block]:
+        size = 0
 
-    def _fitted(self, cells: list[str], line: int) -> list[str]:
-        """A trailing separator does no harm. Any other difference may have shifted the values."""
-        width = len(self._header)
-        if any(map(str.strip, cells[width:])) or any(self._header[len(cells) :]):
-            fix = "put quotes around values that hold the separator" if len(cells) > width else "complete it"
-            raise DatasetError(
-                f"line {line}, {self._delimiter.join(cells)[:60]!r}, has {len(cells)} cells where the header "
-                f"has {width}; {fix}, or delete the line"
-            )
-        return (cells + [""] * width)[:width]
+        def block(row: tuple[int, int, list[str]]) -> tuple[int, int]:
+            nonlocal size
+            size += 64 * len(row[2]) + 16 * sum(map(len, row[2]))  # about, once split into numbers
+            return row[0], size // reading.PIECE_BYTES
 
-    def blocks(self, names: Sequence[str], texts: Collection[str]) -> Iterator[Block]:
-        reader, records = CellReader(self._decimal), self._records()
-        places = {name: i for i, name in enumerate(self._header)}
-        while batch := list(_batch(records)):
-            lines = np.array([line for line, _ in batch])
-            columns = list(zip(*(cells for _, cells in batch), strict=True))
-            self._check_unnamed(columns)
+        for (part, _), batch in itertools.groupby(self._steps(), block):
+            _, lines, rows = zip(*batch, strict=True)
+            columns = list(zip(self._header, zip(*rows, strict=True), strict=True))
+            if any(any(cells) for name, cells in columns if not name):
+                reading.note_once(self.notes, "skipped the columns that have no name")
             yield Block(
-                lines,
-                {name: reader.read(name, columns[places[name]], lines, name in texts) for name in names},
+                np.array(lines), part, functools.partial(csv_cells.read, dict(columns), lines, self._decimal)
             )
-        self.doubts = reader.doubts()
-
-    def _check_unnamed(self, columns: list[tuple[str, ...]]) -> None:
-        for i, name in enumerate(self._header):
-            if not name and any(map(str.strip, columns[i])):
-                reading.note_once(self.notes, f"skipped column {i + 1}, which has no name")
-
-
-def _batch(records: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
-    size = 0
-    for record in records:
-        yield record
-        size += 64 * len(record[1]) + 16 * sum(map(len, record[1]))  # about, once split into numbers
-        if size >= reading.PIECE_BYTES:
-            return

@@ -1,174 +1,106 @@
-"""Reads a CSV column's cells as numbers, flags, arrays or text, and keeps the reason where it cannot."""
+"""Reads a CSV column's cells as numbers, flags, arrays or text."""
 
 import functools
 import json
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
+from mmreplay.errors import DatasetError
 from mmreplay.formats.reading import option
 from mmreplay.formats.table_survey import EXACT, Cells
 
-_EMPTY = {"", "na", "n/a", "#n/a", "<na>", "null", "none"}
-_FLAGS = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero"), "1")
-_FLAGS |= dict.fromkeys(("false", "no", "falsch", "faux", "falso"), "0")
-_INTEGER = r"[-+]?[0-9]{1,20}"
-_NUMBER = r"[-+]?(?:(?:[0-9]++[.,]?[0-9]*+|[.,][0-9]++)(?:e[-+]?[0-9]++)?|inf(?:inity)?|nan)"
-_IS_NUMBER = re.compile(_NUMBER)
-_ALL_INTEGERS = re.compile(rf"(?:{_INTEGER}\n)*+")
-_ALL_NUMBERS = re.compile(rf"(?:{_NUMBER}\n)*+")
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
-_NEARLY_NUMBER = re.compile(r"[\W\de]*\d[\W\de]*")
+_WORDS: dict[str, bool | None] = dict.fromkeys(("", "na", "n/a", "#n/a", "<na>", "null", "none"))
+_WORDS |= dict.fromkeys(("true", "np.true_", "yes", "wahr", "vrai", "verdadero"), True)
+_WORDS |= dict.fromkeys(("false", "np.false_", "no", "falsch", "faux", "falso"), False)
+_NUMBER = r"([-+]?\d{1,99})|([-+]?(?:\d++MARK?\d*+|MARK\d++)(?:e[-+]?\d++)?)|[-+]?(?:inf|infinity|nan)"
+_NUMBERS = {mark: re.compile(_NUMBER.replace("MARK", f"[{mark}]")) for mark in ".,"}
+_FRACTION = re.compile(r"[-+]?(?:\d+(\.)|(?![1-9]\d{0,2},\d{3}$)\d+(,))\d+(?:[eE]\S+)?")
+_DATE = re.compile(r"\d+[-/:]\d|\d+\.\d+\.\d{4}")
+_NEARLY_NUMBER = re.compile(r"\[[\[\s]*[-+.]?\d.*|(?=\W*\d)[\W\d]++(?:e[-+]?\d+)?", re.DOTALL)
 _SCALAR_CALL = re.compile(r"(?:(?:np|numpy)\.\w+|tensor|array)\(([^(),\[]*)(?:, *\w+=[^()]*)?\)")
 _ARRAY_CALL = re.compile(r"(?:np\.)?(?:array|tensor)\((\[.*\])(?:,\s*\w+=[^\[\]]*)?\)", re.DOTALL)
 _TOKEN = re.compile(r"[^\s,;\[\]]+")
-_COMMA_TOKEN = re.compile(r"[^\s,;\[\]]+(?:,[0-9][^\s,;\[\]]*)?")
 
 
-class _Unreadable(Exception):
-    """The arguments are a row and the rest of a sentence about its cell."""
+def decimal_mark(cells: Iterable[str]) -> str:
+    """A comma only if no number has a point, and some number's comma cannot separate thousands."""
+    marks = {match[1] or match[2] for match in map(_FRACTION.fullmatch, cells) if match}
+    return "," if marks == {","} else "."
 
 
-class CellReader:
-    """Follows one pass over a file, since what a comma means shows only in the whole of it."""
+def read(
+    columns: dict[str, Sequence[str]], lines: Sequence[int], decimal: str, name: str, as_text: bool
+) -> Cells:
+    """All cells that are not empty must be words, or numbers of one shape."""
+    texts = columns[name]
 
-    def __init__(self, decimal: str | None) -> None:
-        self._decimal = decimal
-        self._doubts: dict[str, str] = {}
-        self._numeric: set[str] = set()
-        self._words: dict[str, str] = {}  # each column's first cell that is no number
-        self._marks: dict[str, dict[str, str]] = {".": {}, ",": {}}  # and its first with each mark
-        self._is_comma_sure = decimal == ","
+    def cell(row: int) -> str:
+        return f"line {lines[row]} has {texts[row]!r:.60}"
 
-    def read(self, name: str, cells: Sequence[str], lines: np.ndarray, as_text: bool) -> Cells:
-        texts = [cell.strip() for cell in cells]
-        if not as_text:
-            try:
-                if (numbers := self._numbers(name, texts, lines)) is not None:
-                    return numbers
-            except _Unreadable as error:
-                row, problem = error.args
-                self._doubts.setdefault(name, f"{_cell(texts, lines, row)}{problem}")
+    numbers: list[Any] = []
+    rows: list[int] = []
+    kind = None
+    for row, text in enumerate(() if as_text else texts):
+        try:
+            shape, found = _parsed(text.lower().replace("\N{MINUS SIGN}", "-"), decimal)
+        except ValueError as problem:
+            raise DatasetError(f"{cell(row)}{problem}") from None
+        if found == [None]:
+            continue
+        if rows and shape != kind:
+            raise DatasetError(f"{cell(row)}, but {cell(rows[0])}; mend the cell, or delete the line")
+        kind = shape
+        numbers += found
+        rows.append(row)
+    if kind is None and (rows or as_text):
         return Cells(np.array(texts, object), np.array([not text for text in texts]))
-
-    def doubts(self) -> dict[str, str]:
-        doubts = dict(self._doubts)
-        for name in self._numeric & set(self._words):
-            fix = "mend the cell, or delete the line if it is no step"
-            doubts.setdefault(name, f"{self._words[name]} among numbers; {fix}")
-        points, commas = ({k: v for k, v in self._marks[mark].items() if k not in doubts} for mark in ".,")
-        for name, comma in commas.items():
-            if points:
-                both = f"{comma}, but {points.get(name) or next(iter(points.values()))}"
-                doubts[name] = f"{both}; use one decimal mark, and no thousands separators"
-            elif not self._is_comma_sure:
-                fix = f"give {option('decimal', ',')} if it is a decimal comma, or else remove it"
-                doubts[name] = f"{comma}, whose comma could separate thousands; {fix}"
-        return doubts
-
-    def _numbers(self, name: str, texts: list[str], lines: np.ndarray) -> Cells | None:
-        """None if the cells are words."""
-        is_empty, is_flags = np.zeros(len(texts), bool), False
-        shape: tuple[int, ...] = ()
-        tokens, rows = "\n".join(texts).lower().split("\n"), list(range(len(texts)))
-        if len(tokens) != len(texts) or not _ALL_NUMBERS.fullmatch("\n".join(tokens) + "\n"):
-            if (parsed := self._tokens(name, texts, lines, is_empty)) is None:
-                return None
-            tokens, rows, shape, is_flags = parsed
-        if not tokens:
-            return Cells(None, is_empty)
-        self._numeric.add(name)
-        numbers = self._converted(name, tokens, rows, texts, lines)
-        values = np.zeros((len(texts), *shape), bool if is_flags else numbers.dtype)
-        values[~is_empty] = numbers.reshape(-1, *shape)
-        return Cells(values, is_empty)
-
-    def _tokens(
-        self, name: str, texts: list[str], lines: np.ndarray, is_empty: np.ndarray
-    ) -> tuple[list[str], list[int], tuple[int, ...], bool] | None:
-        """Each number and its row, the cells' shape, and whether all are flags. Fills in `is_empty`."""
-        tokens: list[str] = []
-        rows: list[int] = []
-        shape, is_flags, word = None, True, None
-        for row, text in enumerate(texts):
-            text = text.lower().replace("\N{MINUS SIGN}", "-")
-            if text in _EMPTY:
-                is_empty[row] = True
-                continue
-            found, its_shape = ([text], ()) if text in _FLAGS else self._split(text, row)
-            is_flags = is_flags and all(token in _FLAGS for token in found)
-            found = [_FLAGS.get(token, token) for token in found]
-            if not found or not all(map(_IS_NUMBER.fullmatch, found)):
-                if text.startswith("[") and "..." in found:
-                    raise _Unreadable(row, ", an array that was printed without its middle; log it as a list")
-                if _NEARLY_NUMBER.fullmatch(text) and not re.match(r"\d+[-/:]\d|\d+\.\d+\.\d{4}", text):
-                    raise _Unreadable(row, "; write numbers like -1234.5, and arrays like [1, 2]")
-                word = row if word is None else word
-                continue
-            if shape not in (None, its_shape):
-                raise _Unreadable(row, f", of the shape {its_shape} after {shape}; give all rows one shape")
-            shape = its_shape
-            tokens += found
-            rows += [row] * len(found)
-        if word is None:
-            return tokens, rows, shape or (), is_flags
-        self._words.setdefault(name, _cell(texts, lines, word))
-        if tokens:
-            self._numeric.add(name)
-        return None
-
-    def _split(self, text: str, row: int) -> tuple[list[str], tuple[int, ...]]:
-        """The words of a cell that may hold an array as JSON, Python, numpy or PyTorch print it."""
-        if "(" in text:
-            text = _SCALAR_CALL.sub(r"\1", match[1] if (match := _ARRAY_CALL.fullmatch(text)) else text)
-            if "," in text:  # without one, (1.5) is an accountant's negative number
-                text = text.replace("(", "[").replace(")", "]")
-        if not text.startswith("["):
-            return [text], ()
-        token = _TOKEN
-        if re.search(r"\d,\d", text) and re.search(r";|\d,?\s+[-+\d]", text):
-            if self._decimal != ",":
-                raise _Unreadable(row, f"; if those are decimal commas, give {option('decimal', ',')}")
-            token = _COMMA_TOKEN
-        shape = _shape(token.sub("0", text))
-        return ([], ()) if shape is None else (token.findall(text), shape)
-
-    def _converted(
-        self, name: str, tokens: list[str], rows: list[int], texts: list[str], lines: np.ndarray
-    ) -> np.ndarray:
-        joined = "\n".join(tokens) + "\n"
-        if _ALL_INTEGERS.fullmatch(joined):
-            integers = list(map(int, tokens))
-            for dtype in (np.int64, np.uint64):
-                if np.iinfo(dtype).min <= min(integers) and max(integers) <= np.iinfo(dtype).max:
-                    return np.array(integers, dtype)
-        for mark, firsts in self._marks.items():
-            if mark in joined and name not in firsts:
-                row = rows[joined.count("\n", 0, joined.index(mark))]
-                if self._decimal not in (None, mark):
-                    fix = f"remove thousands separators, or give {option('decimal', mark)}"
-                    raise _Unreadable(row, f", but the decimal mark is {self._decimal!r}; {fix}")
-                firsts[name] = _cell(texts, lines, row)
-        if "," in joined:
-            self._is_comma_sure |= any(
-                "," in each and not _MAYBE_THOUSANDS.fullmatch(each) for each in tokens
-            )
-            tokens = joined.replace(",", ".").split()
-        numbers = np.array(list(map(float, tokens)))
-        for i in np.flatnonzero(np.abs(numbers) >= EXACT).tolist():
-            digits = tokens[i].lstrip("+-")
-            if np.isinf(numbers[i]) and "inf" not in digits:
-                raise _Unreadable(rows[i], ", which is too large for float64; scale it")
-            if digits.isdigit() and int(digits) != abs(float(numbers[i])):
-                raise _Unreadable(
-                    rows[i], ", which would be rounded among floats; write it as a float if it may be"
-                )
-        return numbers
+    types = set(map(type, numbers))
+    dtype: Any = float if float in types else bool if types <= {bool} else np.int64
+    if dtype is np.int64 and min(numbers) >= 0 and max(numbers) >= 2**63:
+        dtype = np.uint64
+    for i, number in enumerate(numbers if int in types else ()):
+        if type(number) is int and abs(number) > EXACT:
+            top = 2**64 if dtype is np.uint64 else 2**63
+            if float(number) != number if dtype is float else not -(2**63) <= number < top:
+                raise DatasetError(f"{cell(rows[i * len(rows) // len(numbers)])}, which would be rounded")
+    values = np.array(numbers, dtype)
+    return Cells.at(rows, values.reshape(-1, *kind or ()), len(texts))
 
 
-def _cell(texts: list[str], lines: np.ndarray, row: int) -> str:
-    return f"line {lines[row]} has {texts[row][:60]!r}"
+def _scalar(text: str, decimal: str) -> Any:
+    """A number, a flag, None for an empty cell, or else the text."""
+    if not (match := _NUMBERS[decimal].fullmatch(text)):
+        return _WORDS.get(text, text)
+    number = int(text) if match[1] else float(text.replace(",", "."))
+    if match[2] and math.isinf(number):
+        raise ValueError(", which is too large for float64; scale it")
+    return number
+
+
+def _parsed(text: str, decimal: str) -> tuple[tuple[int, ...] | None, list[Any]]:
+    """The shape and numbers of a cell, as JSON, Python, numpy or PyTorch print them. Words have no shape."""
+    if not isinstance(value := _scalar(text, decimal), str):
+        return (), [value]
+    bare = _SCALAR_CALL.sub(r"\1", match[1] if (match := _ARRAY_CALL.fullmatch(text)) else text)
+    if "," in bare:  # without one, (1.5) is an accountant's negative number
+        bare = bare.replace("(", "[").replace(")", "]")
+    if bare.startswith("[") or bare != text:
+        is_mixed = re.search(r"\d,\d", bare) and re.search(r";|\d,?\s+[-+\d]", bare)
+        if is_mixed and decimal == ",":  # something else separates the numbers, so those are decimal commas
+            bare, is_mixed = re.sub(r"(?<=\d),(?=\d)", ".", bare), None
+        numbers = [_scalar(token, ".") for token in _TOKEN.findall(bare)]
+        if numbers and not is_mixed and all(isinstance(number, int | float) for number in numbers):
+            if (shape := _shape(_TOKEN.sub("0", bare))) is not None:
+                return shape, numbers
+    if _NEARLY_NUMBER.fullmatch(bare) and not _DATE.match(bare):
+        other = "," if decimal == "." else "."
+        fix = f", or give {option('decimal', other)} if that is the decimal mark" * (other in text)
+        raise ValueError(f"; write numbers like -1234{decimal}5 and arrays in full, like [1, 2]{fix}")
+    return None, []
 
 
 @functools.lru_cache(64)

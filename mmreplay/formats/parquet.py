@@ -2,8 +2,9 @@
 
 import bisect
 import contextlib
+import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -13,10 +14,10 @@ import numpy as np
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading, table
 from mmreplay.formats.arrow import is_list, is_number, parquet_file
-from mmreplay.formats.reading import natural
+from mmreplay.formats.reading import Columns, natural
 from mmreplay.formats.source import Source
-from mmreplay.formats.table_names import Columns, listing
-from mmreplay.formats.table_survey import PART, Block, Cells
+from mmreplay.formats.table_names import listing
+from mmreplay.formats.table_survey import Block, Cells
 from mmreplay.optional import require
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
@@ -30,12 +31,12 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, columns: Columns | None = None) -> Iterator[Source]:
+def read(path: Path, *, columns: Columns = None, ending: str | None = None) -> Iterator[Source]:
     log = _Parquet(path)
     for folder in path.absolute().parents[:3]:
         if (folder / "meta" / "info.json").is_file():
             log.notes.append(f"read it as a log, without the videos and tasks that importing {folder} gives")
-    yield table.source(log, columns)
+    yield table.source(log, columns, ending)
 
 
 def _parts(folder: Path) -> Iterator[Path]:
@@ -54,10 +55,6 @@ def _flattened(name: str, array: Any) -> Iterator[tuple[str, Any]]:
         yield name, array
 
 
-class _Unreadable(Exception):
-    """The arguments are a row and the rest of a sentence about it."""
-
-
 class _Parquet:
     is_typed = True
 
@@ -67,9 +64,7 @@ class _Parquet:
         self._paths = sorted(_parts(path), key=lambda part: natural(str(part))) if self._folder else [path]
         if not self._paths:
             raise DatasetError("it holds no Parquet file")
-        self.has_parts = len(self._paths) > 1
         self.notes: list[str] = []
-        self.doubts: dict[str, str] = {}
         self._starts = [0]
         for part in self._paths:
             with self._open(part) as file:
@@ -108,49 +103,42 @@ class _Parquet:
         pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
         return {unquote(name): unquote(value) for name, value in pairs}
 
-    def blocks(self, names: Sequence[str], texts: Collection[str]) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Block]:
         for number, path in enumerate(self._paths):
             start = self._starts[number]
-            constants = {PART: str(number), **self._partition(path)}
+            constants = self._partition(path)
             with self._open(path) as file:
                 for batch in _batches(file):
                     rows = batch.num_rows
                     arrays = {name: self._arrow.repeat(value, rows) for name, value in constants.items()}
                     for name, array in zip(batch.schema.names, batch.columns, strict=True):
                         arrays.update(_flattened(name, array))
-                    cells = {name: self._cells(name, arrays[name], start, name in texts) for name in names}
-                    yield Block(np.arange(start, start + rows), cells)
+                    positions = np.arange(start, start + rows)
+                    yield Block(positions, number, functools.partial(self._cells, arrays, positions))
                     start += rows
             if start != self._starts[number + 1]:
                 raise DatasetError(f"{path.name} does not have the number of rows that it declares")
 
-    def _cells(self, name: str, array: Any, start: int, is_label: bool) -> Cells:
-        is_empty = array.is_null().to_numpy(zero_copy_only=False)
+    def _cells(self, arrays: dict[str, Any], positions: np.ndarray, name: str, as_text: bool) -> Cells:
+        is_empty = arrays[name].is_null().to_numpy(zero_copy_only=False)
         if is_empty.all():
-            return Cells(None, is_empty)
-        rows = np.flatnonzero(~is_empty)
-        try:
-            found = self._values(array.drop_null(), is_label)
-        except _Unreadable as error:
-            row, problem = error.args
-            self.doubts.setdefault(name, f"{self.where(start + rows[row])} has {problem}")
-            return Cells(None, is_empty)
-        if len(rows) == len(array):
-            return Cells(found, is_empty)
-        values = np.full((len(array), *found.shape[1:]), "" if found.dtype == object else 0, found.dtype)
-        values[rows] = found
-        return Cells(values, is_empty)
+            return Cells(np.zeros(len(positions)), is_empty)
+        found = self._values(arrays[name].drop_null(), positions[~is_empty], as_text)
+        return Cells.at(~is_empty, found, len(positions)) if is_empty.any() else Cells(found, is_empty)
 
-    def _values(self, array: Any, is_label: bool) -> np.ndarray:
-        types, rows, shape, tensor = self._arrow.types, len(array), list[int](), None
+    def _values(self, array: Any, positions: np.ndarray, as_text: bool) -> np.ndarray:
+        def fault(value: Any, problem: str) -> DatasetError:
+            return DatasetError(f"{self.where(positions[value // math.prod(shape)])} has {problem}")
+
+        types, shape, tensor = self._arrow.types, list[int](), None
         while True:
-            kind, size = array.type, math.prod(shape)
+            kind = array.type
             if array.null_count:
-                raise _Unreadable(np.argmax(array.is_null().to_numpy(False)) // size, "a null within a list")
+                raise fault(np.argmax(array.is_null().to_numpy(False)), "a null within a list")
             if isinstance(kind, self._arrow.BaseExtensionType):
                 if isinstance(kind, self._arrow.FixedShapeTensorType):
                     if kind.permutation and kind.permutation != sorted(kind.permutation):
-                        raise _Unreadable(0, "a tensor with permuted axes")
+                        raise fault(0, "a tensor with permuted axes")
                     tensor = [*shape, *kind.shape]
                 array = array.storage
             elif types.is_dictionary(kind):
@@ -159,16 +147,16 @@ class _Parquet:
                 lengths = require("pyarrow.compute", "arrow").list_value_length(array).to_numpy()
                 if (wrong := (lengths != lengths[0]) | (lengths == 0)).any():
                     row = np.argmax(wrong)
-                    raise _Unreadable(row // size, f"a list of {lengths[row]}; all need one length above 0")
+                    raise fault(row, f"a list of {lengths[row]}; all need one length above 0")
                 shape.append(int(lengths[0]))
                 array = array.flatten()
             else:
                 break
         if is_number(kind):
-            return array.to_numpy(zero_copy_only=False).reshape(rows, *(tensor or shape))
-        if not shape and (is_label or str(kind) in ("string", "large_string", "string_view")):
+            return array.to_numpy(zero_copy_only=False).reshape(len(positions), *(tensor or shape))
+        if not shape and (as_text or str(kind) in ("string", "large_string", "string_view")):
             return np.array(list(map(str, array.to_pylist())), object)
-        raise _Unreadable(0, f"{'a list of' if shape else 'the type'} {kind}, which a store cannot hold")
+        raise fault(0, f"{'a list of' if shape else 'the type'} {kind}, which a store cannot hold")
 
 
 def _batches(file: Any) -> Iterator[Any]:

@@ -17,6 +17,7 @@ from mmreplay.formats.table_survey import Survey
 
 Rows = dict[str, Any]  # the fields, and each row's `position`, `group`, `is_final` and `lacks_reward`
 
+_ENDS = ("terminated", "truncated", "done", "is_last")
 _NOTES = {
     "gaps": "cut episodes at {:,} places where the step counter shows that rows are missing",
     "restarts": "began a new episode at {:,} places where the step counter starts again",
@@ -26,18 +27,36 @@ _NOTES = {
 }
 
 
-def steps(blocks: Iterator[Rows], survey: Survey) -> Iterator[Steps]:
-    episodes = _Episodes(survey)
-    held, start = None, 0
-    for rows in _grouped(blocks, survey) if survey.is_interleaved else blocks:
-        held = rows if held is None else trees.map(lambda a, b: np.concatenate([a, b]), held, rows)
+def in_order(blocks: Iterator[Rows], survey: Survey, row_bytes: int) -> tuple[Rows, Iterator[Rows]]:
+    """The rows, group by group: enough of the first to judge the log by, and then the rest."""
+    blocks = _grouped(blocks, survey) if survey.is_interleaved else blocks
+    head, wanted = [next(blocks)], max(2, min(1000, reading.MOST_BYTES // 8 // row_bytes))
+    while sum(len(rows["group"]) for rows in head) < wanted and (rows := next(blocks, None)):
+        head.append(rows)
+    return _joined(*head), blocks
+
+
+def links(rows: Rows) -> np.ndarray:
+    """For each row but the last, whether its id and flags let the next row be of its episode."""
+    ends = [rows[name][:-1] for name in ("is_final", *_ENDS) if name in rows]
+    starts = rows["is_first"][1:] if "is_first" in rows else False
+    return np.asarray((rows["group"][:-1] == rows["group"][1:]) & ~(np.any(ends, axis=0) | starts))
+
+
+def steps(held: Rows, blocks: Iterator[Rows], survey: Survey) -> Iterator[Steps]:
+    episodes, start = _Episodes(survey, held), 0
+    for rows in blocks:
         # A row is judged by both of its neighbours.
         if (stop := len(held["group"]) - 1) > start:
             yield from episodes.steps(held, start, stop)
             held, start = trees.take(held, slice(stop - 1, None)), 1
-    if held is not None:
-        yield from episodes.steps(held, start, len(held["group"]))
+        held = _joined(held, rows)
+    yield from episodes.steps(held, start, len(held["group"]))
     survey.table.notes += [_NOTES[key].format(count) for key, count in episodes.counts.items() if count]
+
+
+def _joined(*blocks: Rows) -> Any:
+    return trees.map(lambda *arrays: np.concatenate(arrays), *blocks)
 
 
 def _next(array: np.ndarray) -> np.ndarray:
@@ -49,13 +68,15 @@ def _previous(flags: np.ndarray) -> np.ndarray:
 
 
 class _Episodes:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, head: Rows) -> None:
         self._survey, self._has = survey, set(survey.chosen)
         self._labels = list(survey.groups)
         # Then an episode that stops without a flag was broken off. Otherwise it ended for an unknown reason.
         self._flags_every_end = (
             bool({"is_last", "done"} & self._has) or {"terminated", "truncated"} <= self._has
         )
+        strides = np.diff(head["t"].astype(float))[links(head)] if "t" in head else np.zeros(0)
+        self._t_counts_steps = (strides == 1).sum() > (strides > 0).sum() / 2  # rather than frames or seconds
         self._is_between = True  # whether the next step begins an episode
         self.counts: Counter[str] = Counter()
 
@@ -66,19 +87,28 @@ class _Episodes:
         is_step = is_own & ~is_final
         goes_on = (rows["group"] == _next(rows["group"])) & (index < index[-1])
         has_final = goes_on & ~is_final & _next(is_final)
-        terminated, truncated, is_last = self._flags(rows, has_final)
+        # Some logs put the ending beside the final observation.
+        flags = {name: rows.get(name, np.zeros_like(is_final)) for name in _ENDS}
+        flags = {name: flag | has_final & _next(flag) for name, flag in flags.items()}
+        is_last = flags["done"] | flags["is_last"]
+        if "is_last" not in rows:
+            is_last |= flags["terminated"] | flags["truncated"]
         self._check_finals(rows, is_own & is_final, goes_on, has_final, is_last)
         is_linked = is_step & goes_on & ~has_final & ~is_last
-        restarts, gaps = self._counter(rows, is_linked)
+        starts = is_linked & _next(rows.get("is_first", np.zeros_like(is_linked)))
+        restarts, gaps = self._counter(rows, is_linked & ~starts)
+        restarts = restarts | starts
         is_linked &= ~restarts & ~gaps
         if "episode" in self._has:
             self.counts["continued"] += int((is_step & is_last & goes_on & ~has_final).sum())
         if not self._flags_every_end:
-            is_last = is_last | has_final | restarts | (~goes_on & ("episode" in self._has))
+            marks_starts = bool({"episode", "is_first"} & self._has or self.counts["restarts"])
+            is_last = is_last | has_final | restarts | (~goes_on & marks_starts)
         next_obs, has_next_obs = self._next_obs(rows, is_linked, has_final)
         fields = {key: rows.get(key) for key in ("obs", "action", "reward", "extras")}
-        fields |= {"terminated": terminated, "truncated": truncated, "is_last": is_last}
-        fields |= {"next_obs": next_obs, "has_next_obs": has_next_obs}
+        fields |= flags | {"is_last": is_last, "next_obs": next_obs, "has_next_obs": has_next_obs}
+        if "terminated" in self._has:
+            del fields["done"]
         kept = np.flatnonzero(is_step)
         is_cut = ~is_linked & ~is_last
         for part in filter(len, np.split(kept, np.flatnonzero(is_cut[kept]) + 1)):
@@ -86,21 +116,6 @@ class _Episodes:
             infos = {row: info for row in firsts if (info := self._info(rows, part[row]))}
             self._is_between = not is_linked[part[-1]]
             yield Steps(**trees.take(fields, part), is_cut=bool(is_cut[part[-1]]), infos=infos)
-
-    def _flags(self, rows: Rows, has_final: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        def flag(name: str) -> np.ndarray:
-            """Some logs put the ending beside the final observation."""
-            flags = rows.get(name, np.zeros_like(has_final))
-            return flags | (has_final & _next(flags))
-
-        terminated, truncated, done = flag("terminated"), flag("truncated"), flag("done")
-        if "truncated" in self._has and "terminated" not in self._has:
-            terminated = done & ~truncated
-        return (
-            terminated,
-            truncated,
-            done | (flag("is_last") if "is_last" in rows else terminated | truncated),
-        )
 
     def _check_finals(
         self,
@@ -129,7 +144,7 @@ class _Episodes:
         if (t := rows.get("t")) is None:
             return nowhere, nowhere
         later = _next(t)
-        restarts = is_linked & (later < t) & (later == self._survey.first_t)
+        restarts = is_linked & (later < t) & (later == self._survey.columns[self._survey.names("t")[0]].least)
         if (wrong := is_linked & (later <= t) & ~restarts).any():
             row = np.argmax(wrong)
             raise DatasetError(
@@ -139,7 +154,7 @@ class _Episodes:
                 f"does not count steps, give {option('columns', 't=')} with no name"
             )
         gaps = nowhere
-        if self._survey.t_counts_steps and "next_obs" not in rows:  # with next_obs, the store sees for itself
+        if self._t_counts_steps and "next_obs" not in rows:  # with next_obs, the store sees for itself
             gaps = is_linked & ~restarts & (later != t + 1)
         self.counts.update(restarts=int(restarts.sum()), gaps=int(gaps.sum()))
         return restarts, gaps
@@ -156,7 +171,7 @@ class _Episodes:
         return trees.map(filled, rows["next_obs"], rows["obs"]), rows["has_next_obs"] | from_final
 
     def _info(self, rows: Rows, row: int) -> dict[str, Any]:
-        labels = dict(zip(self._survey.labels, self._labels[rows["group"][row]], strict=True))
+        labels = dict(zip(self._survey.labels, self._labels[rows["group"][row]], strict=False))
         info = {}
         for field in ("episode", "stream"):
             if values := [as_json(labels[name]) for name in self._survey.names(field)]:
@@ -172,13 +187,11 @@ class _Episodes:
 def _grouped(blocks: Iterator[Rows], survey: Survey) -> Iterator[Rows]:
     """A counting sort through a temporary file. Each group's rows keep their order."""
     first = next(blocks)
-    longest = max(column.length for column in survey.columns.values())
     # Numpy drops trailing NULs from its strings, so each text is stored with a last character of ours.
+    text = f"U{max(len('None'), *(column.length for column in survey.columns.values())) + 1}"
+    arrays = enumerate(trees.leaves(first))
     layout = np.dtype(
-        [
-            (str(i), f"U{longest + 1}" if array.dtype == object else array.dtype, array.shape[1:])
-            for i, array in enumerate(trees.leaves(first))
-        ]
+        [(str(i), text if each.dtype == object else each.dtype, each.shape[1:]) for i, each in arrays]
     )
     free = np.cumsum([0, *survey.sizes]).tolist()
     with tempfile.TemporaryFile() as file:
@@ -194,21 +207,12 @@ def _grouped(blocks: Iterator[Rows], survey: Survey) -> Iterator[Rows]:
                     file.write(run.tobytes())
                     free[group] += len(run)
         file.seek(0)
-        for part in reading.slices(free[-1], layout.itemsize):
-            yield _unpacked(
-                np.frombuffer(file.read((part.stop - part.start) * layout.itemsize), layout), first
-            )
+        while data := file.read(reading.piece_rows(layout.itemsize) * layout.itemsize):
+            yield _unpacked(np.frombuffer(data, layout), first)
 
 
-def _unpacked(records: np.ndarray, like: Rows) -> Rows:
+def _unpacked(records: np.ndarray, like: Rows) -> Any:
     arrays = (records[name] for name in records.dtype.names or ())
-
-    def unpack(example: np.ndarray) -> np.ndarray:
-        array = next(arrays)
-        return (
-            np.array([text[:-1] for text in array.tolist()], object)
-            if example.dtype == object
-            else array.copy()
-        )
-
-    return trees.map(unpack, like)
+    found = trees.map(lambda _: next(arrays), like)
+    trimmed = np.frompyfunc(lambda text: text[:-1], 1, 1)
+    return trees.map(lambda array: trimmed(array) if array.dtype.kind == "U" else array.copy(), found)

@@ -1,7 +1,7 @@
 """A log as blocks of rows, and the first pass over it, which finds the columns' types and the rows' order."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -11,31 +11,37 @@ from mmreplay.errors import DatasetError
 from mmreplay.formats.reading import option
 from mmreplay.formats.table_names import Choice
 
+_FLAGS = {"0", "1", "0.0", "1.0", "false", "true"}
 EXACT = 2**53  # float64 holds every integer up to here
-PART = "\0part"  # a column that numbers the files of a folder
 
 
 class Cells(NamedTuple):
     """One column of a block, in the type that this block needs. Text is an object array."""
 
-    values: np.ndarray | None  # None if no cell has a usable value
+    values: np.ndarray
     is_empty: np.ndarray
+
+    @classmethod
+    def at(cls, rows: Any, found: np.ndarray, count: int) -> "Cells":
+        """So many cells, of which only those in `rows` have values."""
+        values = np.full((count, *found.shape[1:]), "" if found.dtype == object else 0, found.dtype)
+        is_empty = np.ones(count, bool)
+        values[rows], is_empty[rows] = found, False
+        return cls(values, is_empty)
 
 
 class Block(NamedTuple):
     positions: np.ndarray  # of the rows, for `Table.where`
-    cells: dict[str, Cells]
+    part: int  # rises with each file of a folder, and at each repeated header
+    read: Callable[[str, bool], Cells]  # takes a name, and whether to leave text as it is; may refuse
 
 
 class Table(Protocol):
     names: list[str]
     is_typed: bool  # whether the file declares dtypes
-    has_parts: bool
     notes: list[str]
-    doubts: dict[str, str]  # after a pass, why a column cannot be read as numbers
 
-    def blocks(self, names: Sequence[str], texts: Collection[str]) -> Iterator[Block]:
-        """All rows. The columns in `texts` are labels, which need not be read as numbers."""
+    def blocks(self) -> Iterator[Block]: ...
 
     def where(self, position: int) -> str: ...
 
@@ -44,136 +50,126 @@ class Table(Protocol):
 class Column:
     """What all blocks of a column have in common."""
 
-    dtype: Any = None
+    dtypes: set[np.dtype] = field(default_factory=set)
     shape: tuple[int, ...] = ()
-    is_text: bool = False
+    first: str = ""  # its first value, and the place
     length: int = 0
     characters: set[str] = field(default_factory=set)
     has_gaps: bool = False
     is_whole: bool = True
-    inexact: str = ""  # the first integer that a float would round, and its place
-    is_negative: bool = False
+    least: Any = np.inf
+    largest: int = 0  # of its integers, in size
     fault: str = ""
 
-    def see(self, cells: Cells, is_step: np.ndarray, table: Table, positions: np.ndarray) -> None:
-        self.has_gaps |= bool((cells.is_empty & is_step).any())
-        if (values := cells.values) is None:
-            return
-        if values.dtype == object:
-            # Blocks with nothing but words such as "None" passed for empty, and went unmeasured.
-            least = 0 if table.is_typed else len("None")
-            self.is_text, self.length = True, max(self.length, least, *map(len, values))
+    @property
+    def is_text(self) -> bool:
+        return np.dtype(object) in self.dtypes
+
+    def see(self, values: np.ndarray, place: str) -> None:
+        """Takes the cells of a block that are not empty, and the place of the first."""
+        first = f"{place} has " + (
+            f"the shape {values.shape[1:]}" if values.ndim > 1 else f"{values.item(0)!r:.60}"
+        )
+        if self.first and (values.shape[1:], values.dtype == object) != (self.shape, self.is_text):
+            raise DatasetError(f"{first}, but {self.first}; mend the cell, or delete the line")
+        self.first, self.shape = self.first or first, values.shape[1:]
+        self.dtypes.add(values.dtype)
+        if self.is_text:
+            self.length = max(self.length, *map(len, values))
             self.characters.update("".join(values))
             return
-        if self.dtype is not None and values.shape[1:] != self.shape:
-            place = table.where(positions[np.argmin(cells.is_empty)])
-            self.fault = self.fault or f"{place} has the shape {values.shape[1:]} after {self.shape}"
-        self.shape = values.shape[1:]
-        self.is_negative |= values.dtype.kind == "i" and bool(values.min() < 0)
-        self.dtype = values.dtype if self.dtype is None else promoted([self.dtype, values.dtype], [self])
-        if values.dtype.kind == "f":
-            if self.is_whole and not table.is_typed:
-                self.is_whole = bool(((np.abs(values) < EXACT) & (values == np.trunc(values))).all())
-        elif values.dtype.itemsize == 8 and not self.inexact:
-            if len(large := np.argwhere((values > EXACT) | (values < -EXACT))):
-                self.inexact = f"{table.where(positions[large[0][0]])} has {values[tuple(large[0])]}"
-
-
-def promoted(dtypes: Sequence[Any], columns: Sequence[Column]) -> np.dtype:
-    """The dtype for all. Numpy alone would make floats of int64 and uint64."""
-    dtype = np.result_type(*dtypes)
-    are_integers = all(each.kind != "f" for each in dtypes)
-    if dtype.kind == "f" and are_integers and not any(column.is_negative for column in columns):
-        return np.dtype(np.uint64)
-    return dtype
+        self.least = min(self.least, values.min().item())
+        if values.dtype.kind != "f":
+            self.largest = max(self.largest, int(values.min()), int(values.max()), key=abs)
+        elif self.is_whole:
+            self.is_whole = bool(((values == np.trunc(values)) & (np.abs(values) < np.float64(EXACT))).all())
 
 
 class Survey:
     """Memory grows with the number of episodes, not of rows."""
 
-    def __init__(self, table: Table, chosen: dict[str, Choice], names: Sequence[str]) -> None:
+    def __init__(self, table: Table, chosen: dict[str, Choice]) -> None:
         self.table, self.chosen = table, chosen
         self.labels = self.names("stream") + self.names("episode")
-        if table.has_parts and not {"episode", "t", "next_obs"} & set(chosen):
-            self.labels.append(PART)  # nothing could tell whether one file continues another
-        self.columns = {name: Column() for name in names}
+        self.columns = {name: Column() for name in table.names}
         self.groups: dict[tuple[Any, ...], int] = {}  # rows with the same labels, in order of appearance
         self.sizes: list[int] = []
         self.is_interleaved = False
-        self.first_t: Any = np.inf
-        self._unit_strides = 0  # less the other strides
-        self._last_t: dict[int, Any] = {}
         self._ended: set[int] = set()
         self._latest, self._reused = -1, ""
-        for block in table.blocks([*dict.fromkeys([*names, *self.labels])], self.labels):
+        for block in table.blocks():
             self._see(block)
-        if self.is_interleaved and self._reused and not {"stream", "t", "next_obs"} & set(chosen):
-            raise DatasetError(
-                f"{self._reused} uses the id of an episode that has ended, and episodes are interleaved, so "
-                f"they cannot be told apart; name each row's run with {option('columns', 'stream=NAME')}"
-            )
-
-    @property
-    def t_counts_steps(self) -> bool:
-        return self._unit_strides > 0
+        if self.is_interleaved and "stream" not in chosen:
+            self._check_ids()
 
     def names(self, field: str) -> list[str]:
         return self.chosen[field].names if field in self.chosen else []
-
-    def lacks(self, block: Block, field: str) -> np.ndarray:
-        """The rows in which all of a field's cells are empty."""
-        empty = [block.cells[name].is_empty for name in self.names(field)]
-        return np.logical_and.reduce(empty) if empty else np.zeros(len(block.positions), bool)
 
     def runs(self, block: Block) -> Iterator[tuple[int, int, int]]:
         """The group, start and end of each run of rows with the same labels."""
         is_start, labels = np.arange(len(block.positions)) == 0, []
         for name in self.labels:
-            values, is_empty = block.cells[name]
-            if values is not None and values.ndim > 1:
+            values, is_empty = block.read(name, True)
+            if values.ndim > 1:
                 raise DatasetError(f"{name!r} holds lists, but a row must be one step with one id")
-            if values is None or (is_empty := is_empty | (values != values)).any():
+            if (is_empty := is_empty | (values != values)).any():
                 place = self.table.where(block.positions[np.argmax(is_empty)])
-                raise DatasetError(self.table.doubts.get(name) or f"{place} has no {name!r}; fill it in")
+                raise DatasetError(f"{place} has no {name!r}; fill it in")
             is_start[1:] |= values[1:] != values[:-1]
             labels.append(values)
         starts = np.flatnonzero(is_start).tolist()
         columns = [map(_label, values[starts].tolist()) for values in labels]
+        # Unless a column can tell, no episode continues from one part to the next.
+        part = 0 if {"episode", "t", "next_obs", "is_first"} & set(self.chosen) else block.part
         for start, end, *key in zip(starts, [*starts[1:], len(is_start)], *columns, strict=True):
-            yield self.groups.setdefault(tuple(key), len(self.groups)), start, end
-
-    def _numbers(self, block: Block, field: str) -> np.ndarray | None:
-        values = block.cells[self.names(field)[0]].values if field in self.chosen else None
-        return values if values is not None and values.dtype != object and values.ndim == 1 else None
+            yield self.groups.setdefault((*key, part), len(self.groups)), start, end
 
     def _see(self, block: Block) -> None:
-        is_final = self.lacks(block, "action")
+        count, cells = len(block.positions), {}
         for name, column in self.columns.items():
-            column.see(block.cells[name], ~is_final, self.table, block.positions)
-        is_end = is_final.copy()
-        for name in ("is_last", "done") if "is_last" in self.chosen else ("terminated", "truncated", "done"):
-            if (flags := self._numbers(block, name)) is not None:
-                is_end |= flags != 0
-        if (t := self._numbers(block, "t")) is not None and not is_final.all():
-            self.first_t = min(self.first_t, t[~is_final].min())
+            try:
+                cells[name] = values, is_empty = block.read(name, False)
+                if not is_empty.all():
+                    column.see(values[~is_empty], self.table.where(block.positions[np.argmin(is_empty)]))
+            except DatasetError as error:  # which matters only if a field needs the column
+                column.fault = column.fault or str(error)
+                cells[name] = Cells(np.zeros(count), np.zeros(count, bool))
+        is_final = is_end = lacks(cells, self.names("action"), count)
+        for name, column in self.columns.items():
+            column.has_gaps |= bool((cells[name].is_empty & ~is_final).any())
+        for flag in ("is_last", "done") if "is_last" in self.chosen else ("terminated", "truncated", "done"):
+            for name in self.names(flag):
+                is_end = is_end | (cells[name].values.reshape(count, -1)[:, 0] != 0)
         for group, start, end in self.runs(block):
             if group == len(self.sizes):
                 self.sizes.append(0)
             elif group != self._latest:
-                if is_final[start] or group not in self._ended:
-                    self.is_interleaved = True
-                elif not self._reused:
-                    self._reused = self.table.where(block.positions[start])
+                is_open = is_final[start] or group not in self._ended
+                # If ids first come back below a repeated header, another run may have been appended.
+                if not is_open or block.part and not (self.table.is_typed or self.is_interleaved):
+                    self._reused = self._reused or self.table.where(block.positions[start])
+                self.is_interleaved |= bool(is_open)
             self.sizes[group] += end - start
             self._latest = group
             (self._ended.add if is_end[end - 1] else self._ended.discard)(group)
-            if t is not None:
-                self._count_strides(group, t[start:end].tolist())
 
-    def _count_strides(self, group: int, t: list[Any]) -> None:
-        before = [self._last_t.get(group, t[0]), *t[:-1]]
-        self._unit_strides += sum(1 if b - a == 1 else -1 for a, b in zip(before, t, strict=True) if b > a)
-        self._last_t[group] = t[-1]
+    def _check_ids(self) -> None:
+        """Grouping by ids that do not name one episode each would scramble the rows."""
+        if self.chosen["episode"].is_given and {str(key[0]).lower() for key in self.groups} <= _FLAGS:
+            raise DatasetError(
+                f"{self.labels[0]!r} looks like a flag, not an id; give {option('columns', 'is_first=NAME')} "
+                "if it marks the first rows of episodes, done=NAME if the last, or stream=NAME if two runs"
+            )
+        if self._reused and not {"t", "next_obs"} & set(self.chosen):
+            raise DatasetError(
+                f"{self._reused} uses the id of an earlier episode, so rows cannot be told apart; "
+                f"import each run alone, or name each row's run with {option('columns', 'stream=NAME')}"
+            )
+
+
+def lacks(cells: dict[str, Cells], names: Sequence[str], rows: int) -> np.ndarray:
+    """The rows in which all of these cells are empty."""
+    return np.logical_and.reduce([cells[name].is_empty for name in names] or [np.zeros(rows, bool)])
 
 
 def _label(value: Any) -> Any:

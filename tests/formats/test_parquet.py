@@ -59,6 +59,15 @@ def test_lists_structs_and_tensors_keep_their_dtypes(load):
     assert "skipped the column 'when'" in notes and "skipped the column 'contacts'" in notes
 
 
+@pytest.mark.parametrize("done", [[False, True, True], [[0], [1], [1]]])
+def test_a_lone_done_is_terminated_and_nulls_in_side_columns_are_nan(load, done):
+    columns = {"obs": [1.0, 2.0, 3.0], "action": [0, 1, 0], "next.done": done, "lives": [3, None, 1]}
+    steps, notes = load(columns)
+    assert steps["terminated"].tolist() == [False, True, True] and "--ending" in notes
+    np.testing.assert_array_equal(steps["extras"]["lives"], [3, np.nan, 1])
+    assert load(columns, ending="truncated")[0]["truncated"].tolist() == [False, True, True]
+
+
 def test_a_null_action_marks_the_final_observation(load):
     steps, _ = load({"obs": [[1.0], [2.0], [3.0]], "action": [[1], [2], None], "reward": [0.5, 1.5, None]})
     assert (steps["next_obs"].tolist(), steps["action"].tolist()) == ([[2], [3]], [[1], [2]])
@@ -70,7 +79,7 @@ def test_a_null_action_marks_the_final_observation(load):
         ([1.0, 2.0, None], "row 2 (from 0) has no value in the column 'obs'"),
         ([[1, 2], [3, None], [5, 6]], "row 1 (from 0) has a null within a list"),
         ([[1, 2], [3], [5, 6]], "row 1 (from 0) has a list of 1"),
-        ([[1, 2], [3, 4], [5]], "row 2 (from 0) has the shape (1,) after (2,)"),
+        ([[1, 2], [3, 4], [5]], "row 2 (from 0) has the shape (1,), but row 0 (from 0) has the shape (2,)"),
         ([{"x": 1}, None, {"x": 2}], "row 1 (from 0) has no value in the column 'obs/x'"),
         ([b"a", b"b", b"c"], "the type binary"),
     ],
