@@ -7,7 +7,7 @@ import numpy as np
 from mmreplay import arguments
 from mmreplay.errors import SchemaError
 from mmreplay.handle import Handle
-from mmreplay.intake import Intake, convert
+from mmreplay.intake import Intake, convert, on_host
 from mmreplay.sampling import priorities
 from mmreplay.sampling.plan import look_up
 from mmreplay.schema import MAX_STREAMS
@@ -117,7 +117,7 @@ class Adder:
         return (len(value),)
 
     def _priorities(self, priority: Any, rows: tuple[int, ...], kept: np.ndarray | None) -> np.ndarray:
-        array = arguments.as_array("priority", priority)
+        array = on_host("priority", priority)
         given = convert("priority", np.broadcast_to(array, rows) if array.ndim == 0 else array, _FLOAT, rows)
         priorities.check("priority", given if kept is None else given[kept], self._alpha)
         return given
@@ -150,7 +150,7 @@ def _distinct_streams(streams: Any, rows: tuple[int], kept: np.ndarray | None) -
         if rows[0] > MAX_STREAMS:
             raise SchemaError(f"{rows[0]:,} streams are more than the limit of {MAX_STREAMS:,}")
         return np.arange(rows[0])
-    numbers = arguments.integers("streams", streams)
+    numbers = arguments.integers("streams", on_host("streams", streams))
     if numbers.shape != rows:
         raise SchemaError(f"streams has shape {numbers.shape}, but must have shape {rows}")
     used = np.sort(numbers if kept is None else numbers[kept])

@@ -1,5 +1,6 @@
 """Checks what a caller adds, and turns it into one array for each field, whose rows are C-ordered."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -75,8 +76,8 @@ def _dict_taker(name: str, members: dict[Any, _Taker]) -> _Taker:
             if key not in value:
                 raise SchemaError(f"{name}/{key} is missing")
             member(value[key], rows, arrays)
-        if len(value) != len(members):
-            unknown = next(key for key in value if key not in members)
+        if len(keys := value.keys()) != len(members):  # a TensorDict itself counts and yields its rows
+            unknown = next(key for key in keys if key not in members)
             raise SchemaError(f"{name}/{unknown} is not a field of this store")
 
     return take
@@ -130,11 +131,20 @@ def _scalar_taker(name: str, field: Field) -> _Taker:
     return take
 
 
+def on_host(name: str, value: Any) -> np.ndarray:
+    """`value` as an array. A PyTorch tensor may be on any device, and may have a gradient."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        is_exotic = value.is_floating_point() and value.element_size() < 4  # numpy lacks bfloat16
+        value = (value.float() if is_exotic else value).detach().cpu()
+    return as_array(name, value)
+
+
 def convert(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     """`value` as a C-ordered array of just that shape. Floats may be rounded; nothing else may change."""
     if value is None:
         raise SchemaError(f"{name} is missing")
-    array = value if type(value) is np.ndarray else as_array(name, value)
+    array = value if type(value) is np.ndarray else on_host(name, value)
     if array.shape != shape:
         raise SchemaError(f"{name} has shape {array.shape}, but must have shape {shape}")
     if array.dtype == dtype:
