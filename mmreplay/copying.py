@@ -4,19 +4,18 @@ import contextlib
 import math
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments, opening, spaces
+from mmreplay import arguments, opening
 from mmreplay.drafts import drafting
 from mmreplay.errors import NotEnoughData, SchemaError
-from mmreplay.formats.source import Steps
+from mmreplay.formats.merging import Merge
+from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.writing import Progress, write
-from mmreplay.schema import GROUPS
 from mmreplay.storage.layout import COMPRESSIONS
 
 _Path = str | os.PathLike[str]
@@ -48,17 +47,27 @@ def copy(
         arguments.one_of("compression", compression, COMPRESSIONS)
     with contextlib.ExitStack() as stack:
         buffers = [stack.enter_context(opening.open(path)) for path in paths]
-        _check_alike(buffers)
         drafts = [stack.enter_context(drafting(path)) for path in dests]
         stores = [Stored(buffer) for buffer in buffers]
+        merge = Merge(stores)
         is_kept = _by_length(stores, min_length, max_length)
-        if judges := (min_return, max_return, top) != (None, None, None):
+        by_return = (min_return, max_return, top) != (None, None, None)
+        unjudged = 0
+        if by_return or max_length is not None:
+            # A fragment's return and length are not its episode's, and would often look better.
+            is_whole = np.concatenate([stored.is_whole() for stored in stores])
+            unjudged, is_kept = int(np.count_nonzero(~is_whole)), is_kept & is_whole
+        if by_return:
             is_kept = _by_return(stores, is_kept, min_return, max_return, top)
+        remarks = [f"{unjudged:,} episodes lack their start or end, so no filter could judge them"] * bool(
+            unjudged
+        )
         if not is_kept.any():
-            raise NotEnoughData(f"none of the sources' {len(is_kept):,} episodes is left to copy")
+            raise NotEnoughData(
+                "; ".join([f"none of the sources' {len(is_kept):,} episodes is left to copy", *remarks])
+            )
         shares = [is_kept] if validation is None else _split(is_kept, fraction, seed)
-        info = _merged_info(stores)
-        notes = _notes(stores, info, is_kept, judges)
+        notes = _notes(stores, is_kept) + remarks + merge.notes
         parts = [_chosen(stores, share) for share in shares]
         done, total, counts = 0, sum(len(stored) for part in parts for stored in part), []
 
@@ -67,7 +76,7 @@ def copy(
                 progress(done + steps, total)
 
         for part, draft in zip(parts, drafts, strict=True):
-            counts.append(_write(part, draft, info, compression, advance))
+            counts.append(_write(part, draft, merge, compression, advance))
             done += counts[-1]["steps"]
     return {**counts[0], "validation": None if validation is None else counts[1], "notes": notes}
 
@@ -88,15 +97,6 @@ def _fraction(name: str, value: Any, *, may_be_all: bool = False) -> float:
     if fraction == 0 or (fraction == 1 and not may_be_all):
         raise SchemaError(f"{name} must be above 0{'' if may_be_all else ' and below 1'}, not {value}")
     return fraction
-
-
-def _check_alike(buffers: list[Any]) -> None:
-    first, *others = (buffer._spaces for buffer in buffers)
-    for buffer, other in zip(buffers[1:], others, strict=True):
-        for group in GROUPS:
-            if difference := spaces.difference(first[group], other[group], group):
-                difference = difference.replace(" in the store,", " in the first,")
-                raise SchemaError(f"{buffers[0].path} and {buffer.path} cannot be merged: {difference}")
 
 
 def _column(stores: list[Stored], key: str) -> np.ndarray:
@@ -144,56 +144,40 @@ def _chosen(stores: list[Stored], is_chosen: np.ndarray) -> list[Stored]:
     return [stored.only(flag) for stored, flag in zip(stores, flags, strict=True)]
 
 
-def _merged_info(stores: list[Stored]) -> dict[str, Any]:
-    info: dict[str, Any] = {}
-    for stored in stores:
-        info |= {key: value for key, value in stored.buffer.info.items() if key not in info}
-    return info
-
-
-def _notes(stores: list[Stored], info: dict[str, Any], is_kept: np.ndarray, judges: bool) -> list[str]:
+def _notes(stores: list[Stored], is_kept: np.ndarray) -> list[str]:
     first = stores[0]
     runs = np.concatenate([stored.runs for stored in _chosen(stores, is_kept)])
     first.note((~is_kept).sum(), f"left out {{}} of {len(is_kept):,} episodes")
-    first.note(
-        judges * (~_column(stores, "complete")).sum(),
-        "{} incomplete episodes were judged by the steps they have",
-    )
     first.note((_column(stores, "ending")[is_kept] == "open").sum(), "cut {} episodes that were still open")
     first.note(
         np.count_nonzero(runs["t"]), "{} episodes lack their start, and say so in their info's has_start"
     )
-    differing = {
-        key for s in stores for key, value in s.buffer.info.items() if repr(value) != repr(info[key])
-    }
-    if differing:
-        first.notes.append(
-            f"the sources' info differs in {', '.join(sorted(differing))}; the earliest is kept"
-        )
     if any(stored.buffer.alpha != first.buffer.alpha for stored in stores):
         first.notes.append(f"the sources differ in alpha; the first one's, {first.buffer.alpha:g}, is kept")
     return first.notes
 
 
 def _write(
-    stores: list[Stored], draft: Path, info: dict[str, Any], compression: str | None, progress: Progress
+    stores: list[Stored], draft: Path, merge: Merge, compression: str | None, progress: Progress
 ) -> dict[str, int]:
     priorities: list[tuple[int, np.ndarray]] = []
 
     def steps() -> Iterator[Steps]:
         first_id = 0
-        for stored in stores:
+        for number, stored in enumerate(stores):
             # Before the steps, since a writer may evict those that have been read.
             if stored.has_priorities():
                 start = first_id
                 for values in stored.priorities():
                     priorities.append((start, values))
                     start += len(values)
-            yield from stored.source().steps
+            yield from stored.steps(merge.translation(number, stored))
             first_id += len(stored)
 
     first = stores[0].buffer
-    source = replace(stores[0].source(), steps=steps(), info=info)
+    obs, action, reward, extras = merge.spaces.values()
+    total = sum(map(len, stores))
+    source = Source(obs, action, reward, steps(), extras, total, stores[0].frame_stack, merge.info)
     compression = compression or first._handle.manifest.compression
     report = write(source, draft, progress, compression=compression, alpha=first.alpha)
     if priorities:

@@ -109,6 +109,47 @@ def test_the_top_fraction_is_exact_and_spans_the_sources(scored, tmp_path):
     assert returns(tmp_path / "top") == [94, 96, 98, 93, 95, 97, 99]
 
 
+@pytest.mark.parametrize("options", [{"top": 0.3}, {"min_return": -15}, {"max_length": 10}])
+def test_filters_never_take_a_fragment_for_a_good_episode(make, tmp_path, options):
+    buffer = make(capacity=59)
+    for length, ends in [(20, True), (20, True), (3, False), (10, True), (20, True), (2, False)]:
+        steps = np.arange(length)
+        last = (steps == length - 1) & ends
+        buffer.extend(steps, steps % 4, -np.ones(length), steps + 1, last, last & False)
+    assert returns(buffer.path) == [-4, -20, -3, -10, -20, -2]
+    mmreplay.copy(buffer.path, tmp_path / "plain")  # in which `t` no longer shows the lost start
+    for source, name in (buffer.path, "best"), (tmp_path / "plain", "again"):
+        report = mmreplay.copy(source, tmp_path / name, **options)
+        assert returns(tmp_path / name) == [-10]
+        assert "3 episodes lack their start or end, so no filter could judge them" in report["notes"]
+
+
+@pytest.mark.parametrize("compression", ["none", "lz4"])
+def test_no_flipped_bit_reaches_a_copy_or_an_export(make, tmp_path, monkeypatch, compression):
+    monkeypatch.setattr("mmreplay.storage.layout.MAX_ROWS", 64)
+    picture = spaces.Box(0, 255, (16, 16), np.uint8)
+    with make(picture, extras={"cost": NUMBER}, compression=compression) as buffer:
+        source = play(buffer, 40)
+    mmreplay.copy(source, tmp_path / "sound")
+    refused = set()
+    for number, path in enumerate(sorted(source.glob("0/*/c.*"))):
+        data = path.read_bytes()
+        for at in (0, 8, 20):
+            path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+            try:
+                mmreplay.copy(source, dest := tmp_path / f"copy{number}-{at}")
+            except mmreplay.CorruptError:
+                refused.add(path.parent.name)
+                assert not dest.exists()
+                if path.parent.name != "priority":
+                    with pytest.raises(mmreplay.CorruptError):
+                        mmreplay.export(source, tmp_path / "out.npz", format="npz")
+            else:
+                assert_copied(dest, tmp_path / "sound")
+        path.write_bytes(data)
+    assert refused == {path.parent.name for path in source.glob("0/*/c.*")}
+
+
 def test_a_split_is_disjoint_complete_and_set_by_its_seed(scored, tmp_path):
     source, held_out = scored(range(40)), []
     for name, seed in enumerate([1, 1, 2]):

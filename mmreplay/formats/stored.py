@@ -3,18 +3,19 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from mmreplay import trees
 from mmreplay.buffer import Fields, ReplayBuffer
-from mmreplay.errors import DatasetError, GoneError
-from mmreplay.formats import reading
-from mmreplay.formats.source import Source, Steps
+from mmreplay.errors import CorruptError, DatasetError, GoneError
+from mmreplay.formats import checking, reading
+from mmreplay.formats.source import Steps
 from mmreplay.formats.writing import Progress
 from mmreplay.sampling.plan import Batch
+from mmreplay.schema import FieldPath
 from mmreplay.storage.manifest import JOURNAL
 from mmreplay.storage.notes import Notes
 
@@ -31,6 +32,7 @@ class Stored:
     """The steps that are live when it is made. It takes memory for each episode, but not for each step."""
 
     def __init__(self, buffer: ReplayBuffer) -> None:
+        checking.check_reads(buffer)
         self.buffer, self._view = buffer, buffer._handle.reader.view
         self._history = self._view.history
         spaces = (buffer.observation_space, buffer.action_space, buffer.reward_space)
@@ -72,6 +74,9 @@ class Stored:
             yield
         except GoneError:
             is_evicted = True
+        except CorruptError:
+            if self._view.history == self._history:
+                raise
         if self._view.history != self._history:
             raise DatasetError(f"{path} was restored, repaired or compacted while it was read; try again")
         if is_evicted:
@@ -132,6 +137,13 @@ class Stored:
             if progress:
                 progress(rows.stop, total)
 
+    def last_steps(self, field: FieldPath, row_bytes: int) -> Iterator[tuple[slice, Batch]]:
+        """One field of each run's last step, in pieces."""
+        for rows in reading.slices(len(self.runs), row_bytes):
+            with self._unchanged():
+                batch = self.buffer.get(self.runs["last"][rows], fields=(field,))
+            yield rows, batch
+
     def _pieces(self, row_bytes: int) -> Iterator[tuple[slice, np.ndarray, Batch]]:
         runs, latest = self.runs, -1
         ends = np.cumsum(runs["length"])
@@ -146,41 +158,33 @@ class Stored:
             with self._unchanged():
                 for start in starts[is_scattered[numbers[starts]]].tolist():
                     count = min(int(left[start]), len(ids) - start)
-                    found = (
-                        self._follow(latest, count + 1) if offsets[start] else self._follow(ids[start], count)
-                    )
+                    resumes = bool(offsets[start])  # an episode that began in the piece before
+                    first, last = latest if resumes else ids[start], runs["last"][numbers[start]]
+                    found = checking.follow(self.buffer, first, count + resumes, last)
                     ids[start : start + count] = found[-count:]
             latest = ids[-1]
             yield rows, ids, {"episode": numbers, "is_end": left == 1}
 
-    def _follow(self, first: Any, length: int) -> np.ndarray:
-        handle = self.buffer._handle
-        ids = handle.read(handle.reader.follow, int(first), length)
-        if len(ids) < length:
-            raise GoneError(f"steps after {first} are gone")
-        return ids
+    def is_whole(self) -> np.ndarray:
+        """For each row of `table`, whether the episode has its start, its end and all between."""
+        is_whole = np.array(self.table["complete"])
+        for row in np.flatnonzero(is_whole & self._is_noted).tolist():
+            info = self.buffer._handle.episode_info(int(self.table["id"][row]))
+            is_whole[row] = not (isinstance(info, dict) and info.get("has_start") is False)
+        return is_whole
 
-    def source(self) -> Source:
+    @property
+    def frame_stack(self) -> int | None:
+        return self._view.manifest.settings.frame_stack
+
+    def steps(self, translate: Callable[[Batch], Batch]) -> Iterator[Steps]:
         """An episode that is still open is cut."""
-        buffer = self.buffer
-        return Source(
-            buffer.observation_space,
-            buffer.action_space,
-            buffer.reward_space,
-            self._steps(),
-            extras=buffer.extras,
-            total=len(self),
-            frame_stack=self._view.manifest.settings.frame_stack,
-            info=dict(buffer.info),
-        )
-
-    def _steps(self) -> Iterator[Steps]:
         has_info = self.has_info()
         for _, batch in self.batches():
             is_end, numbers = batch["is_end"], batch["episode"]
             is_cut = is_end & ~batch["is_last"]
             edges = sorted({0, len(is_end), *(np.flatnonzero(is_cut) + 1).tolist()})
-            values = {key: batch[key] for key in _STEP_KEYS if key in batch}
+            values = {key: values for key, values in translate(batch).items() if key in _STEP_KEYS}
             for start, end in itertools.pairwise(edges):
                 noted = np.flatnonzero(is_end[start:end] & has_info[numbers[start:end]]).tolist()
                 yield Steps(

@@ -14,8 +14,8 @@ from ray.data.block import BlockMetadata
 
 from mmreplay import opening
 from mmreplay.buffer import Fields, ReplayBuffer, _field_names
-from mmreplay.errors import DatasetError, GoneError, NotAStoreError, SchemaError
-from mmreplay.formats import reading
+from mmreplay.errors import CorruptError, DatasetError, GoneError, NotAStoreError, SchemaError
+from mmreplay.formats import checking, reading
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.to_columns import FLAG, columns
 from mmreplay.ray._data_arrow import INFO, OF_EPISODE, spaces_of, step_columns, to_arrow, to_ragged
@@ -60,8 +60,12 @@ class _Reader:
             raise NotAStoreError(f"{error}; every node must see the store at that path") from None
         with buffer:
             self._check(buffer)
+            checking.check_reads(buffer)
             try:
                 yield buffer
+            except CorruptError:
+                self._check(buffer)
+                raise
             except GoneError:
                 self._check(buffer)
                 raise DatasetError(
@@ -112,13 +116,10 @@ class _Reader:
 
 
 def _ids(buffer: ReplayBuffer, run: Any) -> np.ndarray:
-    first, length, handle = int(run["first"]), int(run["length"]), buffer._handle
+    first, length = int(run["first"]), int(run["length"])
     if run["last"] - first + 1 == length:
         return np.arange(first, first + length)
-    ids = handle.read(handle.reader.follow, first, length)
-    if len(ids) < length:
-        raise GoneError(f"steps after {first} are gone")
-    return ids
+    return checking.follow(buffer, first, length, run["last"])
 
 
 def _split(runs: np.ndarray, sizes: np.ndarray, count: int) -> list[np.ndarray]:

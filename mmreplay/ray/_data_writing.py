@@ -29,8 +29,7 @@ from mmreplay.schema import GROUPS
 
 _KEYS = ("episode", "t")
 _FLAGS = ("terminated", "truncated", "is_last", "has_next_obs")
-_DERIVED = ("id", "stream", "length", "is_first")  # the new store works these out for itself
-_LEFT_OUT = "left out"  # a column that tells the caller which others there were
+_DERIVED = ("id", "stream", "is_first")  # the new store works these out for itself
 
 
 def write(dataset: Any, path: Path, wishes: Wishes, compression: str) -> dict[str, Any]:
@@ -55,7 +54,8 @@ def _own_errors(path: Path) -> Iterator[None]:
         raise
 
 
-def _is_stored(name: str) -> bool:
+def _has_role(name: str) -> bool:
+    """Any other column becomes an extra."""
     return name in (*_KEYS, *_FLAGS, INFO) or name.partition("/")[0] in (*GROUPS, "next_obs")
 
 
@@ -65,8 +65,10 @@ def _as_steps(table: Any) -> Iterator[Any]:
         return
     if missing := [name for name in (*_KEYS, *_FLAGS[:2]) if name not in table.column_names]:
         raise DatasetError(f"it lacks {listing(missing)}; its columns are {listing(table.column_names)}")
-    names = list(filter(_is_stored, table.column_names))
-    if is_nested(table["t"]):
+    is_episodic = is_nested(table["t"])
+    derived = (*_DERIVED, "length") if is_episodic else _DERIVED
+    names = [name for name in table.column_names if name not in derived]
+    if is_episodic:
         lengths = [len(row) for row in to_rows("t", table["t"])]
         if not any(lengths):
             return
@@ -81,12 +83,17 @@ def _as_steps(table: Any) -> Iterator[Any]:
             raise DatasetError("episode must be integers or text: as floats, large ids run together")
         values[name] = convert(name, values[name], np.dtype(bool if name in _FLAGS else np.int64), rows)
     for name, array in values.items():
-        if array.dtype == object and not all(isinstance(item, str) for item in array):
+        is_text = array.dtype.kind in "OU" and all(isinstance(item, str) for item in array)
+        if not is_text and array.dtype.kind not in "biuf":
             raise DatasetError(f"the column {name} must hold numbers or text, not {table[name].type}")
-    arrays = {name: to_arrow(name, array) for name, array in values.items()}
-    if others := [name for name in table.column_names if name not in values and name not in _DERIVED]:
-        arrays[_LEFT_OUT] = pa.repeat(listing(others, 8), rows[0])
-    yield pa.table(arrays)
+        if not _has_role(name) and f"extras/{name}" in values:
+            raise DatasetError(f"it has both {name} and extras/{name}; rename or drop one")
+    yield pa.table(
+        {
+            name if _has_role(name) else f"extras/{name}": to_arrow(name, array)
+            for name, array in values.items()
+        }
+    )
 
 
 def _unrolled(name: str, column: Any, lengths: list[int]) -> np.ndarray:
@@ -128,9 +135,9 @@ def _source(ordered: Any, wishes: Wishes) -> Source:
     pieces = _pieces(ordered)
     first = next(pieces)
     spaces = wishes.spaces(first, functools.partial(_text_space, ordered))
-    notes = [f"left out the columns {text}" for text in first.get(_LEFT_OUT, [])[:1]]
+    notes = list[str]()
     has_next_obs = any(name.partition("/")[0] == "next_obs" for name in first)
-    optional = {"is_last", "has_next_obs", INFO, _LEFT_OUT}
+    optional = {"is_last", "has_next_obs", INFO}
     needed = {c.name for c in step_columns(spaces) if has_next_obs or c.path[0] != "next_obs"} - optional
     if missing := sorted(needed - first.keys()):
         raise DatasetError(f"the spaces need the columns {listing(missing)}, which it lacks")

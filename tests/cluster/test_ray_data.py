@@ -15,7 +15,7 @@ from werkzeug.serving import make_server
 
 import mmreplay
 from mmreplay import trees
-from mmreplay.errors import DatasetError, SchemaError, StoreExistsError
+from mmreplay.errors import CorruptError, DatasetError, SchemaError, StoreExistsError
 from mmreplay.ray import read_episodes, read_steps, write_dataset
 
 pytestmark = pytest.mark.usefixtures("no_syncs", "cluster")
@@ -142,18 +142,38 @@ def test_fields_choose_the_columns(store):
 
 @pytest.mark.parametrize("read", [read_steps, read_episodes])
 def test_a_mapped_and_shuffled_dataset_comes_back_as_it_was(store, tmp_path, read):
-    dataset = read(store, **FEW).map(lambda row: {**row, "score": 1}).random_shuffle(seed=0)
+    dataset = read(store, **FEW).map(dict).random_shuffle(seed=0)
     result = write_dataset(dataset, tmp_path / "new", like=store)
     expected = episodes_of(store)
     assert episodes_of(tmp_path / "new") == expected
     assert (result["steps"], result["episodes"]) == (200, len(expected))
-    assert "left out the columns 'score'" in result["notes"]
     with mmreplay.open(tmp_path / "new") as buffer:
         assert (buffer.observation_space, buffer.extras, dict(buffer.info)) == (
             OBS,
             EXTRAS,
             {"task": "nested"},
         )
+
+
+@pytest.mark.parametrize("read", [read_steps, read_episodes])
+def test_a_new_column_becomes_an_extra(store, tmp_path, read):
+    dataset = read(store, **FEW).map(lambda row: {**row, "advantage": row["reward"] * 2, "label": "good"})
+    write_dataset(dataset, tmp_path / "new", like=store)
+    with mmreplay.open(tmp_path / "new") as buffer:
+        got = buffer.get(buffer.ids())
+    assert set(got["extras"]) == {"serial", "advantage", "label"} and set(got["extras"]["label"]) == {"good"}
+    assert got["extras"]["advantage"].tolist() == (got["reward"] * 2).tolist()
+
+
+@pytest.mark.parametrize("read", [read_steps, read_episodes])
+def test_damage_is_not_passed_on(make, fill, tmp_path, read):
+    with make() as buffer:
+        fill(buffer, 20, 5)
+    with (buffer.path / "0/action/c.0").open("r+b") as file:
+        file.write(b"\x02")
+    with pytest.raises(CorruptError, match="0/action/c.0 fails its checksums"):
+        write_dataset(read(buffer.path, override_num_blocks=1), tmp_path / "new")
+    assert not (tmp_path / "new").exists()
 
 
 def test_a_gap_cuts_and_spaces_follow_from_the_columns(store, tmp_path):
@@ -194,6 +214,8 @@ def test_a_gap_cuts_even_where_the_observations_agree(tmp_path):
         ({"t": [1, 1]}, {}, DatasetError, "episode 0 has two steps with t 1"),
         ({"terminated": None}, {}, DatasetError, "lacks 'terminated'"),
         ({"obs": [1.0, None]}, {}, DatasetError, "obs has missing values"),
+        ({"when": np.zeros(2, "M8[s]")}, {}, DatasetError, "when must hold numbers or text"),
+        ({"length": [1, 2], "extras/length": [3, 4]}, {}, DatasetError, "both length and extras/length"),
         ({"obs": [[1], [1, 2]]}, {}, DatasetError, "differ in shape"),
         ({"obs": [1, 300]}, {"observation_space": spaces.Box(0, 255, (), np.uint8)}, SchemaError, "300"),
         ({}, {"action_space": spaces.Discrete(2)}, DatasetError, "need the columns 'action'"),

@@ -1,0 +1,199 @@
+"""Makes the steps of several stores fit one, so that each keeps its meaning."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, Text
+
+from mmreplay import spaces, trees
+from mmreplay.errors import SchemaError
+from mmreplay.formats.reading import as_space, text_space
+from mmreplay.formats.stored import Stored
+from mmreplay.sampling.plan import Batch, look_up
+from mmreplay.schema import GROUPS, FieldPath
+
+_Leaves = dict[FieldPath, Any]
+
+
+class Merge:
+    """The `spaces` and `info` of the merged store, and `notes` on how it differs from its sources."""
+
+    def __init__(self, stores: list[Stored]) -> None:
+        self.notes: list[str] = []
+        self._stores = stores
+        nests = [{group: stored.spaces.get(group) for group in GROUPS} for stored in stores]
+        self._texts = [self._texts_in_infos(stored) for stored in stores]
+        for nest, texts in zip(nests, self._texts, strict=True):
+            added = {
+                key: text_space(max(map(len, each), default=0), set().union(*each))
+                for key, each in texts.items()
+            }
+            nest["extras"] = {**(nest["extras"] or {}), **added} or None
+        self.spaces = self._common_spaces(nests)
+        self.info: dict[str, Any] = {}
+        for stored in stores:
+            self.info |= {key: value for key, value in stored.buffer.info.items() if key not in self.info}
+        self._task_fields = [path for path, space in trees.items(self.spaces) if _names_tasks(path, space)]
+        self._task_numbers = self._merge_tasks()
+        differing = {
+            key
+            for stored in stores
+            for key, value in stored.buffer.info.items()
+            if repr(value) != repr(self.info[key]) and not (key == "tasks" and self._task_numbers)
+        }
+        if differing:
+            self.notes.append(
+                f"the sources' info differs in {', '.join(sorted(differing))}; the earliest is kept"
+            )
+
+    def _texts_in_infos(self, stored: Stored) -> dict[str, list[str]]:
+        """Each episode's text, for the extras that only other stores have.
+
+        An import puts a text in the episodes' infos if it happens to change within none of them.
+        """
+        keys = {
+            key
+            for other in self._stores
+            for key, space in other.buffer.extras.items()
+            if isinstance(space, Text) and key not in stored.buffer.extras
+        }
+        if not keys or "imported" not in stored.buffer.info:
+            return {}
+        infos = [stored.buffer._handle.episode_info(episode) for episode in stored.table["id"].tolist()]
+        texts = {key: [isinstance(info, dict) and info.get(key) for info in infos] for key in sorted(keys)}
+        return {key: each for key, each in texts.items() if all(isinstance(text, str) for text in each)}  # type: ignore[misc]
+
+    def _common_spaces(self, nests: list[Batch]) -> Batch:
+        leaves, widened = [dict(trees.items(nest)) for nest in nests], _Leaves()
+        for path in leaves[0]:
+            given = [each.get(path) for each in leaves]
+            if (wide := _widened(self._stores, path, given)) is not None:
+                described = [spaces.describe(each, "") for each in (wide, *given)]
+                if any(each != described[0] for each in described):
+                    widened[path] = wide
+                    self.notes.append(f"widened {trees.name(path)}, whose space an import had only inferred")
+        first, *others = ({g: as_space(_replaced(nest[g], (g,), widened)) for g in GROUPS} for nest in nests)
+        for stored, other in zip(self._stores[1:], others, strict=True):
+            for group in GROUPS:
+                pair = (
+                    None if nest[group] is None else spaces.describe(nest[group], group)
+                    for nest in (first, other)
+                )
+                if difference := spaces.difference(next(pair), next(pair), group):
+                    paths = f"{self._stores[0].buffer.path} and {stored.buffer.path}"
+                    difference = difference.replace(" in the store,", " in the first,")
+                    raise SchemaError(f"{paths} cannot be merged: {difference}")
+        self._widened = widened
+        return first
+
+    def _merge_tasks(self) -> list[dict[int, int]]:
+        """For each store, the new number of each of its tasks. The first store's stay as they are."""
+        tables = [stored.buffer.info.get("tasks", {}) for stored in self._stores]
+        is_numbered = all(isinstance(table, dict) and all(map(str.isdecimal, table)) for table in tables)
+        if not (self._task_fields and is_numbered) or all(table == tables[0] for table in tables):
+            return []
+        merged, by_text, numbers, free = dict[str, Any](), dict[str, int](), list[dict[int, int]](), 0
+        for stored, table in zip(self._stores, tables, strict=True):
+            # A number that its own table lacks must not come to name another store's task.
+            used = set(map(int, table))
+            for _, batch in stored.batches(self._task_fields):
+                used.update(*(np.unique(look_up(batch, path)).tolist() for path in self._task_fields))
+            own = {}
+            for old in sorted(used):
+                text = repr(table[str(old)]) if str(old) in table else None
+                own[old] = new = old if not numbers or old < 0 else by_text.get(text or "", free)
+                free = max(free, new + 1)
+                if text is not None:
+                    merged[str(new)] = table[str(old)]
+                    by_text.setdefault(text, new)
+            numbers.append(own)
+        for path in self._task_fields:
+            space = look_up(self.spaces, path)
+            if free - 1 > (space.start + space.n - 1 if isinstance(space, Discrete) else space.high.min()):
+                raise SchemaError(f"the sources' {free:,} tasks do not fit the space of {trees.name(path)}")
+        self.info["tasks"] = merged
+        if any(old != new for own in numbers for old, new in own.items()):
+            names = ", ".join(map(trees.name, self._task_fields))
+            self.notes.append(f"renumbered {names}, to index the merged info['tasks']")
+        return numbers
+
+    def translation(self, source: int, stored: Stored) -> Callable[[Batch], Batch]:
+        """For the batches of `stored`, which has some episodes of that source."""
+        texts = {key: np.array(each, object) for key, each in self._texts[source].items()}
+        numbers = self._task_numbers[source] if self._task_numbers else {}
+        olds, news = np.array(list(numbers), np.int64), np.array(list(numbers.values()), np.int64)
+
+        def translate(batch: Batch) -> Batch:
+            for key, each in texts.items():
+                batch.setdefault("extras", {})[key] = each[stored.runs["row"][batch["episode"]]]
+            changed = {}
+            for path, values in trees.items(batch):
+                field = ("obs", *path[1:]) if path[0] == "next_obs" else path
+                if numbers and field in self._task_fields:
+                    # An unknown next_obs holds a zero, which need not be a task.
+                    changed[path] = news[np.searchsorted(olds, values).clip(0, len(olds) - 1)]
+                elif isinstance(space := self._widened.get(field), Box):
+                    changed[path] = _exactly(
+                        values, space.dtype, f"{trees.name(path)} of {stored.buffer.path}"
+                    )
+            return _replaced(batch, (), changed)  # type: ignore[no-any-return]
+
+        return translate
+
+
+def _names_tasks(path: FieldPath, space: Any) -> bool:
+    """Whether a field indexes `info["tasks"]`, as LeRobot's `task_index` and GR00T's annotations do."""
+    is_named = path[-1] == "task_index" or str(path[-1]).startswith("annotation.")
+    return is_named and isinstance(space, Box | Discrete) and np.issubdtype(space.dtype, np.integer)
+
+
+def _widened(stores: list[Stored], path: FieldPath, given: list[Any]) -> Any:
+    """A space that holds a field of all the stores, or None if they declare what it is."""
+    inferred = [
+        space for stored, space in zip(stores, given, strict=True) if _is_inferred(stored, path, space)
+    ]
+    declared = [space for space in given if not any(space is other for other in inferred)]
+    if not inferred or any(space != declared[0] for space in declared):
+        return None
+    if all(isinstance(space, Text) for space in given):
+        characters = set[str]().union(*(space.character_set for space in given))
+        return text_space(max(space.max_length for space in given), characters)
+    if declared or not all(isinstance(space, Box) and space.shape == given[0].shape for space in given):
+        return None
+    # Bytes beside floats may be pixels on two scales. Only a CSV file leaves the kind of number open.
+    kinds = {
+        space.dtype.kind
+        for stored, space in zip(stores, given, strict=True)
+        if stored.buffer.info["imported"].get("format") != "csv"
+    }
+    dtype = np.result_type(*(space.dtype for space in given))
+    return spaces.unbounded(given[0].shape, dtype) if kinds <= {dtype.kind} else None
+
+
+def _is_inferred(stored: Stored, path: FieldPath, space: Any) -> bool:
+    """A store does not record this, but imports and `write_dataset` give such spaces a telling form."""
+    info = stored.buffer.info
+    minari, key = info.get("minari"), {"obs": "observation_space", "action": "action_space"}.get(str(path[0]))
+    if isinstance(minari, dict) and minari.get(key):
+        return False
+    if isinstance(space, Text):
+        return space.min_length == 0
+    is_imported = isinstance(info.get("imported"), dict)
+    return is_imported and isinstance(space, Box) and space == spaces.unbounded(space.shape, space.dtype)
+
+
+def _exactly(values: np.ndarray, dtype: Any, name: str) -> np.ndarray:
+    cast = values.astype(dtype, copy=False)
+    if values.dtype.kind in "iu" and cast.dtype.kind == "f":
+        with np.errstate(invalid="ignore"):
+            rounded = values[cast.astype(values.dtype) != values]
+        if len(rounded):
+            raise SchemaError(f"{name} holds {rounded[0]}, which would be rounded among the others' floats")
+    return cast
+
+
+def _replaced(nest: Any, root: FieldPath, leaves: _Leaves) -> Any:
+    """A nest of arrays or of spaces, with these leaves in place of its own."""
+    paths = (path for path, _ in trees.items(nest, root))
+    return trees.map(lambda leaf: leaves.get(next(paths), leaf), nest)
