@@ -16,8 +16,11 @@ NESTED = spaces.Dict(
 FIELDS = ("obs", "next_obs", "terminated", "truncated", "is_last", "has_next_obs", "t")
 
 
-def play(buffer, steps, seed=0, streams=3):
-    """Adds interleaved episodes that are terminated, truncated, ended without a flag, cut or left open."""
+def play(buffer, steps, seed=0, streams=3, has_finals=False):
+    """Adds interleaved episodes that are terminated, truncated, ended without a flag, cut or left open.
+
+    With `has_finals`, only terminated steps may lack their `next_obs`.
+    """
     rng, extras = np.random.default_rng(seed), spaces.Dict(buffer.extras)
     observations, actions = buffer.observation_space, buffer.action_space
     for space in (observations, actions, extras):
@@ -27,11 +30,13 @@ def play(buffer, steps, seed=0, streams=3):
         stream, ending = int(rng.integers(streams)), rng.integers(30)
         obs = current.pop(stream) if stream in current else observations.sample()
         next_obs = observations.sample()
+        action, reward = actions.sample(), rng.integers(-3, 4)
+        is_unknown = rng.random() < (0.3 if ending < 4 else 0.02) and not (has_finals and ending)
         step = buffer.add(
             obs,
-            actions.sample(),
-            rng.integers(-3, 4),
-            None if rng.random() < (0.3 if ending < 4 else 0.02) else next_obs,
+            action,
+            reward,
+            None if is_unknown else next_obs,
             ending == 0,
             ending == 1,
             is_last=ending < 3,

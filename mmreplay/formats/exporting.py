@@ -2,7 +2,6 @@
 
 import importlib
 import os
-from pathlib import Path
 from typing import Any
 
 from mmreplay import arguments, opening
@@ -20,12 +19,13 @@ def export(
 ) -> dict[str, Any]:
     """Returns the `format`, the `steps` and `episodes` that it wrote, and `notes` on what was left out."""
     module = importlib.import_module(f"mmreplay.formats.to_{arguments.one_of('format', format, FORMATS)}")
-    with opening.open(path) as buffer, drafting(Path(dest)) as draft:
+    target = arguments.local_path(dest)
+    with opening.open(path) as buffer, drafting(target) as draft:
         try:
             stored = Stored(buffer)
             if not len(stored):
                 raise DatasetError("it holds no step")
-            steps, episodes = module.write(stored, draft, Path(dest), progress)
+            steps, episodes = module.write(stored, draft, target, progress)
         except (DatasetError, UnicodeEncodeError) as error:
             raise DatasetError(f"cannot export {path} as {format}: {error}") from None
         if stored.has_priorities():

@@ -14,7 +14,7 @@ from typing import Any
 from mmreplay import arguments
 from mmreplay.drafts import drafting
 from mmreplay.errors import DatasetError, Error, SchemaError
-from mmreplay.formats import folders
+from mmreplay.formats import exported, folders
 from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.writing import Progress, write
@@ -28,6 +28,7 @@ FORMATS = {
     "rlds": "rlds",
     "dqn-replay": "dqn_replay",
     "diffusion-policy": "diffusion_policy",
+    "npz": "exported_npz",
     "dreamerv3": "dreamerv3",
     "exorl": "exorl",
     "ogbench": "ogbench",
@@ -53,7 +54,7 @@ def import_dataset(
 ) -> dict[str, Any]:
     """Makes a store of a dataset. Returns its `format`, `steps`, `episodes`, and `notes` on what was left."""
     arguments.local_path(source)
-    source = Path(source)
+    source = Path(source).expanduser()
     if not source.exists():
         raise FileNotFoundError(errno.ENOENT, "there is no such dataset", str(source))
     if format is not None:
@@ -66,7 +67,7 @@ def import_dataset(
         raise SchemaError(f"{option(unknown[0])} is no option of the format {format}")
     with drafting(Path(path)) as draft, contextlib.ExitStack() as stack:
         with _blamed_on(source):
-            dataset: Source = stack.enter_context(read(source, **options))
+            dataset: Source = stack.enter_context(exported.read(format, source, read, options))
         pieces = _pieces(dataset, source)
         stack.callback(pieces.close)  # type: ignore[attr-defined]
         ahead = stack.enter_context(prefetch(pieces.__next__, 1))  # decoding and storing take a core each

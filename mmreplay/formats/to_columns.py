@@ -16,6 +16,8 @@ from mmreplay.spaces import unbounded
 
 _CHUNK_BYTES = 1 << 20
 FLAG = unbounded((), bool)
+FLAGS = ("has_next_obs", "terminated", "truncated", "is_last")
+OWN = "mmreplay"  # the name under which an export keeps what only `import_dataset` reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +48,8 @@ class Column:
     def values(self, batch: Batch) -> np.ndarray:
         return np.asarray(look_up(batch, self.path))
 
-    def fixed(self, batch: Batch) -> np.ndarray:
+    def fixed(self, values: np.ndarray) -> np.ndarray:
         """The values with text in numpy's fixed width."""
-        values = self.values(batch)
         if self.is_text and any(text.endswith("\0") for text in values):
             raise DatasetError(f"{trees.name(self.path)} has text that ends in NUL, which numpy would drop")
         return values.astype(self.dtype, copy=False)
@@ -66,8 +67,32 @@ def table_for(fields: Mapping[str, Any]) -> list[Column]:
     """Everything about a step, under the names that batches have. It takes the spaces by those names."""
     number, nest = unbounded((), np.int64), dict(fields)
     extras = nest.pop("extras", None)
-    flags = dict.fromkeys(("has_next_obs", "terminated", "truncated", "is_last"), FLAG)
+    flags = dict.fromkeys(FLAGS, FLAG)
     return checked(columns({"episode": number, "t": number, **nest, **flags, "extras": extras}))
+
+
+def nested_spaces(name: str, leaves: dict[str, Any]) -> Any:
+    """Slashes nest, and members that are numbered from 0 make a Tuple."""
+    if name in leaves:
+        return leaves[name]
+    groups: dict[str, dict[str, Any]] = {}
+    for column, space in leaves.items():
+        groups.setdefault(column[len(name) + 1 :].partition("/")[0], {})[column] = space
+    members = {key: nested_spaces(f"{name}/{key}", group) for key, group in groups.items()}
+    positions = [str(position) for position in range(len(members))]
+    if set(members) == set(positions) and name != "extras":
+        return spaces.Tuple([members[key] for key in positions])
+    return spaces.Dict(list(members.items()))
+
+
+def description(stored: Stored, chosen: Iterable[Column]) -> dict[str, Any]:
+    """What an import needs to make the same fields of the same columns."""
+    return {
+        "spaces": stored.buffer._spaces,
+        "columns": {column.name: column.path for column in chosen},
+        "frame_stack": stored.frame_stack,
+        "info": dict(stored.buffer.info),
+    }
 
 
 def checked(chosen: Iterable[Column]) -> list[Column]:
@@ -98,8 +123,7 @@ def need(stored: Stored, key: str, *, as_array: bool) -> Any:
 
 
 def note_infos(stored: Stored) -> None:
-    """For formats without a place for metadata."""
+    """For formats without a place for an episode's metadata."""
     infos = (stored.info(number) for number in np.flatnonzero(stored.has_info() & (stored.runs["t"] == 0)))
     stored.note(sum(info != {} for info in infos), "left out the infos of {} episodes")
-    stored.note(len(stored.buffer.info), "left out the store's info")
     stored.note(np.count_nonzero(stored.runs["t"]), "{} episodes lack their start, which the store had lost")

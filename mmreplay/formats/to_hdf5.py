@@ -15,10 +15,12 @@ from mmreplay.schema import FieldPath
 _BULKY_BYTES = 4096  # of a step; in smaller ones gzip costs much and saves little
 
 
-def create(group: Any, column: Column, rows: int) -> Any:
+def create(group: Any, column: Column, rows: int, *, packs: bool = False) -> Any:
     if column.is_text:
         return group.create_dataset(column.name, (rows,), require("h5py", "hdf5").string_dtype())
-    options = {"chunks": column.chunks(rows), "compression": 1} if column.size >= _BULKY_BYTES else {}
+    options = (
+        {"chunks": column.chunks(rows), "compression": 1} if packs or column.size >= _BULKY_BYTES else {}
+    )
     return group.create_dataset(column.name, (rows, *column.shape), column.dtype, **options)
 
 

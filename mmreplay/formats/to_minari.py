@@ -13,7 +13,7 @@ from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import to_hdf5, to_minari_metadata
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.to_columns import FLAG, Column, checked, columns, need
+from mmreplay.formats.to_columns import FLAG, OWN, Column, checked, columns, description, need
 from mmreplay.formats.writing import Progress
 from mmreplay.optional import require
 from mmreplay.sampling.plan import Batch
@@ -33,59 +33,50 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
     groups = [
         name for key in ("obs", "action") for name in _groups(need(stored, key, as_array=False), (key,))
     ]
-    chosen, finals = _columns(stored)
     runs = stored.runs
-    # Without a final observation, the last step's own has to serve as that.
-    lengths = runs["length"] - ~runs["has_next_obs"]
-    if not lengths.any():
-        raise DatasetError("the format needs an observation after each step, and no step has one")
-    breaks_off = ~(runs["is_last"] & runs["has_next_obs"])
-    episodes, unfit, differing = 0, set[str](), set[str]()
+    # No learner looks past a terminated step, so there a stand-in does no harm. Elsewhere it would.
+    if lacking := np.count_nonzero(~runs["has_next_obs"] & ~runs["terminated"]):
+        raise DatasetError(
+            f"the format needs an observation after each step, and {lacking:,} episodes that are not "
+            "terminated lack their last one; d4rl, zarr, npz and parquet take such a store"
+        )
+    chosen, finals = _columns(stored)
+    is_marked = ~(runs["is_last"] | runs["terminated"] | runs["truncated"])
+    # The flags that are false at an episode's last step, though the format makes them look true.
+    marks = {"truncated": is_marked, "is_last": ~runs["is_last"], "has_next_obs": ~runs["has_next_obs"]}
+    unfit = set[str]()
     (draft / "data").mkdir(parents=True)
     with require("h5py", "hdf5").File(draft / "data" / "main_data.hdf5", "x", track_order=True) as file:
         for number, start, batch, rows in _segments(stored, progress):
-            length, is_end = int(lengths[number]), batch["is_end"][rows.stop - 1]
-            if not length:
-                continue
+            length, is_end = int(runs["length"][number]), batch["is_end"][rows.stop - 1]
             if not start:
-                group = file.create_group(f"episode_{episodes}", track_order=True)  # allows large attributes
-                is_whole = length == runs["length"][number] and not runs["t"][number]
-                unfit |= to_minari_metadata.set_attributes(group, stored.info(number), is_whole)
-                group.attrs.update(id=episodes, total_steps=length)
+                group = file.create_group(f"episode_{number}", track_order=True)  # allows large attributes
+                unfit |= to_minari_metadata.set_attributes(group, stored.info(number), not runs["t"][number])
+                group.attrs.update({f"{OWN}/{flag}": False for flag, at in marks.items() if at[number]})
+                group.attrs.update(id=number, total_steps=length)
                 for name in (*groups, "infos"):
                     group.create_group(name)
                 datasets = [to_hdf5.create(group, column, length + (column in finals)) for column in chosen]
-                episodes, promised = episodes + 1, dict[str, np.ndarray]()
-            if breaks_off[number] and start < length <= start + rows.stop - rows.start:
-                last = rows.start + length - 1 - start
-                batch["truncated"][last] |= ~batch["terminated"][last]
+            batch["truncated"][rows.stop - 1] |= is_end and is_marked[number]
             for column, dataset in zip(chosen, datasets, strict=True):
                 values = column.values(batch)[rows]
-                if column not in finals:
-                    to_hdf5.put(dataset, column, start, values[: length - start])
-                    continue
-                following = finals[column].values(batch)[rows]
-                if column.path[0] == "extras":  # the store itself cuts where observations do not follow on
-                    expected = np.concatenate([promised.get(column.name, values[:1]), following[:-1]])
-                    if not np.array_equal(values, expected, equal_nan=values.dtype.kind == "f"):
-                        differing.add(trees.name(finals[column].path))
-                    promised[column.name] = following[-1:]
-                if is_end and runs["has_next_obs"][number]:
-                    values = np.concatenate([values, following[-1:]])
+                if is_end and column in finals:
+                    is_known = runs["has_next_obs"][number] or column.path[0] == "extras"
+                    values = np.concatenate(
+                        [values, (finals[column].values(batch)[rows] if is_known else values)[-1:]]
+                    )
                 to_hdf5.put(dataset, column, start, values)
     stored.note(
-        (~runs["has_next_obs"]).sum(),
-        "left out the last step of {} episodes, with its reward and flags, since its next_obs is unknown",
+        marks["has_next_obs"].sum(),
+        "{} terminated episodes lack their final observation, and repeat the one before",
     )
-    stored.note(len(runs) - episodes, "left out {} episodes that had no other step")
-    stored.note(breaks_off[lengths > 0].sum(), "marked {} episodes that break off as truncated")
-    stored.note(
-        np.count_nonzero(runs["t"][lengths > 0]), "{} episodes lack their start, and say so in has_start"
-    )
+    stored.note(is_marked.sum(), "marked {} episodes that break off as truncated")
+    stored.note(np.count_nonzero(runs["t"]), "{} episodes lack their start, and say so in has_start")
     stored.note(len(unfit), f"left out {{}} episode infos that HDF5 cannot hold: {', '.join(sorted(unfit))}")
-    stored.notes += [f"left out {name} where it is not the next step's value" for name in sorted(differing)]
-    to_minari_metadata.write(stored, draft / "data", dest, int(lengths.sum()), episodes)
-    return int(lengths.sum()), episodes
+    twins = [replace(twin, name=f"next_{column.name}") for column, twin in finals.items()]
+    about = description(stored, [c for c in (*chosen, *twins) if c.path[0] in ("reward", "extras")])
+    to_minari_metadata.write(stored, draft / "data", dest, about)
+    return len(stored), len(runs)
 
 
 def _name(path: FieldPath) -> str:
@@ -110,9 +101,26 @@ def _columns(stored: Stored) -> tuple[list[Column], dict[Column, Column]]:
     extras = {column.path: column for column in to_hdf5.infos(stored, _name)}
     for column in [column for path, column in extras.items() if path[1] == "infos"]:
         twin = extras.get(("extras", "next_infos", *column.path[2:]))
-        if twin and (twin.shape, twin.dtype) == (column.shape, column.dtype):
+        if (
+            twin
+            and (twin.shape, twin.dtype) == (column.shape, column.dtype)
+            and _follows(stored, column, twin)
+        ):
             finals[column] = extras.pop(twin.path)
     return checked([*chosen, *extras.values()]), finals
+
+
+def _follows(stored: Stored, column: Column, twin: Column) -> bool:
+    """Whether within episodes `twin` always has the next step's value of `column`."""
+    held, was_end = None, np.ones(1, bool)
+    for _, batch in stored.batches([column.path, twin.path]):
+        values, following = column.values(batch), twin.values(batch)
+        promised = np.concatenate([values[:1] if held is None else held, following[:-1]])
+        is_within = ~np.concatenate([was_end, batch["is_end"][:-1]])
+        if not np.array_equal(values[is_within], promised[is_within], equal_nan=values.dtype.kind == "f"):
+            return False
+        held, was_end = following[-1:], batch["is_end"][-1:]
+    return True
 
 
 def _segments(stored: Stored, progress: Progress) -> Iterator[tuple[int, int, Batch, slice]]:

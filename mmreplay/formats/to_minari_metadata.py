@@ -11,27 +11,27 @@ import numpy as np
 from gymnasium import spaces
 
 from mmreplay.formats.stored import Stored
+from mmreplay.formats.to_columns import OWN
 
 _VERSION = "0.5.4"  # the first that can be told not to expect JPEG
 _ID = re.compile(r"(?:[-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 _STATISTICS = {f"rewards_{name}" for name in ("sum", "mean", "std", "min", "max")}
 
 
-def write(stored: Stored, folder: Path, dest: Path, steps: int, episodes: int) -> None:
-    info = dict(stored.buffer.info)
-    kept = info.pop("minari") if isinstance(info.get("minari"), dict) else {}
-    stored.note(len(info.keys() - {"imported"}), "left out the store's info")
+def write(stored: Stored, folder: Path, dest: Path, about: dict[str, Any]) -> None:
+    kept = about["info"].pop("minari") if isinstance(about["info"].get("minari"), dict) else {}
     metadata = {
         "minari_version": _VERSION,
         **kept,
         "dataset_id": _dataset_id(stored, dest, str(kept.get("dataset_id"))),
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "total_episodes": episodes,
-        "total_steps": steps,
+        "total_episodes": len(stored.runs),
+        "total_steps": len(stored),
         "dataset_size": round(sum(file.stat().st_size for file in folder.iterdir()) / 1e6, 1),
         "observation_space": json.dumps(_describe(stored.spaces["obs"])),
         "action_space": json.dumps(_describe(stored.spaces["action"])),
+        OWN: about,
     }
     (folder / "metadata.json").write_text(json.dumps(metadata))
 

@@ -1,12 +1,13 @@
 """A Parquet file with a row for each step."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.to_columns import Column, note_infos, table
+from mmreplay.formats.to_columns import OWN, Column, description, note_infos, table
 from mmreplay.formats.writing import Progress
 from mmreplay.optional import require
 
@@ -17,7 +18,7 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
     schema = arrow.schema(
         (column.name, _array(arrow, column, np.zeros((0, *column.shape), column.dtype)).type)
         for column in chosen
-    )
+    ).with_metadata({OWN: json.dumps(description(stored, chosen))})
     with parquet.ParquetWriter(str(draft), schema, compression="zstd") as writer:
         for _, batch in stored.batches(progress=progress):
             arrays = [_array(arrow, column, column.values(batch)) for column in chosen]

@@ -1,5 +1,7 @@
 """Diffusion policy's flat Zarr layout. That project pins zarr 2, so this is Zarr v2."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,9 @@ import numpy as np
 import zarr
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats import to_flat
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.to_columns import FLAG, Column, checked, columns, note_infos
+from mmreplay.formats.to_columns import FLAG, OWN, Column, checked, columns, note_infos
 from mmreplay.formats.writing import Progress
 from mmreplay.schema import FieldPath
 from mmreplay.spaces import unbounded
@@ -23,19 +26,22 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
     chosen = columns(nest, _short_name)
     if len({column.name for column in chosen}) < len(chosen):
         chosen = columns(nest, _full_name)
-    chosen, total, runs = checked(chosen), len(stored), stored.runs
+    chosen, runs = [replace(c, name=f"data/{c.name}") for c in checked(chosen)], stored.runs
     root = zarr.open_group(draft, mode="w-", zarr_format=2)
-    data, meta = root.create_group("data"), root.create_group("meta")
-    arrays = [_create(data, column, total) for column in chosen]
-    for rows, batch in stored.batches([column.path for column in chosen], progress):
-        for column, array in zip(chosen, arrays, strict=True):
-            array[rows] = column.fixed(batch)
-    ends = Column("episode_ends", (), unbounded((), np.int64))
-    _create(meta, ends, len(runs))[:] = np.cumsum(runs["length"])
-    stored.note(runs["has_next_obs"].sum(), "left out the final observations of {} episodes")
+    for name in ("data", "meta", OWN):
+        root.create_group(name)
+    about = to_flat.write(stored, chosen, OWN, lambda column, rows: _create(root, column, rows), progress)
+    column, ends = Column("meta/episode_ends", (), unbounded((), np.int64)), np.cumsum(runs["length"])
+    _create(root, column, len(runs))(0, ends)
+    about["checksums"][column.name] = to_flat.summed(ends)
+    root[OWN].attrs[OWN] = json.dumps(about)
+    stored.note(
+        runs["has_next_obs"].sum(),
+        "the final observations of {} episodes lie aside, where only mmreplay looks",
+    )
     stored.note((~runs["is_last"]).sum(), "episode_ends also counts {} episodes that were cut or open")
     note_infos(stored)
-    return total, len(runs)
+    return len(stored), len(runs)
 
 
 def _short_name(path: FieldPath) -> str:
@@ -50,8 +56,8 @@ def _full_name(path: FieldPath) -> str:
     return ".".join(map(str, path)).replace("/", ".").replace("\\", ".")
 
 
-def _create(group: Any, column: Column, rows: int) -> Any:
-    return group.create_array(
+def _create(group: Any, column: Column, rows: int) -> to_flat.Put:
+    array = group.create_array(
         column.name,
         shape=(rows, *column.shape),
         dtype=column.dtype,
@@ -59,3 +65,8 @@ def _create(group: Any, column: Column, rows: int) -> Any:
         compressors=numcodecs.Blosc("lz4"),
         config={"write_empty_chunks": True},  # or a lost file could not be told from zeros
     )
+
+    def put(start: int, values: np.ndarray) -> None:
+        array[start : start + len(values)] = column.fixed(values)
+
+    return put

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from mmreplay import arguments, opening, trees
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import DatasetError
+from mmreplay.formats.to_columns import nested_spaces
 from mmreplay.ray._data_arrow import spaces_of
 from mmreplay.spaces import describe, unbounded
 
@@ -45,7 +45,7 @@ class Wishes:
                 for name, values in row.items()
                 if name.partition("/")[0] == group and name not in taken
             }
-            return _nest(group, leaves) if leaves else None
+            return nested_spaces(group, leaves) if leaves else None
 
         result = {
             group: found(group, set()) if space is None else space
@@ -57,20 +57,4 @@ class Wishes:
         extras = dict(self._spaces["extras"] or {})
         taken = {"extras", *(trees.name(path) for path, _ in trees.items(extras, ("extras",)))}
         added = found("extras", taken) or {}
-        if isinstance(added, spaces.Tuple):
-            added = {str(position): member for position, member in enumerate(added)}
         return {**result, "extras": {**added, **extras} or None}
-
-
-def _nest(name: str, leaves: dict[str, Any]) -> Any:
-    """Slashes nest, and members that are numbered from 0 make a Tuple."""
-    if name in leaves:
-        return leaves[name]
-    groups: dict[str, dict[str, Any]] = {}
-    for column, space in leaves.items():
-        groups.setdefault(column[len(name) + 1 :].partition("/")[0], {})[column] = space
-    members = {key: _nest(f"{name}/{key}", group) for key, group in groups.items()}
-    positions = [str(position) for position in range(len(members))]
-    if set(members) == set(positions):
-        return spaces.Tuple([members[key] for key in positions])
-    return spaces.Dict(list(members.items()))

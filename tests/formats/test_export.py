@@ -36,7 +36,11 @@ def rich(make):
 def read_hdf5(path):
     with h5py.File(path) as file:
         file.visit((names := []).append)
-        return {name: file[name][()] for name in names if isinstance(file[name], h5py.Dataset)}
+        return {
+            name: file[name][()]
+            for name in names
+            if isinstance(file[name], h5py.Dataset) and "mmreplay" not in name
+        }
 
 
 def test_npz_holds_every_column(rich, tmp_path):
@@ -67,7 +71,7 @@ def test_zarr_is_the_flat_layout_of_version_2(rich, tmp_path):
     wanted |= {k.split("/", 1)[1].replace("/", "."): v for k, v in steps.items() if k[:4] in ("obs/", "extr")}
     assert_same({name: array[:] for name, array in root["data"].arrays()}, wanted)
     assert_same({"": root["meta/episode_ends"][:]}, {"": np.bincount(steps["episode"]).cumsum()})
-    assert any("left out the final observations" in note for note in report["notes"])
+    assert any("the final observations of" in note for note in report["notes"])
 
 
 def test_zarr_writes_chunks_of_zeros_and_keeps_names_apart(make, tmp_path):

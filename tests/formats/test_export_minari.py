@@ -35,6 +35,7 @@ def test_the_real_dataset_survives_import_and_export(real_data, imported, root):
     attributes = [list(each.storage.get_episode_metadata(range(25))) for each in (dataset, original)]
     np.testing.assert_equal(*attributes)
     changed = {"jpeg_encoding": False, "dataset_size": dataset.storage.metadata["dataset_size"]}
+    changed["mmreplay"] = dataset.storage.metadata["mmreplay"]
     assert dataset.storage.metadata == original.storage.metadata | changed
 
 
@@ -42,28 +43,51 @@ def test_the_real_dataset_survives_import_and_export(real_data, imported, root):
 def test_every_kind_of_episode_is_exact_or_noted(make, root, monkeypatch, piece_bytes):
     monkeypatch.setattr("mmreplay.formats.reading.PIECE_BYTES", piece_bytes)
     actions = spaces.Tuple([spaces.MultiDiscrete([2, 3], start=[1, 1]), spaces.Dict()])
-    source = play(make(NESTED, actions, extras={"cost": NUMBER}, capacity=200), 240)
+    source = play(make(NESTED, actions, extras={"cost": NUMBER}, capacity=200), 240, has_finals=True)
     report, dataset = exported(source, root)
     assert (dataset.observation_space, dataset.action_space) == (NESTED, actions)
     assert list(minari.list_local_datasets()) == ["team/game-v0"]
-    shortened = sum(not steps["has_next_obs"][-1] for steps, _, _ in episodes(source))
-    assert any(note.startswith(f"left out the last step of {shortened} episodes") for note in report["notes"])
-    kept = [episode for episode in episodes(source) if episode[0]["has_next_obs"].tolist() != [False]]
-    assert report["steps"] == dataset.total_steps == 200 - shortened
-    for episode, (steps, info, _) in zip(dataset, kept, strict=True):
-        is_known = bool(steps["has_next_obs"][-1])
+    assert report["steps"] == dataset.total_steps == 200
+    assert any("repeat the one before" in note for note in report["notes"])
+    for episode, (steps, info, _) in zip(dataset, episodes(source), strict=True):
+        is_known, is_last = steps["has_next_obs"][-1], steps["is_last"][-1]
         names = {"actions/0": "action/0", "rewards": "reward", "infos/cost": "extras/cost"}
         names |= {"terminations": "terminated", "truncations": "truncated"}
-        wanted = {name: steps[key][: None if is_known else -1] for name, key in names.items()}
-        wanted["truncations"][-1] |= not (is_known and steps["is_last"][-1])
+        wanted = {name: steps[key] for name, key in names.items()}
+        wanted["truncations"][-1] |= not is_last
         for key in filter(lambda key: key.startswith("obs/"), steps):
-            final = steps[f"next_{key}"][-1:][: int(is_known)]
+            final = steps[f"next_{key}" if is_known else key][-1:]
             wanted[key.replace("obs", "observations")] = np.concatenate([steps[key], final])
         assert_same(arrays(episode), wanted)
         info |= {"id": episode.id, "total_steps": len(episode)} | (
             {"has_start": False} if steps["t"][0] else {}
         )
-        assert list(dataset.storage.get_episode_metadata([episode.id])) == [info]
+        (found,) = dataset.storage.get_episode_metadata([episode.id])
+        assert bool(found.pop("mmreplay", None)) != (is_known and is_last) and found == info
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_a_step_that_needs_its_unknown_next_obs_is_neither_dropped_nor_completed(make, root, truncated):
+    buffer = make()
+    buffer.add(0, 0, 0, 1, False, False)
+    buffer.add(1, 0, 5, None, False, truncated)
+    with pytest.raises(mmreplay.DatasetError, match="1 episodes that are not terminated lack their last one"):
+        exported(buffer.path, root)
+
+
+def test_episodes_that_minari_adds_later_import_too(make, fill, root, imported):
+    fill(buffer := make(), 3, 2)
+    dataset = exported(buffer.path, root)[1]
+    added = minari.data_collector.EpisodeBuffer(
+        observations=np.array([7, 8]),
+        actions=np.array([1]),
+        rewards=np.ones(1, np.float32),
+        terminations=[False],
+        truncations=[True],
+    )
+    dataset.update_dataset_from_buffer([added])
+    endings = imported(root / "team/game-v0")[1].episodes.table()["ending"]
+    assert endings.tolist() == ["terminated", "cut", "truncated"]
 
 
 def test_atari_frames_are_lossless(make, atari_play, root):
@@ -77,15 +101,18 @@ def test_atari_frames_are_lossless(make, atari_play, root):
 
 
 @pytest.mark.parametrize("piece_bytes", [1, 1 << 23])
-@pytest.mark.parametrize(("following", "notes"), [([6, 7], 0), ([9, 7], 1)])
-def test_paired_infos_get_their_last_row_back(make, root, monkeypatch, piece_bytes, following, notes):
+@pytest.mark.parametrize(
+    ("following", "wanted"),
+    [([6, 7], {"a": [5, 6, 7]}), ([9, 7], {"a": [5, 6], "next_infos": {"a": [9, 7]}})],
+)
+def test_paired_infos_get_their_last_row_back(make, root, monkeypatch, piece_bytes, following, wanted):
     monkeypatch.setattr("mmreplay.formats.reading.PIECE_BYTES", piece_bytes)
     buffer = make(extras={"infos": spaces.Dict(a=NUMBER, b=NUMBER), "next_infos": spaces.Dict(a=NUMBER)})
     extras = {"infos": {"a": [5, 6], "b": [1, 2]}, "next_infos": {"a": following}}
     buffer.extend([0, 1], [0, 0], [0, 0], [1, 2], [False, True], [False, False], extras=extras)
     report, dataset = exported(buffer.path, root)
-    np.testing.assert_equal(dataset[0].infos, {"a": [5, 6, 7], "b": [1, 2]})
-    assert report["notes"] == ["left out extras/next_infos/a where it is not the next step's value"] * notes
+    np.testing.assert_equal(dataset[0].infos, {**wanted, "b": [1, 2]})
+    assert report["notes"] == []
 
 
 def test_episode_infos_become_attributes_or_are_named(make, fill, root):
