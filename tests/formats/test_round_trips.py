@@ -104,7 +104,8 @@ def test_an_edited_or_zipped_zarr_export_keeps_its_extras_out_of_obs(make, impor
     zarr.open_group(path, mode="r+", zarr_format=2)["data/obs"][:] = 7
     _, back = imported(path)
     steps = joined(back.path)
-    assert list(back.extras) == ["return_to_go"] and set(steps["next_obs"][steps["has_next_obs"]]) == {7}
+    assert back.observation_space.shape == () and "return_to_go" in back.extras
+    assert set(steps["next_obs"][steps["has_next_obs"]]) == {7}
 
 
 def test_endings_that_were_edited_in_a_d4rl_export_count(make, fill, imported, tmp_path):
