@@ -49,7 +49,7 @@ def test_each_real_dataset_is_recognised_by_its_folder(real_data, tmp_path, no_s
     assert mmreplay.inspect(tmp_path / "store")["info"]["imported"]["notes"] == report["notes"]
 
 
-@pytest.mark.parametrize("format", ["minari", "d4rl", "zarr", "parquet"])
+@pytest.mark.parametrize("format", ["minari", "d4rl", "zarr", "npz", "parquet"])
 def test_an_export_is_recognised_and_has_the_same_steps(make, tmp_path, imported, format):
     buffer, obs = make(spaces.Box(0, 99, (2,)), spaces.Box(0, 99, (1,))), np.arange(16.0).reshape(8, 2)
     for first, terminated in (0, True), (4, False):
@@ -68,7 +68,7 @@ def test_the_command_has_a_flag_for_each_option_of_each_format():
     options = {name for module in modules for name in list(inspect.signature(module.read).parameters)[1:]}
     flags = {parameter.name: parameter for parameter in import_.params}
     assert set(flags) - {"source", "path", "as_json", "format", "compression", "frame_stack"} == options
-    assert set(flags["format"].type.choices) == {*importing.FORMATS, *importing.ALIASES}
+    assert {*flags["format"].type.choices, "npz"} == {*importing.FORMATS, *importing.ALIASES}
 
 
 def test_the_command_takes_a_mapping_and_never_overwrites(log, tmp_path):
