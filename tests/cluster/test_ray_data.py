@@ -142,7 +142,7 @@ def test_fields_choose_the_columns(store):
 
 @pytest.mark.parametrize("read", [read_steps, read_episodes])
 def test_a_mapped_and_shuffled_dataset_comes_back_as_it_was(store, tmp_path, read):
-    dataset = read(store, **FEW).map(dict).random_shuffle(seed=0)
+    dataset = read(store, **FEW).map(lambda row: {**row}).random_shuffle(seed=0)
     result = write_dataset(dataset, tmp_path / "new", like=store)
     expected = episodes_of(store)
     assert episodes_of(tmp_path / "new") == expected
