@@ -18,6 +18,8 @@ _WORDS |= dict.fromkeys(("true", "np.true_", "yes", "wahr", "vrai", "verdadero")
 _WORDS |= dict.fromkeys(("false", "np.false_", "no", "falsch", "faux", "falso"), False)
 _NUMBER = r"([-+]?\d{1,99})|([-+]?(?:\d++MARK?\d*+|MARK\d++)(?:e[-+]?\d++)?)|[-+]?(?:inf|infinity|nan)"
 _NUMBERS = {mark: re.compile(_NUMBER.replace("MARK", f"[{mark}]")) for mark in ".,"}
+# Lines of numbers that cannot overflow, which numpy reads much faster than the loop does.
+_PLAIN = re.compile(r"(?:-?[0-9]{1,15}(?:\.[0-9]++(?:e[-+][0-9]{2})?)?\n)++")
 _FRACTION = re.compile(r"[-+]?(?:\d+(\.)|(?![1-9]\d{0,2},\d{3}$)\d+(,))\d+(?:[eE]\S+)?")
 _DATE = re.compile(r"\d+[-/:]\d|\d+\.\d+\.\d{4}")
 _NEARLY_NUMBER = re.compile(r"\[[\[\s]*[-+.]?\d.*|(?=\W*\d)[\W\d]++(?:e[-+]?\d+)?", re.DOTALL)
@@ -37,6 +39,9 @@ def read(
 ) -> Cells:
     """All cells that are not empty must be words, or numbers of one shape."""
     texts = columns[name]
+    joined = "\n".join(texts) + "\n"
+    if not as_text and decimal == "." and joined.count("\n") == len(texts) and _PLAIN.fullmatch(joined):
+        return Cells(np.array(texts, float if "." in joined else np.int64), np.zeros(len(texts), bool))
 
     def cell(row: int) -> str:
         return f"line {lines[row]} has {texts[row]!r:.60}"

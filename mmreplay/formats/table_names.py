@@ -84,9 +84,8 @@ def choose(names: Sequence[str], columns: Columns) -> dict[str, Choice]:
         if field in chosen and len(chosen[field].names) > 1:
             raise _unclear(f"{field} must be one column, not {listing(chosen[field].names)}", field, names)
     if not {"episode", *FLAGS} & {*chosen, *columns} and {"reset", "start"} & set(map(fold, names)):
-        raise _unclear(
-            "a reset or start may flag an episode's last row (done=) or its first", "is_first", names
-        )
+        problem = "a reset or start may flag an episode's last row (done=NAME), no row (done=), or its first"
+        raise _unclear(problem, "is_first", names)
     if "next_obs" in chosen:
         chosen["next_obs"] = _aligned(chosen["obs"], chosen["next_obs"], names)
     return chosen

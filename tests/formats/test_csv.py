@@ -184,6 +184,14 @@ def test_types_come_from_the_whole_file_and_numbers_stay_exact(load, any_blocks)
     assert steps["buffer"].reward_space is None
 
 
+def test_plain_numbers_are_read_as_the_same_numbers_with_a_decimal_comma(load):
+    rng = np.random.default_rng(0)
+    numbers = (rng.normal(size=200) * 10.0 ** rng.integers(-30, 30, 200)).tolist()
+    log = "obs;action\n" + "".join(f"{number!r};{i - 9}\n" for i, number in enumerate(numbers))
+    assert load(log)["obs"].tolist() == numbers
+    assert contents(load(log)) == contents(load(log.replace(".", ",")))
+
+
 def test_words_for_nothing_stay_words_among_text(load, any_blocks):
     steps = load("env,obs,action,say\n0,1,0,None\n1,2,0,a\n0,3,0,\n")
     assert steps["extras"]["say"].tolist() == ["None", "", "a"]
