@@ -13,7 +13,7 @@ from .output import print_json, progress_bar, say, steps_in_episodes
 
 FORMATS = (
     "minari d4rl d3rlpy dqn-replay rlds diffusion-policy robomimic lerobot dreamerv3 exorl drqv2 ogbench "
-    "csv parquet"
+    "csv parquet npz"
 ).split()
 
 

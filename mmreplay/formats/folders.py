@@ -72,4 +72,6 @@ def fill(template: str, where: str, **values: Any) -> str:
             raise DatasetError(f"{where} has the unknown field {field[0]}")
         return format(values[name], style)
 
-    return re.sub(r"\{([^}]*)\}", value, template)
+    if "\0" in (path := re.sub(r"\{([^}]*)\}", value, template)):
+        raise DatasetError(f"{where} gives {path!r}, which no file can be named")
+    return path

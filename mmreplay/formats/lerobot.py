@@ -106,8 +106,14 @@ class _Dataset:
 
     def _find_columns(self) -> tuple[dict[str, tables.Column], dict[str, DatasetError]]:
         meta = self._meta
-        names = [name for name in (*self._listed, *self._unlisted) if (meta.root / name).exists()]
-        for name in names or self._listed:
+        names = [
+            name for name in (*self._listed, *self._unlisted) if folders.inside(meta.root, name).exists()
+        ]
+        if not names:
+            raise DatasetError(
+                f"{min(self._listed)} is missing, and so is all that data_path in meta/info.json names"
+            )
+        for name in names:
             with tables.opened(meta.root, name) as file:
                 first = next(tables.batches(file, file.schema_arrow.names, 1, name), None)
             if first is not None:
@@ -127,6 +133,10 @@ class _Dataset:
                 self._notes.append(f"skipped {key}: it is empty, or {first[key].type} cannot be stored")
         for key in meta.features:
             if key not in first.schema.names and key not in meta.cameras:
+                if (video := meta.video_file(min(meta.episodes), key)) and (meta.root / video).exists():
+                    raise DatasetError(
+                        f'dtype in {meta.features[key].name} must be "video", as {video} exists'
+                    )
                 self._notes.append(f"skipped {key}: info.json declares it, but there is no such column")
         return columns, faults
 
@@ -157,8 +167,9 @@ class _Dataset:
             if absent and absent & (numbers := {each.number for each in self._survey(name)}):
                 files[name], absent = self._survey(name), absent - numbers
         if absent:
-            folders.existing(meta.root, name := meta.data_file(min(absent)))
-            raise DatasetError(f"{name} lacks episode {min(absent)}, which meta/episodes lists")
+            name = meta.data_file(min(absent))
+            cause = f"lacks episode {min(absent)}" if name in files else "is missing"
+            raise DatasetError(f"{name} {cause}; meta/episodes and data_path in meta/info.json lead there")
         unseen = set(meta.episodes)
         for name, episodes in files.items():
             for number in (episode.number for episode in episodes):

@@ -90,7 +90,9 @@ def _shards(
     if not splits[split]:
         raise DatasetError(f"the split {split} in dataset_info.json lacks shardLengths")
     for shard in splits[split]:
-        folders.existing(root, shard)
+        if not folders.inside(root, shard).exists():
+            raise DatasetError(f"{shard} is missing, though name and splits in dataset_info.json call for it")
+        folders.check_fetched(root / shard, shard)
     return split, splits[split]
 
 

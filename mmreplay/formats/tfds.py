@@ -69,7 +69,9 @@ class Feature:
         is_whole = self._kind == BYTES and self.encoding != "text"  # one string for a whole tensor
         each = math.prod(shape[:inner] if is_whole else shape)
         if (found := example.count(self._values, self._kind)) != rows * each:
-            raise DatasetError(f"{self.key} has {found:,} values, where {rows:,} rows need {rows * each:,}")
+            raise DatasetError(
+                f"{self.key} has {found:,} values, but by features.json {rows:,} rows need {rows * each:,}"
+            )
         if self._kind == BYTES:
             blocks = (self._decode(item, shape[inner:])[None] for item in example.items(self._values, BYTES))
         else:
@@ -174,7 +176,9 @@ def _kind_and_content(node: Document) -> tuple[str, Document]:
         name, content = node.get("pythonClassName", str), node.member("jsonFeature").member("json")
     else:
         kind = next((key for key, value in node.values.items() if isinstance(value, dict)), None)
-        return (kind, node.member(kind)) if kind else ("unknown", node)
+        if kind is None:
+            raise DatasetError(f"{node.name} does not say what kind of feature it is")
+        return kind, node.member(kind)
     name = name.rpartition(".")[2]
     return _OLD_KINDS.get(name, name[:1].lower() + name[1:]), content
 
@@ -184,6 +188,8 @@ def _array(key: str, kind: str, content: Document, lengths: Shape) -> Feature:
     if dtype is None:
         raise DatasetError(f"{content.name} lacks dtype")
     encoding = content.get("encoding", str, "none").lower()
+    if encoding not in ("none", "bytes", "zlib"):
+        raise DatasetError(f"encoding in {content.name} must be none, bytes or zlib, not {encoding!r}")
     if 0 in shape:
         return Feature(key, "empty tensor", lengths)
     # A plain list of values cannot tell how they divide between two unknown lengths.
@@ -192,9 +198,9 @@ def _array(key: str, kind: str, content: Document, lengths: Shape) -> Feature:
         return Feature(key, "tensor without a fixed shape", lengths)
     if dtype in ("string", "str", "object"):
         return Feature(key, "text" if encoding == "none" else f"{encoding} text", lengths, shape)
-    if dtype not in np.sctypeDict or np.dtype(dtype).kind not in "biuf":
+    if dtype == "bfloat16" or content.get("dtype", np.dtype, np.dtype(np.uint8)).kind not in "biuf":
         return Feature(key, f"{dtype} tensor", lengths)
-    row_bytes(key, [abs(length) for length in shape], dtype)
+    row_bytes(content.name, [abs(length) for length in shape], dtype)
     return Feature(key, "image" if kind == "image" else encoding, lengths, shape, np.dtype(dtype))
 
 

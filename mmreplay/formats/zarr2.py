@@ -172,7 +172,7 @@ def _unpack(codec: str, data: bytes, size: int) -> Any:
             raise DatasetError(f"it is cut short, or unpacks to more than {size:,} bytes")
         return unpacked
     if codec not in ("blosc", "lz4", "zstd"):
-        raise DatasetError(f"the codec {codec} is not supported")
+        raise DatasetError(f"the codec {codec} is not supported; compressor in its .zarray names it")
     # These fill a buffer without saying how much of it, and Blosc trusts its header about the input's end.
     if codec == "blosc" and (len(data) < 16 or int.from_bytes(data[12:16], "little") != len(data)):
         raise DatasetError("it is not as long as its header says")
@@ -198,6 +198,6 @@ def _picture(codec: str, data: bytes, chunks: tuple[int, ...], dtype: np.dtype) 
     if codec in _PICTURES:
         return images.decode(data, shape, dtype).reshape(chunks)
     if codec != "imagecodecs_jpegxl":
-        raise DatasetError(f"the codec {codec} is not supported")
+        raise DatasetError(f"the codec {codec} is not supported; compressor in its .zarray names it")
     frame = np.empty([length for length in shape if length != 1], dtype)  # any other size is refused
     return require("imagecodecs", "jpegxl").jpegxl_decode(data, out=frame).reshape(chunks)

@@ -305,6 +305,7 @@ def test_metadata_may_have_floats_and_either_name_for_the_chunk(tmp_path, import
         ("chunks_size", 0),
         ("data_path", None),
         ("features", []),
+        ("features", {CAMERA: {"dtype": "Video"}}),
         ("codebase_version", 2),
     ],
 )

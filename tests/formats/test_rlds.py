@@ -314,6 +314,7 @@ def test_the_schema_of_tfds_4_5_nests_json_text(tmp_path, load):
     ("feature", "cause"),
     [
         (tensor("int32", "two"), "shape in tensor in steps/action in features.json"),
+        (tensor("Int32"), "dtype in tensor in steps/action in features.json"),
         ({"sequence": {}}, "lacks feature"),
     ],
 )
