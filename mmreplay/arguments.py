@@ -60,7 +60,7 @@ def is_address(location: Any) -> bool:
 def local_path(path: str | os.PathLike[str]) -> Path:
     if is_address(path):
         raise SchemaError(f"{path} is not a local path; `mmreplay sync` copies a store to or from S3")
-    return Path(path).absolute()
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def as_array(name: str, value: Any) -> np.ndarray:

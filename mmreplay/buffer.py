@@ -11,7 +11,7 @@ from mmreplay import spaces
 from mmreplay.adding import Adder
 from mmreplay.arguments import as_array, integers, one_of, real, whole
 from mmreplay.episodes import Episodes
-from mmreplay.errors import SchemaError
+from mmreplay.errors import NotAStoreError, SchemaError
 from mmreplay.handle import Handle
 from mmreplay.intake import convert
 from mmreplay.sampling import priorities as priority_checks
@@ -21,7 +21,6 @@ from mmreplay.sampling.plan import Batch, Plan
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.windows import CROSS, LOOKUP, PAD, TRANSITION, WITHIN, Rule
 from mmreplay.schema import MAX_STREAMS
-from mmreplay.storage import checkpoints
 from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
 
 Fields = Iterable[str | tuple[str | int, ...]] | None
@@ -107,7 +106,9 @@ class ReplayBuffer:
         return summary_html(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (str(self.path), self._handle.cache.most_bytes if self._handle.cache else 0)
+        handle = self._handle
+        place = (handle.cache.url, handle.cache.most_bytes) if handle.cache else (str(handle.root), 0)
+        return _reopen, (*place, handle.manifest.store_id)
 
     # Adding
 
@@ -392,9 +393,7 @@ class ReplayBuffer:
 
     def checkpoint(self, name: str) -> None:
         """Keeps the steps, priorities, random state and info as they are now. It copies almost nothing."""
-        self._handle.prepare_to_save()
-        self.flush()
-        checkpoints.make(self.path, name)
+        self._handle.checkpoint(name)
 
     def restore(self, name: str) -> None:
         """Goes back to a checkpoint. What was added since is lost, and its ids are issued again."""
@@ -403,12 +402,10 @@ class ReplayBuffer:
     @property
     def checkpoints(self) -> list[str]:
         """Their names, oldest first."""
-        self._handle.check_open()
-        return list(self._handle.cache.checkpoints) if self._handle.cache else checkpoints.names(self.path)
+        return self._handle.checkpoint_names()
 
     def delete_checkpoint(self, name: str) -> None:
-        self._handle.prepare_to_save()
-        checkpoints.delete(self.path, name)
+        self._handle.delete_checkpoint(name)
 
     def close(self) -> None:
         """Commits, seals the newest frames and gives up the locks. Closing twice is harmless."""
@@ -421,9 +418,13 @@ class ReplayBuffer:
         self.close()
 
 
-def _reopen(location: str, cache_bytes: int) -> ReplayBuffer:
+def _reopen(location: str, cache_bytes: int, store_id: str | None = None) -> ReplayBuffer:
     """Pickles name this function."""
-    return ReplayBuffer(Handle.at(location, "r", None, None, cache_bytes))
+    handle = Handle.at(location, "r", None, None, cache_bytes)
+    if store_id not in (None, handle.manifest.store_id):
+        handle.close()
+        raise NotAStoreError(f"{location} was replaced by another store since this buffer was pickled")
+    return ReplayBuffer(handle)
 
 
 def _field_names(fields: Any) -> tuple[Any, ...] | None:

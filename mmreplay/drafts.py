@@ -6,30 +6,30 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mmreplay.arguments import local_path
-from mmreplay.errors import StoreExistsError
+from mmreplay.errors import MovedError, StoreExistsError
 from mmreplay.storage import disk, manifest
-from mmreplay.storage.locks import Lock
+from mmreplay.workshops import Workshop
 
 
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """Gives a path that does not exist yet. A kill leaves a hidden folder, which the next try clears."""
+    """Gives a path that does not exist yet. What a kill leaves goes with the next draft in that folder."""
     path = Path(os.path.realpath(local_path(path)))
     _check_vacant(path)
-    workshop = path.with_name(f".{path.name}{manifest.DRAFT}")
-    workshop.mkdir(parents=True, exist_ok=True)
-    draft = workshop / f"new{path.suffix}"  # some writers go by the suffix
-    with Lock(workshop / "lock", f"another process is already writing {path}"):
-        manifest.own_drafts.add(draft)
-        try:
-            disk.remove_tree(draft)
-            yield draft
-            _check_vacant(path)
-            disk.publish_tree(draft, path)
-        finally:
-            manifest.own_drafts.discard(draft)
-            with contextlib.suppress(OSError):
-                disk.remove_tree(workshop)
+    hidden = path.with_name(f".{path.name}{manifest.DRAFT}")
+    workshop = Workshop(hidden, manifest.DRAFT, f"another process is already writing {path}")
+    draft = hidden / f"new{path.suffix}"  # some writers go by the suffix
+    manifest.own_drafts.add(draft)
+    try:
+        disk.remove_tree(draft)
+        yield draft
+        if not workshop.is_in_place():
+            raise MovedError(f"{path.parent} was moved, deleted or replaced while {path.name} was written")
+        _check_vacant(path)
+        disk.publish_tree(draft, path)
+    finally:
+        manifest.own_drafts.discard(draft)
+        workshop.remove()
 
 
 def _check_vacant(path: Path) -> None:

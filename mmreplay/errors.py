@@ -33,6 +33,10 @@ class NotAStoreError(Error, FileNotFoundError):
     """The path holds no store."""
 
 
+class MovedError(Error, OSError):
+    """A folder that is in use was moved, deleted or replaced."""
+
+
 class StoreExistsError(Error, FileExistsError):
     """The path is taken."""
 

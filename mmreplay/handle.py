@@ -6,19 +6,20 @@ Locks between threads are taken in this order: `_saving`, `adding`, `reading`.
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mmreplay import arguments, forking
-from mmreplay.errors import ClosedError, GoneError, LockedError, ReadOnlyError, SchemaError
+from mmreplay.errors import ClosedError, GoneError, LockedError, MovedError, ReadOnlyError, SchemaError
 from mmreplay.info import Info
 from mmreplay.mirrors.cache import Cache
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.reader import Reader
-from mmreplay.storage import checkpoints, control, store
+from mmreplay.storage import anchors, checkpoints, control, disk, interrupts, store
 from mmreplay.storage.background import Background, is_background_thread
 from mmreplay.storage.control import Control
 from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
@@ -39,9 +40,19 @@ def _is_mine(lock: Any) -> bool:
 
 class Handle:
     def __init__(self, root: Path, mode: str, seed: int | None, cache: Cache | None = None) -> None:
-        self.root, self.mode, self.cache = root, mode, cache
+        self.mode, self.cache = mode, cache
         self.location = cache.url if cache else root
-        self.reader = Reader(View(root, cache))
+        self._anchor = store.anchor(root)
+        try:
+            self._open(seed)
+        except BaseException:
+            self._anchor.close()
+            raise
+
+    def _open(self, seed: int | None) -> None:
+        self.root = root = self._anchor.root
+        mode = self.mode
+        self.reader = Reader(View(root, self.cache))
         self.manifest = self.reader.view.manifest  # as opened: its codecs and folders may change
         self.flush_seconds = self.manifest.settings.flush_seconds
         self.is_closed = False
@@ -54,9 +65,9 @@ class Handle:
         self._saved_draws = self.random.draws
         if mode == "a":
             standings = self.reader.view.standings
-            store.tidy(
-                root, [number for number, standing in enumerate(standings) if not standing.commit.closed]
-            )
+            with interrupts.postponed():
+                store.tidy(root, [n for n, s in enumerate(standings) if not (s.commit.closed or s.is_live)])
+                checkpoints.tidy(root)
         forking.handles.add(self)
 
     @classmethod
@@ -113,12 +124,13 @@ class Handle:
 
     def _keep_committing(self) -> Background:
         if self.committer is None:
-            with self.reading:
+            with self.reading, interrupts.postponed():
                 self.committer = self.committer or Background(
                     "commits", self._commit_unasked, self.flush_seconds
                 )
         return self.committer
 
+    @interrupts.postponed()
     def claim_writer(self) -> Writer:
         """The caller holds `adding`."""
         self.prepare_to_save()
@@ -140,6 +152,24 @@ class Handle:
             values = [array[row : row + 1] for array in next_obs] if is_known[row] else None
             writer.appender.resume(tails[row, 0], episodes[row] & STEP_MASK, times[row], values)
 
+    @interrupts.postponed()
+    def checkpoint(self, name: str) -> None:
+        self.prepare_to_save()
+        self.flush()
+        checkpoints.make(self.root, name)
+
+    @interrupts.postponed()
+    def delete_checkpoint(self, name: str) -> None:
+        self.prepare_to_save()
+        checkpoints.delete(self.root, name)
+
+    def checkpoint_names(self) -> list[str]:
+        self.check_open()
+        names = list(self.cache.checkpoints) if self.cache else checkpoints.names(self.root)
+        anchors.check(self.root)
+        return names
+
+    @interrupts.postponed()
     def restore(self, name: str) -> None:
         self.prepare_to_save()
         checkpoints.find(self.root, name)
@@ -150,12 +180,13 @@ class Handle:
             current = locks.enter_context(
                 store.exclusive(self.manifest, has_writer=number, has_priorities=bool(owned))
             )
-            for lock in filter(None, (writer.lock if writer else None, owned)):
+            for lock in filter(None, (writer.locks if writer else None, owned)):
                 locks.enter_context(lock)
             self.writer = self._priorities_lock = None
             self.reader.priorities.has_updates = False
             if writer is not None:
                 writer.finish()
+            self.reader.view.close()  # NFS could not remove what it maps
             checkpoints.restore(current, name)
             self.random = Randomness.load(Manifest.read(self.root).journal("random"))
             self._saved_draws = self.random.draws
@@ -168,23 +199,28 @@ class Handle:
             self._shared = Control(self.manifest, writable=True)
             self._priorities_lock = store.priorities_lock(self.root)
 
-    def trim(self, partitions: Iterable[int], before: int, *, cut: bool) -> None:
+    @interrupts.postponed()
+    def trim(self, partitions: Sequence[int], before: int, *, cut: bool) -> None:
+        def trim_with(writer: Writer) -> None:
+            writer.trim(before)
+            for stream in writer.appender.open_streams() if cut else ():
+                writer.appender.cut(stream)
+
         self.prepare_to_save()
-        with self._saving, contextlib.ExitStack() as borrowed:
-            with self.adding:
-                writers = []
-                for number in partitions:  # all locks first, so that a refusal changes nothing
-                    if self.writer is not None and self.writer.number == number:
-                        writers.append(self.writer)
-                    else:
-                        writers.append(Writer(self.root, [number], to_add=False))
-                        borrowed.callback(writers[-1].close)
-                for writer in writers:
-                    writer.trim(before)
-                    for stream in writer.appender.open_streams() if cut else ():
-                        writer.appender.cut(stream)
-            borrowed.close()
-            self._save(closing=False, is_asked=True)
+        anchors.check(self.root)
+        with self._saving, self.adding:
+            own = self.writer if self.writer is not None and self.writer.number in partitions else None
+            others = [number for number in partitions if own is None or number != own.number]
+            bars = len(others) > 1  # so that a refusal comes before any change
+            with store.barring_writers(self.root, others) if bars else contextlib.nullcontext():
+                for number in others:
+                    with contextlib.closing(
+                        Writer(self.root, [number], to_add=False, has_barrier=bars)
+                    ) as writer:
+                        trim_with(writer)
+            if own is not None:
+                trim_with(own)
+        self._save(closing=False, is_asked=True)
 
     def info(self) -> Info:
         self.read(lambda: self._info._exchange(self._notes, self.reader.view.manifest))
@@ -211,6 +247,7 @@ class Handle:
 
         self.read(note)
 
+    @interrupts.postponed()
     def flush(self) -> None:
         self.check_open()
         if self.mode == "a" and not _is_mine(self._saving):  # else a signal handler interrupted a commit
@@ -223,8 +260,9 @@ class Handle:
         except LockedError:
             time.sleep(_RETRY_SECONDS)
             self._keep_committing().wake()
-        except Exception:  # `_save` has kept a failure for the caller, and an unfit info can wait
-            pass
+        except Exception as error:  # `_save` has kept a failure for the caller, and an unfit info can wait
+            if disk.is_full(error):
+                warnings.warn(f"{self.location} cannot commit until its disk has room", stacklevel=1)
 
     @contextlib.contextmanager
     def _holding(self, lock: "threading.RLock", is_asked: bool) -> Iterator[None]:
@@ -250,7 +288,9 @@ class Handle:
                 self._save_notes(closing, is_asked)
             except (LockedError, SchemaError):
                 raise
-            except BaseException as error:
+            except Exception as error:
+                if disk.is_full(error):  # the next commit starts afresh, as it does after an interrupt
+                    raise
                 self._failure, self._is_failure_known = error, is_asked
                 if self.writer is not None:
                     self.writer.failure = self.writer.failure or error
@@ -286,6 +326,7 @@ class Handle:
         if unfit_info:
             raise unfit_info
 
+    @interrupts.postponed()
     def close(self) -> None:
         if is_background_thread():  # the garbage collector runs anywhere, and a thread cannot wait for itself
             return threading.Thread(target=self.close, daemon=False).start()
@@ -302,6 +343,7 @@ class Handle:
                 self._let_go()
             finally:
                 self.reader.close()
+                self._anchor.close()
                 if self.cache:
                     self.cache.close()
 
@@ -311,9 +353,8 @@ class Handle:
             return threading.Thread(target=self.close_unasked, daemon=False).start()
         try:
             self.close()
-        except OSError:
-            if self.root.exists():
-                raise
+        except MovedError:
+            pass
 
     def _let_go(self) -> None:
         """Saves everything and gives up the locks. Raises a failure that the caller has not seen yet."""

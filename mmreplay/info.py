@@ -57,8 +57,9 @@ class Info(dict[str, Any]):
         if not isinstance(values, Mapping):
             raise SchemaError(f"info must be a dict, not {type(values).__name__}")
         copy = json.loads(to_json("info", dict(values)))
-        self.clear()
         self.update(copy)
+        for key in self.keys() - copy.keys():
+            self.pop(key)
 
     def _exchange(self, notes: Notes, manifest: Manifest | None) -> SchemaError | None:
         """Gives its changes to the notes. With a manifest, it then takes over the changes of other handles.

@@ -2,35 +2,40 @@
 
 import os
 import re
-import shutil
 import tempfile
 import threading
+import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 from mmreplay.storage.background import is_background_thread
+from mmreplay.workshops import Workshop
+
+_SUFFIX = ".mmreplay-temporary"
 
 
 class Folder:
     """It goes on `remove`, on garbage collection and at exit, once its `closers` have run."""
 
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="mmreplay-", dir=_folder_on_disk()))
+        workshop = Workshop(Path(_folder_on_disk(), uuid.uuid4().hex + _SUFFIX), _SUFFIX, "", 0o700)
+        self.path = workshop.path / "data"
+        self.path.mkdir()
         self.closers: list[Callable[[], None]] = []
-        self.remove = weakref.finalize(self, _remove, self.path, os.getpid(), self.closers)
+        self.remove = weakref.finalize(self, _remove, workshop, os.getpid(), self.closers)
 
 
-def _remove(folder: Path, owner: int, closers: list[Callable[[], None]]) -> None:
+def _remove(workshop: Workshop, owner: int, closers: list[Callable[[], None]]) -> None:
     if os.getpid() != owner:  # a forked child inherits the finalizer, but not the folder
         return
     if is_background_thread():  # the garbage collector runs anywhere, and a store waits for its threads
-        return threading.Thread(target=_remove, args=(folder, owner, closers), daemon=False).start()
+        return threading.Thread(target=_remove, args=(workshop, owner, closers), daemon=False).start()
     try:
         for close in closers:
             close()
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        workshop.remove()
 
 
 def _folder_on_disk() -> str:

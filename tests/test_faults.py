@@ -47,7 +47,7 @@ class Saboteur:
     """Inside `with`, lists the system calls that `counts` accepts, and spoils the one of that `number`."""
 
     def __init__(self, fault, number, *, persists=False, counts=lambda name: True):
-        self.calls, self.struck = [], []
+        self.calls, self.struck, self.unrepeatable = [], [], []
         self._fault, self._number, self._persists, self._counts = fault, number, persists, counts
         self._patch, self._guard = pytest.MonkeyPatch(), threading.Lock()
 
@@ -68,6 +68,9 @@ class Saboteur:
                 is_first = counts and len(self.calls) - 1 == self._number
                 if strikes := is_first or (self._persists and self.struck and not is_spared):
                     self.struck.append(name)
+                    # What a background thread had no room for is simply done again.
+                    if self._fault != "ENOSPC" or name == "fsync" or on_main_thread():
+                        self.unrepeatable.append(name)
             if not strikes:
                 return real(*arguments, **options)
             if name == "pwrite":
@@ -91,7 +94,7 @@ class Saboteur:
         """One short write is simply continued, and a file that was made ahead of need is made again."""
         if self._fault == "short":
             return len(self.struck) > 1
-        return any(self._fault == "interrupt" or name in CHANGES for name in self.struck)
+        return any(self._fault == "interrupt" or name in CHANGES for name in self.unrepeatable)
 
 
 class User:
@@ -322,11 +325,11 @@ def test_a_learner_hears_that_its_priorities_were_not_saved(tmp_path, call):
     with create(tmp_path / "store", "vector", flush_seconds=0.001) as buffer:
         add_steps(buffer, 5)
     learner = mmreplay.open(tmp_path / "store", "a")
-    with Saboteur("ENOSPC", 0, counts=lambda name: name == "pwrite" and not on_main_thread()):
+    with Saboteur("EIO", 0, counts=lambda name: name == "pwrite" and not on_main_thread()):
         learner.update_priorities([0], [2.0])
         while not learner._handle._failure:
             time.sleep(0.001)
-    with pytest.raises(OSError, match="No space left"):
+    with pytest.raises(OSError, match="Input/output error"):
         getattr(learner, call)(*([[0], [3.0]] if call == "update_priorities" else []))
     learner.close()
     with mmreplay.open(tmp_path / "store") as buffer:
@@ -412,6 +415,12 @@ def fill_the_disk(folder):
         buffer = create(path, kind, flush_seconds=0.01)
         add_steps(buffer, 100)
         name = take_checkpoint(buffer)
+        leave_free(4096 * pages)
+        assert_no_space(add_steps, buffer, 100_000)
+        time.sleep(0.1)  # across several commits
+        ballast.unlink()
+        add_steps(buffer, 100)
+        buffer.flush()
         leave_free(4096 * pages)
         assert_no_space(add_steps, buffer, 100_000)
         total = buffer.total_added

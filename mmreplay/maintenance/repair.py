@@ -48,8 +48,8 @@ def repair(root: Path) -> Repair:
         done.faults += [(0, fault) for fault in check_shared_files(old)]
         commits = [_examine(old, partition, done) for partition in old.partitions]
         if done.faults:
-            done.set_aside = _set_aside(root, [fault.path for _, fault in done.faults])
-            metadata.write(root / JOURNAL, metadata.JOURNAL_FOLDER)  # which also syncs that folder's name
+            done.set_aside = _set_aside(old.root, [fault.path for _, fault in done.faults])
+            metadata.write(old.root / JOURNAL, metadata.JOURNAL_FOLDER)  # which also syncs that folder's name
             with generation.building(old) as new:
                 for partition, commit in enumerate(commits):
                     faults = [fault for number, fault in done.faults if number == partition]
@@ -63,9 +63,9 @@ def _examine(manifest: Manifest, partition: int, done: Repair) -> Commit:
     """Notes a partition's faults. Returns a commit of all its steps, with holes for the lost ones."""
     shared = Control(manifest, writable=False)
     try:
-        standing = store.survey(manifest, shared, partition, has_lock=True, checks_copies=False)
+        standing = store.survey(manifest, shared, partition, checks_copies=False)
         commit, head = standing.commit, standing.head
-        if not (commit.closed or standing.is_live):
+        if not commit.closed:
             commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
     except CorruptError as error:
         done.faults.append((partition, Fault.of(manifest.journal("commits", partition).path, error)))

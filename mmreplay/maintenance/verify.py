@@ -36,7 +36,7 @@ def verify(
 
     With `repair`, it takes every lock and keeps all that is intact.
     """
-    root = local_path(path)
+    root = local_path(path).resolve()
     if not repair:
         return _check(root, progress)
     done = repairs.repair(root)

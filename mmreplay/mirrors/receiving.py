@@ -40,9 +40,7 @@ def locked(root: Path) -> Iterator[Manifest | None]:
 def standing(manifest: Manifest) -> list[Commit]:
     """The commits, with the steps that a killed writer added after them."""
     shared = Control(manifest, writable=False)
-    surveys = (
-        store.survey(manifest, shared, p, has_lock=True, checks_copies=False) for p in manifest.partitions
-    )
+    surveys = (store.survey(manifest, shared, p, checks_copies=False) for p in manifest.partitions)
     return [replace(survey.commit, head=survey.head) for survey in surveys]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from mmreplay.sampling.frames import DECODED, WORKSPACE
 from mmreplay.sampling.gather import JOB, MOST_TILE, gather, resume, serve, tile_function
 from mmreplay.sampling.plan import Plan
+from mmreplay.storage import interrupts
 from mmreplay.storage.layout import CODECS, Layout
 from mmreplay.storage.mapping import libc_function
 from mmreplay.storage.native import address
@@ -107,6 +108,7 @@ class Gatherer:
             self._view.resolve(start)
             start = resume(self._job_address, self._workspace.address, start)
 
+    @interrupts.postponed()
     def _start_helper(self) -> None:
         if self._pipe is None:
             self._pipe = self._job["pipe_out"], self._job["pipe_in"] = os.pipe()
@@ -118,6 +120,7 @@ class Gatherer:
             self._helpers.append((thread, workspace))
             thread.start()
 
+    @interrupts.postponed()
     def close(self) -> None:
         """Stops the helpers."""
         self._history, pipe = -1, self._pipe

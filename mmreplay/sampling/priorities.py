@@ -148,6 +148,7 @@ class Priorities:
         is_outdated = not self.has_updates and self._last_save() != self._seen
         if tree is None or self._history != view.history or is_outdated:
             return self._load()
+        self._standings = view.standings
         return self._caught_up(tree)
 
     def _last_save(self) -> object:
@@ -168,7 +169,7 @@ class Priorities:
         view = self._view
         self.tree, self._saved_ends, seen = None, None, self._last_save()
         self._journal = view.manifest.journal("priorities")
-        self._epochs = [len(standing.commit.rollbacks) for standing in view.standings]
+        self._standings = view.standings
         tree = self._caught_up(saved_priorities.load(self._journal, view, _catch_up(view.address, 0)))
         if view.has_holes:
             for partition, standing in enumerate(view.standings):
@@ -204,14 +205,17 @@ class Priorities:
     def stage(self, shared: Control, *, closing: bool) -> Journal | None:
         """Writes what changed to the journal, which the caller then syncs without holding up the samplers."""
         journal, tree = self._journal, self.tree
-        if journal is None or tree is None or not (self.is_unsaved or (closing and journal.has_changes)):
+        if journal is None or tree is None:
             return None
+        if not (self.is_unsaved or journal.torn or (closing and journal.has_changes)):
+            return None
+        epochs = [len(standing.commit.rollbacks) for standing in self._standings]
         shared.words[control.PRIORITIES] = control.UNDER_WAY  # its owner may die before it can announce
         ends, self._saved_ends = self._saved_ends, None
-        changes = None if ends is None or closing else saved_priorities.changes(tree, self._epochs, ends)
+        changes = None if ends is None or closing else saved_priorities.changes(tree, epochs, ends)
         whole = changes is None or journal.is_due(changes.blob_size)
         journal.stage(
-            saved_priorities.snapshot(tree, self._epochs) if changes is None or whole else changes,
+            saved_priorities.snapshot(tree, epochs) if changes is None or whole else changes,
             whole=whole,
         )
         tree.changed[tree.changed.nonzero()] = 0

@@ -43,7 +43,7 @@ from mmreplay.storage.stacks import extract_frame, is_shifted
 SKIPPED = 64  # among the flags given to the kernel: the row is masked out
 
 WRITER = record(
-    f"{TABLE_MEMBERS} slot capacity end room episodes touched done"
+    f"{TABLE_MEMBERS} slot step_bytes capacity end room episodes touched done running_sum"
     " places streams stream_bytes stream_count stream_room"
     " added cuts starts stale_starts has_warned"
 )
@@ -55,6 +55,19 @@ _writer_at, _stream_at = accessor(WRITER), accessor(STREAM)
 STOPPED, MOSTLY_CUT, STALE_STARTS = -1, -2, -3
 
 _NEW, _SHIFTED, _SAME = range(3)  # how an observation relates to the one before
+
+
+@inner
+def _add_to_sum(writer: Any, at: int, size: int) -> None:
+    """Counts a row that was written. `uncommitted` must come to the same sum."""
+    total = 0
+    for word in range(size >> 2):
+        total += get_u32(at, word)
+    if size & 1:
+        total += get_u8(at, size - 1)
+    if size & 2:
+        total += get_u8(at, size & ~3) + get_u8(at, (size & ~3) + 1)
+    writer.running_sum += total
 
 
 @inline
@@ -87,14 +100,19 @@ def _store_frames(writer: Any, field: Any, stream: int, value: int, relation: in
             row += 1
         else:
             if field.link >= 0:
-                store(locate(writer, field.link, field.end >> field.lease_shift), row)
+                link = locate(writer, field.link, field.end >> field.lease_shift)
+                store(link, row)
+                _add_to_sum(writer, link, 8)
             row = field.end
             field.end += 1 << field.lease_shift
         target = locate(writer, field.column, row)
         if field.unit:
             extract_frame(field, target, value, frame)
+            source = target
         else:
-            copy_value(target, value + frame * field.frame_bytes, field.frame_bytes)
+            source = value + frame * field.frame_bytes
+            copy_value(target, source, field.frame_bytes)
+        _add_to_sum(writer, source, field.frame_bytes)
     store(stream + field.cursor, row)
     return row
 
@@ -181,6 +199,7 @@ def _store_fields(writer: Any, stream: int, step: int, arrays: int, row: int, ha
         value = row_data(arrays, number, row)
         if field.reference < 0:
             copy_value(locate(writer, field.column, writer.end), value, field.size)
+            _add_to_sum(writer, value, field.size)
             continue
         newest = after = _store_frames(writer, field, stream, value, field.relation)
         store(step + field.reference, newest)
@@ -200,7 +219,9 @@ def _store_priority(writer: Any, priorities: int, row: int) -> None:
     # A step without one notes the largest given so far, negated: the step that had it may be evicted unseen.
     top = get_f64(writer.slot, control.TOP_PRIORITY)
     priority = abs(get_f64(priorities, row)) if priorities else -top
-    store_f64(locate(writer, PRIORITY, writer.end), priority)
+    target = locate(writer, PRIORITY, writer.end)
+    store_f64(target, priority)
+    _add_to_sum(writer, target, 8)
     put_f64(writer.slot, control.TOP_PRIORITY, max(top, priority))
 
 
@@ -213,6 +234,10 @@ def _publish(writer: Any) -> None:
             put(writer.slot, word, field.end)
             word += 2
     put(writer.slot, control.EPISODES, writer.episodes)
+    release(writer.slot + 8 * control.SUM_BEFORE, get(writer.slot, control.SUM))
+    release(
+        writer.slot + 8 * control.SUM, writer.running_sum + writer.end * control.END_FACTOR & control.SUM_MASK
+    )
     release(writer.slot + 8 * control.END, writer.end)
 
 
@@ -261,6 +286,7 @@ def append(
             store_32(step + PREVIOUS, distance)
             store_32(step + TIME, stream.time)
             store(step + EPISODE, stream.episode)
+            _add_to_sum(writer, step, writer.step_bytes)
             if get(writer.slot, control.PRIORITIES_FROM) >= 0:
                 _store_priority(writer, priorities, done)
             stream.step, stream.has_obs, stream.has_next_obs = writer.end, 1, has_next_obs

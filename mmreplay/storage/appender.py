@@ -8,7 +8,7 @@ import numpy as np
 
 from mmreplay.errors import CorruptError
 from mmreplay.schema import MAX_STREAMS
-from mmreplay.storage import control, disk
+from mmreplay.storage import anchors, control, disk
 from mmreplay.storage.append import STREAM, WRITER
 from mmreplay.storage.chunks import ChunkTable
 from mmreplay.storage.layout import CUT, NEXT, PRIORITY, STEP_MASK, STEPS
@@ -49,6 +49,9 @@ class Appender:
         state["slot"], state["places"], state["stream_bytes"] = address(slot), address(self._places), size
         state["capacity"] = partition.manifest.settings.partition_capacity or STEP_MASK
         state["end"], state["touched"], state["episodes"] = head.end, STEP_MASK, head.episodes
+        state["running_sum"] = partition.committed.running_sum
+        state["step_bytes"] = layout.columns[STEPS].row_bytes
+        self._touched = STEP_MASK  # like the record's, for steps that a commit has begun to cover
         self._streams = np.zeros((0, size // 8), np.int64)
         self._grow_streams(len(tails) + 1)
         self._places[tails[:, 0]] = np.arange(1, len(tails) + 1)
@@ -116,6 +119,7 @@ class Appender:
 
     def _open(self, number: int, chunk: int, is_new: bool) -> Mapping:
         column, path = self._layout.columns[number], self._partition.files.plain_path(number, chunk)
+        anchors.check(path)
         if not is_new and (not path.exists() or path.stat().st_size < column.file_bytes):
             raise CorruptError(f"{path} is missing or cut short")
         disk.allocate(path, column.file_bytes)  # an old file too: a copy of it may have holes
@@ -184,5 +188,17 @@ class Appender:
             starts = np.sort(following[(following > field["floor"]) & (following % lease != 0)])
             unfilled[placement.column] = [(start, start + -start % lease) for start in starts.tolist()]
         head = control.read_head(self._slot, self._partition.manifest)
-        touched, self.state["touched"] = int(self.state["touched"]), STEP_MASK
-        return Progress(head, streams[streams[:, 1] >= head.first, :2], unfilled, touched)
+        self._touched, self.state["touched"] = min(self._touched, int(self.state["touched"])), STEP_MASK
+        tails = streams[streams[:, 1] >= head.first, :2]
+        return Progress(head, tails, unfilled, self._touched, int(self.state["running_sum"]))
+
+    def note_commit(self) -> None:
+        """The last progress is durable."""
+        self._touched = STEP_MASK
+
+    def close(self) -> None:
+        """Unmaps its files, which would otherwise keep their room on the disk after they are deleted."""
+        for key in list(self._table.held):
+            self._table.drop(*key)
+        self.state["room"] = 0
+        self._prepared, self._retired = {}, []

@@ -1,6 +1,7 @@
 """Checkpoints: closed stores inside the store, which share every file that can no longer change."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +18,6 @@ from mmreplay.storage.mapping import Mapping
 from mmreplay.storage.partition import column_ranges
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-_REPLACED = ".replaced"
 _TRIES = 20  # to get a live writer's oldest files before it deletes them
 
 
@@ -76,22 +76,24 @@ def snapshot(root: Path, folder: Path, *, locks: bool) -> None:
 @contextlib.contextmanager
 def publishing(root: Path, name: str) -> Iterator[Path]:
     """Gives a folder that becomes the checkpoint, in place of any so named. The caller holds the lock."""
-    path, draft = _path(root, name), _folder(root) / disk.UNFINISHED
+    path = _path(root, name)
     disk.make_folder(_folder(root))
     disk.sync(root / JOURNAL)  # or a power cut could lose the folder with all its checkpoints
+    _clear_hidden(root)
+    draft = _hidden_name(root)
     try:
-        _clear_draft(root)
         _begin(draft)
         yield draft
     except BaseException:
         with contextlib.suppress(OSError):
             disk.remove_tree(draft)
         raise
+    replaced = _hidden_name(root)
     if path.exists():
-        disk.rename(path, _folder(root) / _REPLACED)
+        disk.rename(path, replaced)
     disk.rename(draft, path)
     disk.sync(_folder(root))  # now the checkpoint exists
-    disk.remove_tree(_folder(root) / _REPLACED)
+    disk.remove_tree(replaced)
 
 
 def _begin(folder: Path) -> None:
@@ -129,16 +131,32 @@ def delete(root: Path, name: str) -> None:
 
 def discard(root: Path, name: str) -> None:
     """The caller holds the lock."""
-    _clear_draft(root)
-    disk.rename(_path(root, name), _folder(root) / disk.UNFINISHED)
-    _clear_draft(root)
+    disk.rename(_path(root, name), _hidden_name(root))
+    _clear_hidden(root)
 
 
-def _clear_draft(root: Path) -> None:
-    for draft in filter(Path.exists, (_folder(root) / disk.UNFINISHED, _folder(root) / _REPLACED)):
+def tidy(root: Path) -> None:
+    """Clears the checkpoints that killed processes were making or deleting."""
+    if _hidden(root):
+        with contextlib.suppress(LockedError), store.notes_lock(root, wait=False):
+            _clear_hidden(root)
+
+
+def _hidden(root: Path) -> list[Path]:
+    return sorted(_folder(root).glob(".*"))
+
+
+def _hidden_name(root: Path) -> Path:
+    """One that is free: on NFS, an earlier one stays for as long as a reader maps its files."""
+    paths = (_folder(root) / f"{disk.UNFINISHED}-{number}" for number in itertools.count())
+    return next(path for path in paths if not path.exists())
+
+
+def _clear_hidden(root: Path) -> None:
+    for path in _hidden(root):
         # It may be a checkpoint being deleted, whose name a power cut could bring back with half the files.
         disk.sync(_folder(root))
-        disk.remove_tree(draft)
+        disk.remove_tree(path)
 
 
 def _copy_store(source: Manifest, target: Manifest, *, is_restore: bool, resumes: bool) -> None:

@@ -124,15 +124,18 @@ class ChunkTable:
         table["columns"], table["column_count"] = address(self._columns), self._column_count
         table["fields"], table["field_count"] = address(self.fields), len(self.fields)
 
-    # An interrupt may strike between any two lines below, so a kernel never sees a slot without its map.
+    # Ctrl-C strikes at calls. So each change below works everything out first, and then only assigns.
 
     def put(self, column: int, chunk: int, mapping: Mapping, *, sealed: bool = False) -> None:
         self.drop(column, chunk)
         slots = self._slots.get(column)
         if slots is None or slots["chunk"][chunk % len(slots)] >= 0:
             slots = self._grow(column, chunk)
-        self.held[column, chunk] = mapping
-        slots[chunk % len(slots)] = (chunk, mapping.address, mapping.size * sealed, 0)
+        position = chunk % len(slots)
+        self.held[column, chunk], slots[position] = (
+            mapping,
+            (chunk, mapping.address, mapping.size * sealed, 0),
+        )
 
     def _grow(self, column: int, chunk: int) -> np.ndarray:
         old = self._slots.get(column, self._nothing)
@@ -140,14 +143,14 @@ class ChunkTable:
         chunks = [chunk, *used["chunk"].tolist()]
         slots = _empty_slots(2 << (max(chunks) - min(chunks)).bit_length())
         slots[used["chunk"] % len(slots)] = used
-        entry = self._columns[column].item()
-        self._columns[column] = (address(self._nothing), 0, *entry[2:])
-        self._slots[column] = slots
-        self._columns[column] = (address(slots), len(slots) - 1, *entry[2:])
+        entry = (address(slots), len(slots) - 1, *self._columns[column].item()[2:])
+        self._slots[column], self._columns[column] = slots, entry
         return slots
 
     def drop(self, column: int, chunk: int) -> Mapping | None:
-        slots = self._slots.get(column)
-        if slots is not None and slots["chunk"][chunk % len(slots)] == chunk:
+        mapping = self.held.get((column, chunk))
+        if mapping is not None:
+            slots = self._slots[column]
             slots["chunk"][chunk % len(slots)] = -1
-        return self.held.pop((column, chunk), None)
+            del self.held[column, chunk]
+        return mapping

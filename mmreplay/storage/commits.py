@@ -47,6 +47,7 @@ class Commit:
     rollbacks: tuple[tuple[int, int], ...] = ()  # from which step and episode on ids were issued again
     holes: tuple[tuple[int, int], ...] = ()  # ranges of steps that a repair gave up
     home: int = 0  # the inode of the journal's folder, which tells a copy from the original
+    running_sum: int | None = 0  # of all that its writer had written; the first release kept none
 
     @property
     def live(self) -> Ranges:
@@ -71,6 +72,7 @@ def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry
     body = {
         **{part.name: getattr(commit.head, part.name) for part in fields(Head)},
         **{name: getattr(commit, name) for name in ("closed", "resumes", "rollbacks", "holes", "home")},
+        "sum": commit.running_sum,
         "extents": extents,
         "open": [[extent.unfilled, extent.open_sums] for extent in commit.extents],
         "tails": len(commit.tails),
@@ -148,6 +150,7 @@ def _decode(record: Record, sums: list[np.ndarray]) -> Commit:
         pairs(body["rollbacks"]),
         pairs(body["holes"]),
         int(body["home"]),
+        None if body.get("sum") is None else int(body["sum"]),
     )
 
 

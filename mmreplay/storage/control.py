@@ -1,7 +1,7 @@
 """The control file: the live head of each partition, in memory that all processes of a host share.
 
-It is never synced. So it may be believed only while the page cache that it was written to still holds the
-steps that it counts: in the same boot, through the same mount, and in this very file rather than a copy.
+It is never synced. While a writer is at work on this host, the page cache holds all that its head counts.
+The head of any other writer is believed only once `uncommitted` has found its steps whole.
 """
 
 import contextlib
@@ -26,7 +26,12 @@ UNDER_WAY = -1  # in PRIORITIES: a save has begun, so only the journal itself ca
 _HEADER_WORDS = 8
 
 # The words of a partition's slot. Each framed field then has two: its end, and its first row.
-END, FLOOR, EPISODES, TOP_PRIORITY, PRIORITIES_FROM, SEQUENCE, _HOST, _MOUNT, FRAMES = range(9)
+END, FLOOR, EPISODES, TOP_PRIORITY, PRIORITIES_FROM, SUM, _HOST, SUM_BEFORE, FRAMES = range(9)
+
+# SUM holds the writer's running sum plus END times this, so it fits no other end. A writer may be killed
+# between setting the two, and therefore SUM_BEFORE keeps what SUM held until then.
+END_FACTOR = 0x1E3779B97F4A7C15
+SUM_MASK = (1 << 63) - 1
 
 
 def slot_words(manifest: Manifest) -> int:
@@ -42,13 +47,15 @@ def read_head(slot: np.ndarray, manifest: Manifest) -> Head:
     return Head(first, end, int(slot[EPISODES]), top_priority, int(slot[PRIORITIES_FROM]), frame_ends)
 
 
-def write_commit(slot: np.ndarray, commit: Commit, manifest: Manifest) -> None:
-    head = commit.head
+def has_sum(slot: np.ndarray, running_sum: int, end: int) -> bool:
+    return running_sum + end * END_FACTOR & SUM_MASK in (int(slot[SUM]), int(slot[SUM_BEFORE]))
+
+
+def write_head(slot: np.ndarray, head: Head, commit: Commit, manifest: Manifest) -> None:
     slot[FLOOR], slot[EPISODES], slot[PRIORITIES_FROM] = head.first, head.episodes, head.priorities_from
     slot.view(np.float64)[TOP_PRIORITY] = head.top_priority
     for number, placement in enumerate(manifest.layout.framed):
-        extent = commit.extents[placement.column]
-        slot[FRAMES + 2 * number :][:2] = extent.end, extent.first
+        slot[FRAMES + 2 * number :][:2] = head.frame_ends[number], commit.extents[placement.column].first
     slot[END] = head.end
 
 
@@ -79,21 +86,18 @@ class Control:
     def announce(self, word: int) -> None:
         self.words[word] = int.from_bytes(os.urandom(7))
 
-    def _signature(self, manifest: Manifest) -> tuple[int, int]:
-        return _digest(boot_id(), self._identity, manifest.store_id, manifest.generation), _mount(self._path)
+    def _signature(self, manifest: Manifest) -> int:
+        return _digest(boot_id(), self._identity, manifest.store_id, manifest.generation)
 
     def sign(self, manifest: Manifest, partition: int) -> None:
-        slot = self.slot(partition)
-        host, slot[_MOUNT] = self._signature(manifest)
-        slot[_HOST] = host
+        self.slot(partition)[_HOST] = self._signature(manifest)
 
     def revoke(self, partition: int) -> None:
         self.slot(partition)[_HOST] = 0
 
-    def is_signed(self, manifest: Manifest, partition: int, *, any_mount: bool = False) -> bool:
-        host, mount = self._signature(manifest)
-        slot = self.slot(partition)
-        return bool(slot[_HOST] == host and (any_mount or slot[_MOUNT] == mount))
+    def is_signed(self, manifest: Manifest, partition: int) -> bool:
+        """Whether the slot was written on this host, since it booted, and in this file rather than a copy."""
+        return bool(self.slot(partition)[_HOST] == self._signature(manifest))
 
 
 def _digest(*parts: object) -> int:
@@ -107,10 +111,3 @@ def boot_id() -> str:
             return subprocess.check_output(["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"], text=True)
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     return os.urandom(16).hex()  # unknown, so no other process will believe this one's head
-
-
-def _mount(path: Path) -> int:
-    with contextlib.suppress(OSError), disk.opened(path, os.O_RDONLY) as descriptor:
-        lines = Path(f"/proc/self/fdinfo/{descriptor}").read_text().splitlines()
-        return _digest([line for line in lines if line.startswith("mnt_id")])
-    return 0

@@ -11,13 +11,44 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mmreplay.storage.anchors import locate
+
 UNFINISHED = ".unfinished"  # the suffix of what is not published yet
 _PIECE = 1 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
+_IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EEXIST)
+
+
+class SyncError(OSError):
+    """An fsync failed. It must not be tried again, since the second try can succeed without the data."""
+
+
+def is_full(error: BaseException) -> bool:
+    """Whether a write found no room, and so may be tried again."""
+    return isinstance(error, OSError) and error.errno in _NO_ROOM and not isinstance(error, SyncError)
 
 
 @contextlib.contextmanager
-def opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
+def _located(path: Path | str) -> Iterator[tuple[str, int | None]]:
+    """Gives a name and a `dir_fd`. An error then names the whole path."""
+    name, folder = locate(path)
+    try:
+        yield name, folder
+    except OSError as error:
+        if error.errno and error.filename in (None, name):
+            error.filename = str(path)
+        raise
+
+
+def open_file(path: Path | str, flags: int) -> int:
+    with _located(path) as (name, folder):
+        return os.open(name, flags, 0o666, dir_fd=folder)
+
+
+@contextlib.contextmanager
+def opened(path: Path | str, flags: int) -> Iterator[int]:
+    descriptor = open_file(path, flags)
     try:
         yield descriptor
     except OSError as error:
@@ -29,7 +60,12 @@ def opened(path: Path, flags: int) -> Iterator[int]:
 
 
 def make_folder(path: Path) -> None:
-    path.mkdir(exist_ok=True)
+    try:
+        with _located(path) as (name, folder):
+            os.mkdir(name, dir_fd=folder)
+    except FileExistsError:
+        if not path.is_dir():
+            raise
 
 
 def allocate(path: Path, size: int) -> None:
@@ -39,7 +75,7 @@ def allocate(path: Path, size: int) -> None:
             try:
                 return os.posix_fallocate(descriptor, 0, size)
             except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                if error.errno not in _UNSUPPORTED:
                     raise
         start = os.fstat(descriptor).st_size
         _write(descriptor, start, zeros(size - start))
@@ -78,29 +114,52 @@ def _write(descriptor: int, offset: int, pieces: Iterable[Any]) -> int:
 def sync(path: Path) -> None:
     """Makes a file's content durable, mapped writes included, or a folder's names."""
     with opened(path, os.O_RDONLY) as descriptor:
-        os.fsync(descriptor)
-        if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves the data in the drive's cache
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        try:
+            os.fsync(descriptor)
+            if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves the data in the drive's cache
+                _flush_drive(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            raise SyncError(error.errno, error.strerror) from None
+
+
+def _flush_drive(descriptor: int, command: int) -> None:
+    try:
+        fcntl.fcntl(descriptor, command)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:  # SMB, ZFS and others have nothing beyond fsync
+            raise
 
 
 def rename(source: Path, target: Path) -> None:
-    os.replace(source, target)
+    with _located(source) as (old, old_folder), _located(target) as (new, new_folder):
+        os.replace(old, new, src_dir_fd=old_folder, dst_dir_fd=new_folder)
 
 
 def link(source: Path, target: Path) -> None:
-    os.link(source, target)
+    with _located(source) as (old, old_folder), _located(target) as (new, new_folder):
+        os.link(old, new, src_dir_fd=old_folder, dst_dir_fd=new_folder)
 
 
 def remove(path: Path) -> None:
-    path.unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError), _located(path) as (name, folder):
+        os.unlink(name, dir_fd=folder)
 
 
 def remove_tree(path: Path) -> None:
-    if path.is_symlink() or not path.is_dir():
-        return remove(path)
-    for child in list(path.iterdir()):
-        remove_tree(child)
-    path.rmdir()
+    """It may leave folders behind, for a later call.
+
+    NFS and FUSE only hide a file that is still mapped, and neither it nor its folder can go until it is not.
+    """
+    try:
+        if path.is_symlink() or not path.is_dir():
+            return remove(path)
+        for child in list(path.iterdir()):
+            remove_tree(child)
+        with _located(path) as (name, folder):
+            os.rmdir(name, dir_fd=folder)
+    except OSError as error:
+        if error.errno not in (*_IN_USE, errno.ENOENT):
+            raise
 
 
 def unfinished(path: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import control, disk, store
+from mmreplay.storage import control, disk, interrupts, store
 from mmreplay.storage.commits import Commit, Head
 from mmreplay.storage.control import Control
 from mmreplay.storage.manifest import JOURNAL, METADATA, SPARE, Manifest
@@ -66,6 +66,7 @@ def write(path: Path, data: np.ndarray | bytes) -> None:
 
 def link_or_copy(source: Path, target: Path) -> None:
     """For a durable file that will not change."""
+    interrupts.allow()
     try:
         disk.link(source, target)
     except OSError as error:

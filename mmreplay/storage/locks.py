@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from mmreplay.errors import LockedError
+from mmreplay.storage import disk, interrupts
 
 # A fork must not fall between opening a lock's file and listing it here, or the child would keep it.
 _listing = threading.RLock()
@@ -24,16 +25,24 @@ class Lock:
         with _listing:
             self._owner = os.getpid()
             _open.add(self)
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            self._descriptor = disk.open_file(path, os.O_RDWR | os.O_CREAT)
         try:
             deadline = time.monotonic() + patience
             while not _try(self._descriptor, fcntl.LOCK_EX):
                 if time.monotonic() >= deadline:
                     raise LockedError(refusal)
+                interrupts.allow()
                 time.sleep(0.002)
         except BaseException:
             self.release()
             raise
+
+    def is_at(self, path: Path) -> bool:
+        """Whether the locked file still has this name."""
+        try:
+            return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def release(self) -> None:
         with _listing:
@@ -65,7 +74,7 @@ def is_held(path: Path) -> bool:
     """Whether some handle holds the lock. Asking writes nothing, but blocks a taker for an instant."""
     with _listing:
         try:
-            descriptor = os.open(path, os.O_RDONLY)
+            descriptor = disk.open_file(path, os.O_RDONLY)
         except OSError:
             return False
         try:

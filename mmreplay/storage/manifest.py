@@ -9,6 +9,7 @@ from typing import Any
 from mmreplay import arguments
 from mmreplay.errors import CorruptError, NotAStoreError, SchemaError
 from mmreplay.schema import MAX_WRITERS
+from mmreplay.storage import anchors
 from mmreplay.storage.journal import Journal, decoding
 from mmreplay.storage.layout import COMPRESSIONS, Layout
 
@@ -96,7 +97,10 @@ class Manifest:
 
     @classmethod
     def read(cls, root: Path, spare: Path | None = None) -> "Manifest":
-        content = _read_content(root, spare or root / METADATA)
+        try:
+            content = _read_content(root, spare or root / METADATA)
+        finally:
+            anchors.check(root)  # afterwards, so that what was read is surely this store's
         with decoding(root / METADATA):
             version, unknown = content["format"] + 0, sorted(set(content["features"]) - _FEATURES)
         if version > FORMAT or unknown:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import CorruptError
+from mmreplay.storage import disk
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -39,7 +40,7 @@ class Mapping:
     address = 0
 
     def __init__(self, path: Path | str, least: int = 1, *, writable: bool = False) -> None:
-        descriptor = os.open(path, os.O_RDWR if writable else os.O_RDONLY)
+        descriptor = disk.open_file(path, os.O_RDWR if writable else os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
             # Touching a map beyond its file's end would kill the process.

@@ -24,6 +24,7 @@ class Progress:
     tails: np.ndarray
     unfilled: dict[int, Ranges]  # by column, the rows that streams have leased and may still fill
     touched: int = STEP_MASK  # the oldest step whose `next` changed since the last commit
+    running_sum: int = 0
 
 
 class Partition:
@@ -139,6 +140,7 @@ class Partition:
         """Syncs the data, then the record that lists it, and only then deletes what that record drops.
 
         `whole` starts a new journal and clears strays. No other thread may be at work on the files then.
+        Unless a sync has failed, a commit that stopped anywhere can be made again.
         """
         old, head = self.committed, progress.head
         ranges = column_ranges(self._layout, head, self._first_frames(head))
@@ -161,6 +163,7 @@ class Partition:
             closed=closed,
             home=home,
             holes=holes,
+            running_sum=progress.running_sum,
         )
         is_thorough, whole = whole, whole or self.journal.is_due()
         self.journal.write(commits.encode(new, self._layout, None if whole else old), whole=whole)

@@ -2,13 +2,12 @@
 
 import contextlib
 import re
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmreplay.errors import LockedError, StoreExistsError
-from mmreplay.storage import commits, control, copies, disk, metadata
+from mmreplay.storage import anchors, commits, control, copies, disk, metadata, uncommitted
 from mmreplay.storage.commits import Commit, Head
 from mmreplay.storage.control import Control
 from mmreplay.storage.journal import Entry, Journal
@@ -16,7 +15,7 @@ from mmreplay.storage.locks import Lock, is_held
 from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest, is_unfinished
 from mmreplay.storage.partition import Partition, Progress
 
-_GATE = "gate.lock"
+_GATE, _BARRIER = "gate.lock", "barrier.lock"
 _PATIENCE = 60.0  # for locks that are only ever held for one short task
 
 
@@ -44,16 +43,53 @@ def _writer_lock_path(root: Path, partition: int) -> Path:
     return root / JOURNAL / f"writer-{partition}.lock"
 
 
+def _live_lock_path(root: Path, partition: int) -> Path:
+    return root / JOURNAL / f"live-{partition}.lock"
+
+
+def live_lock(root: Path, partition: int) -> Lock:
+    """A writer holds it once it has recovered, and so tells readers that they may follow its head."""
+    return Lock(_live_lock_path(root, partition), f"{root} is busy: a reader is stuck opening it", _PATIENCE)
+
+
 def lock_any(root: Path, partitions: Iterable[int]) -> tuple[int, Lock]:
-    """The first of these partitions that has no writer, and its lock."""
+    """The first of these partitions that has no writer, and its lock. The caller holds the gate."""
     numbers = list(partitions)
-    for pause in (0, 0.02):  # a reader that asks about a lock holds it for an instant
-        time.sleep(pause)
-        for number in numbers:
-            with contextlib.suppress(LockedError):
-                return number, Lock(_writer_lock_path(root, number), "")
+    for number in numbers:
+        with contextlib.suppress(LockedError):
+            return number, Lock(_writer_lock_path(root, number), "")
     taken = "another writer" if len(numbers) == 1 else f"all its {len(numbers)} writers"
     raise LockedError(f"{root} is locked: it already has {taken}")
+
+
+def check_not_barred(root: Path) -> None:
+    """The caller holds the gate."""
+    if is_held(root / JOURNAL / _BARRIER):
+        raise LockedError(f"{root} is locked: another handle is rewriting it")
+
+
+@contextlib.contextmanager
+def barring_writers(root: Path, partitions: Iterable[int]) -> Iterator[None]:
+    """Makes sure that these partitions have no writer, and keeps new writers out of all.
+
+    One lock does that, since a lock for each of thousands of partitions would take too many descriptors.
+    """
+    with contextlib.ExitStack() as barrier:
+        # The gate stays shut for no longer than this, so that others get their refusal at once.
+        with gate(root):
+            check_not_barred(root)
+            barrier.enter_context(Lock(root / JOURNAL / _BARRIER, ""))
+            for partition in partitions:
+                lock_any(root, [partition])[1].release()
+        yield
+
+
+def anchor(root: Path) -> anchors.Anchor:
+    try:
+        return anchors.Anchor(root, JOURNAL)
+    except (FileNotFoundError, NotADirectoryError):
+        Manifest.read(root)  # which says best what is there instead
+        return anchors.Anchor(root, ".")
 
 
 @contextlib.contextmanager
@@ -61,20 +97,20 @@ def exclusive(
     manifest: Manifest, *, has_writer: int = -1, has_priorities: bool = False, is_readable: bool = True
 ) -> Iterator[Manifest]:
     """Takes every lock of a store that the caller does not have, and gives the manifest as it is then."""
-    root = manifest.root
     with contextlib.ExitStack() as locks:
-        # The gate stays shut for no longer than this, so that others get their refusal at once.
-        with gate(root):
-            for partition in manifest.partitions:
-                if partition != has_writer:
-                    locks.enter_context(lock_any(root, [partition])[1])
-            if not has_priorities:
-                locks.enter_context(priorities_lock(root))
+        root = manifest.root
+        if not anchors.is_anchored(root):
+            root = locks.enter_context(anchor(root)).root
+        locks.enter_context(barring_writers(root, set(manifest.partitions) - {has_writer}))
+        if not has_priorities:
+            locks.enter_context(priorities_lock(root))
         locks.enter_context(notes_lock(root))
-        manifest = Manifest.read(root) if is_readable else manifest
+        current = Manifest.read(root) if is_readable else replace(manifest, root=root)
+        if current.store_id != manifest.store_id:
+            raise LockedError(f"another process has just replaced {root}")
         settle(root)
-        remove_other_generations(manifest)
-        yield manifest
+        remove_other_generations(current)
+        yield current
 
 
 def remove_other_generations(manifest: Manifest) -> None:
@@ -155,39 +191,34 @@ def _check_vacant(root: Path) -> None:
 
 @dataclass(frozen=True)
 class Standing:
-    """Where a partition stands: its last commit, and whether the control file's head may be believed."""
+    """Where a partition stands."""
 
     journal: Journal
     commit: Commit
-    head: Head
-    is_live: bool
+    head: Head  # at or beyond the commit's
+    is_live: bool  # a writer on this host keeps moving the head in the control file
 
 
-def survey(
-    manifest: Manifest, shared: Control, partition: int, *, has_lock: bool = False, checks_copies: bool = True
-) -> Standing:
-    slot, journal = shared.slot(partition), manifest.journal("commits", partition)
-    sequence_before = int(slot[control.SEQUENCE])
-    commit = commits.read(journal, manifest.layout)
-    head = control.read_head(slot, manifest)
-    is_live = (
-        not commit.closed
-        and shared.is_signed(manifest, partition, any_mount=True)
-        # A writer that is alive vouches for its page cache, even to a reader in another container.
-        and (
-            shared.is_signed(manifest, partition)
-            or (not has_lock and is_held(_writer_lock_path(manifest.root, partition)))
-        )
-        and sequence_before <= journal.sequence <= int(slot[control.SEQUENCE]) + 1
-        and head.end >= commit.head.end
-        and head.first >= commit.head.first
-    )
-    if not is_live:
-        if checks_copies and not commit.closed and is_copy(commit, journal):
-            commit = copies.newest_whole_commit(manifest, partition, journal)
-        return Standing(journal, commit, commit.head, False)
-    frame_ends = tuple(map(max, head.frame_ends, commit.head.frame_ends))
-    return Standing(journal, commit, replace(head, frame_ends=frame_ends), True)
+def survey(manifest: Manifest, shared: Control, partition: int, *, checks_copies: bool = True) -> Standing:
+    journal = manifest.journal("commits", partition)
+    while True:
+        status = journal.status()
+        commit = commits.read(journal, manifest.layout)
+        if commit.closed:
+            return Standing(journal, commit, commit.head, False)
+        is_signed = shared.is_signed(manifest, partition)
+        if is_signed and is_held(_live_lock_path(manifest.root, partition)):
+            head = control.read_head(shared.slot(partition), manifest)
+            is_live = True
+        else:
+            if checks_copies and is_copy(commit, journal):
+                commit = copies.newest_whole_commit(manifest, partition, journal)
+            head, is_live = commit.head, False
+            if commit.running_sum is not None or is_signed:  # without a sum, only the signature vouches
+                head = uncommitted.whole_head(manifest, partition, commit, shared.slot(partition).copy())
+        # A writer that took over meanwhile may have committed the steps, and moved the slot on.
+        if head != commit.head or is_live or journal.status() == status:
+            return Standing(journal, commit, head, is_live)
 
 
 def is_copy(commit: Commit, journal: Journal) -> bool:
@@ -198,15 +229,13 @@ def take_over(
     manifest: Manifest, shared: Control, number: int, *, to_add: bool
 ) -> tuple[Partition, Progress]:
     """Recovers a partition whose lock the caller holds. It is the caller's to commit or close."""
-    standing = survey(manifest, shared, number, has_lock=True)
+    standing = survey(manifest, shared, number)
     commit, head = standing.commit, standing.head
-    if standing.is_live:
-        shared.slot(number)[control.SEQUENCE] = standing.journal.sequence
-    else:
-        shared.revoke(number)
-        shared.announce(control.WRITERS)
-        if not commit.closed:
-            commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
+    shared.revoke(number)
+    shared.announce(control.WRITERS)
+    if not commit.closed:
+        # Even a whole head may be just an older one that reached the disk, and later ids may be in use.
+        commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
     partition = Partition(manifest, number, standing.journal, commit)
     return partition, partition.recover(head, cut=to_add and not commit.resumes)
 
@@ -225,5 +254,6 @@ def tidy(root: Path, partitions: Iterable[int]) -> None:
     """Closes those of the partitions that have no writer."""
     for number in partitions:
         with gate(root), contextlib.suppress(LockedError), Lock(_writer_lock_path(root, number), ""):
+            check_not_barred(root)
             manifest = Manifest.read(root)
             close_abandoned(manifest, Control(manifest, writable=True), number)

@@ -75,6 +75,7 @@ class View:
         self.standings: list[store.Standing] = []
         self._manifest_status: tuple[int, int] | None = None
         self._seen_writers = self._seen_files = self._progress = self._needed = -1
+        self._unsealed: set[tuple[int, int]]
         self._vanished: tuple[int, int] | None = None
         self.manifest = Manifest.read(root)
         self._reload()
@@ -140,9 +141,8 @@ class View:
         is_void = self._voids(manifest, standings)
         if is_void:
             self.history += 1
-            self.table = ChunkTable(manifest.layout, len(standings))
+            self.table, self._unsealed = ChunkTable(manifest.layout, len(standings)), set()
             self._files: dict[int, Files] = {}
-            self._unsealed: set[tuple[int, int]] = set()
             self._oldest: dict[int, int] = {}  # for each column, no chunk below this is mapped
         self._attach(manifest, shared, standings)
         self.manifest, self.standings, self._manifest_status = manifest, standings, status
@@ -156,25 +156,26 @@ class View:
     def _voids(self, manifest: Manifest, standings: list[store.Standing]) -> bool:
         if not self.standings or manifest.generation != self.manifest.generation:
             return True
-        return any(
-            new.commit.rollbacks != old.commit.rollbacks or new.head.end < end
-            for old, new, end in zip(self.standings, standings, self.parts["end"], strict=True)
-        )
+        for old, new, end in zip(self.standings, standings, self.parts["end"], strict=True):
+            reissued = set(new.commit.rollbacks) - set(old.commit.rollbacks)
+            if min([new.head.end, *(step for step, _ in reissued)]) < end:
+                return True
+        return False
 
     def _attach(self, manifest: Manifest, shared: Control, standings: list[store.Standing]) -> None:
-        self.shared, self.words = shared, shared.words.data
-        self._slots, self._holes = [], []
-        self.parts = np.zeros(len(standings), PART)
-        for number, (standing, part) in enumerate(zip(standings, self.parts, strict=True)):
+        slots, holes, parts = [], [], np.zeros(len(standings), PART)
+        for number, (standing, part) in enumerate(zip(standings, parts, strict=True)):
             slot = shared.slot(number)
             if not standing.is_live:
                 slot = np.zeros_like(slot)
-                control.write_commit(slot, standing.commit, manifest)
-            holes = np.array(standing.commit.holes, np.int64)
-            part["slot"], part["holes"], part["hole_count"] = address(slot), address(holes), len(holes)
-            self._slots.append(slot)
-            self._holes.append(holes)
-        self.has_holes = bool(self.parts["hole_count"].any())
+                control.write_head(slot, standing.head, standing.commit, manifest)
+            own = np.array(standing.commit.holes, np.int64)
+            part["slot"], part["holes"], part["hole_count"] = address(slot), address(own), len(own)
+            part["end"] = standing.head.end
+            slots.append(slot)
+            holes.append(own)
+        self.shared, self.words, self.has_holes = shared, shared.words.data, any(map(len, holes))
+        self._slots, self._holes, self.parts = slots, holes, parts
         view = self.record
         self.table.attach(view)
         view["parts"], view["part_count"] = address(self.parts), len(standings)
@@ -271,8 +272,9 @@ class View:
 
     def drop_dead_files(self) -> None:
         """Unmaps what may have been deleted, since a map keeps a file's blocks on disk."""
-        while self._unsealed:
-            self.table.drop(*self._unsealed.pop())
+        for key in self._unsealed:
+            self.table.drop(*key)
+        self._unsealed.clear()
         layout = self.manifest.layout
         for column, oldest in self._oldest.items():
             partition, number = divmod(column, len(layout.columns))

@@ -1,5 +1,6 @@
 """The one handle that adds to a partition."""
 
+import contextlib
 import errno
 import os
 import time
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay.storage import control, store
+from mmreplay.errors import MovedError
+from mmreplay.storage import control, disk, store
 from mmreplay.storage.append import MOSTLY_CUT, STALE_STARTS, STOPPED, append
 from mmreplay.storage.appender import Appender
 from mmreplay.storage.background import Background, is_background_thread
@@ -34,13 +36,20 @@ _WARNINGS = {
 class Writer:
     """Its owner lets one thread at a time add or trim, and one at a time commit or close."""
 
-    def __init__(self, root: Path, partitions: Iterable[int], *, to_add: bool) -> None:
+    def __init__(
+        self, root: Path, partitions: Iterable[int], *, to_add: bool, has_barrier: bool = False
+    ) -> None:
         self.failure: BaseException | None = None
         self.is_failure_known = False
         self.ask_for_commit: Callable[[], None] = lambda: None
+        self._no_room: BaseException | None = None  # why the sealing thread is behind
+        self.locks = contextlib.ExitStack()
         try:
             with store.gate(root):
-                self.number, self.lock = store.lock_any(root, partitions)
+                if not has_barrier:
+                    store.check_not_barred(root)
+                self.number, lock = store.lock_any(root, partitions)
+                self.locks.enter_context(lock)
                 manifest = Manifest.read(root)
                 store.settle(root)
                 store.remove_other_generations(manifest)
@@ -50,8 +59,7 @@ class Writer:
             self._finished = self.appender.finished_shards()
             self._sealer = Background("sealer", self._seal)
         except BaseException:
-            if hasattr(self, "lock"):
-                self.lock.release()
+            self.locks.close()
             raise
 
     def _recover(self, manifest: Manifest, to_add: bool) -> None:
@@ -61,23 +69,24 @@ class Writer:
         self.resumes = to_add and self._partition.committed.resumes
         if to_add:
             self._partition.committed = replace(self._partition.committed, resumes=False)
+        # The sum starts at random, so that nothing which an earlier writer left in the slot can match it.
+        progress = replace(progress, running_sum=int.from_bytes(os.urandom(7)))
         # A new file, since what the last writer appended to the old one may be in the page cache alone.
         self._partition.commit(progress, whole=True)
         self.tails = progress.tails
-        self._note_commit(head_too=True)
+        control.write_head(self._slot, progress.head, self._partition.committed, manifest)
+        self._note_commit()
         shared.sign(manifest, self.number)
+        self.locks.enter_context(store.live_lock(manifest.root, self.number))
         shared.words[control.GENERATION] = manifest.generation
         shared.announce(control.WRITERS)
         self.appender = Appender(self._partition, self._slot)
 
-    def _note_commit(self, *, head_too: bool = False) -> None:
+    def _note_commit(self) -> None:
         manifest, commit = self._partition.manifest, self._partition.committed
-        if head_too:
-            control.write_commit(self._slot, commit, manifest)
         for number, placement in enumerate(manifest.layout.framed):
             self._slot[control.FRAMES + 2 * number + 1] = commit.extents[placement.column].first
         self._committed_bytes = self._partition.sealed_bytes
-        self._slot[control.SEQUENCE] = self._partition.journal.sequence
         self._shared.announce(control.FILES)
 
     def add(
@@ -116,9 +125,12 @@ class Writer:
     def _make_room(self) -> None:
         self.appender.make_room()
         self._finished = self.appender.finished_shards()
+        self._no_room = None
         self._sealer.wake()
         while self._partition.sealing_lag(self._finished) > _MOST_LAG:
             self.check()
+            if self._no_room:
+                raise self._no_room
             time.sleep(0.0002)
         steps = self._slot[control.END] - self._partition.committed.head.end
         if steps * self._row_bytes + self._partition.sealed_bytes - self._committed_bytes > _COMMIT_BYTES:
@@ -132,7 +144,10 @@ class Writer:
                 self._shared.announce(control.FILES)
                 self.appender.prepare()
         except BaseException as error:
-            self.failure = self.failure or error
+            if disk.is_full(error):
+                self._no_room = error.with_traceback(None)  # it tries again with the next file
+            else:
+                self.failure = self.failure or error
 
     def check(self) -> None:
         """A failed sync must never be tried again: the second try can succeed without the data."""
@@ -146,28 +161,30 @@ class Writer:
 
     def commit(self, progress: Progress) -> None:
         self.check()
-        try:
-            if progress.head != self._partition.committed.head or progress.touched != STEP_MASK:
-                self._partition.commit(progress)
-                self._note_commit()
-        except BaseException as error:
-            self.failure, self.is_failure_known = error, not is_background_thread()
-            raise
+        if progress.head != self._partition.committed.head or progress.touched != STEP_MASK:
+            self._partition.commit(progress)
+            self.appender.note_commit()
+            self._note_commit()
 
     def finish(self) -> None:
         """Closes the partition, but keeps its lock. After a failure it leaves all to the next writer."""
         self._sealer.stop()
-        if not self.is_failure_known:
-            self.check()
-            self._partition.close(self.appender.progress())
-            self._shared.announce(control.WRITERS)
+        try:
+            if not self.is_failure_known:
+                self.check()
+                self._partition.close(self.appender.progress())
+                self._shared.announce(control.WRITERS)
+        finally:
+            self.appender.close()
 
     def close(self) -> None:
-        with self.lock:
+        with self.locks:
             self.finish()
 
 
 def ended(failure: BaseException, root: Path) -> OSError:
+    if isinstance(failure, MovedError):
+        return MovedError(failure.errno, failure.strerror, failure.filename)
     code = getattr(failure, "errno", None) or errno.EIO
     cause = os.strerror(code) if getattr(failure, "errno", None) else repr(failure)
     error = OSError(

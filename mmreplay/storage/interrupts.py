@@ -1,0 +1,50 @@
+"""Makes Ctrl-C wait for work that takes locks, starts threads or compiles, and so cannot stop halfway."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class _Postponer:
+    """Stands in for the program's handler of SIGINT."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+        self._pending: tuple[Any, ...] = ()
+
+    def __call__(self, *arguments: Any) -> None:
+        self._pending = arguments
+
+    def deliver(self) -> None:
+        arguments, self._pending = self._pending, ()
+        if arguments:
+            self.handler(*arguments)
+
+
+def _handler() -> Any:
+    """Signals reach only the main thread."""
+    return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+
+
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """The program's handler runs when the block ends, or at an `allow` within it."""
+    handler = _handler()
+    if not callable(handler) or isinstance(handler, _Postponer):
+        yield
+        return
+    postponer = _Postponer(handler)
+    try:
+        signal.signal(signal.SIGINT, postponer)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        postponer.deliver()
+
+
+def allow() -> None:
+    """Marks a point in long work at which any exception is safe."""
+    if isinstance(handler := _handler(), _Postponer):
+        handler.deliver()

@@ -1,0 +1,101 @@
+"""Tells whether the steps that a dead writer added after its last commit are all there.
+
+After a kill they are, in the page cache. After a power cut or a lost volume, any part of them may be gone,
+while the control file that counts them survives. So the writer keeps a sum of all that it writes, and this
+adds the same bytes up again. Files start out as zeros, so whatever is lost makes the sum smaller.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.storage import control, shards
+from mmreplay.storage.commits import Commit, Head
+from mmreplay.storage.damage import frame_rows
+from mmreplay.storage.files import Files, episodes
+from mmreplay.storage.layout import CUT, NEXT, PREVIOUS, PRIORITY, STEPS, WRITTEN, Placement
+from mmreplay.storage.manifest import Manifest
+from mmreplay.storage.ranges import within
+
+
+class _NotWhole(Exception):
+    pass
+
+
+def whole_head(manifest: Manifest, partition: int, commit: Commit, slot: np.ndarray) -> Head:
+    """The head in a copy of the partition's slot if its steps are whole, and otherwise the commit's."""
+    head = control.read_head(slot, manifest)
+    if head.end <= commit.head.end or head.first < commit.head.first:
+        return commit.head
+    head = replace(head, frame_ends=tuple(map(max, head.frame_ends, commit.head.frame_ends)))
+    try:
+        added = _sum_since(manifest, Files(manifest, partition), commit, head)
+    except (_NotWhole, CorruptError, FileNotFoundError):
+        return commit.head
+    is_whole = commit.running_sum is None or control.has_sum(slot, commit.running_sum + added, head.end)
+    return head if is_whole else commit.head
+
+
+def _sum_since(manifest: Manifest, files: Files, commit: Commit, head: Head) -> int:
+    layout, start, total = manifest.layout, commit.head.end, 0
+    plain = {p.column: start for p in layout.placements if not p.geometry.framed} | {STEPS: start}
+    if head.priorities_from >= 0:
+        plain[PRIORITY] = max(start, head.priorities_from)
+    for number, first in plain.items():
+        total += sum(_sum(rows) for _, rows in files.pieces(number, first, head.end))
+    for first, steps in files.pieces(STEPS, start, head.end):
+        _check_steps(files, first, steps, head)
+    for placement, end in zip(layout.framed, head.frame_ends, strict=True):
+        frames = _new_frames(files, placement, commit, head.end, end)
+        total += _sum_rows(files, placement.column, frames)
+        if placement.link >= 0:
+            lease = placement.geometry.lease
+            total += _sum_rows(files, placement.link, frames[frames % lease == 0] // lease)
+    return total
+
+
+def _check_steps(files: Files, first: int, steps: np.ndarray, head: Head) -> None:
+    """Links change after their row is written, so the sum leaves them out."""
+    if not (steps[:, 0] & WRITTEN).all() or episodes(steps).max() >= head.episodes:
+        raise _NotWhole
+    ids, distances = np.arange(first, first + len(steps)), steps[:, PREVIOUS // 4].astype(np.int64)
+    is_linked = (distances > 0) & (ids - distances >= head.first)
+    links = files.take(NEXT, (ids - distances)[is_linked])
+    if (links != distances[is_linked]).any() or (files.take(NEXT, ids) < CUT).any():
+        raise _NotWhole
+
+
+def _new_frames(files: Files, placement: Placement, commit: Commit, step_end: int, end: int) -> np.ndarray:
+    """The rows that the new steps filled. A call that was killed halfway may have filled others too."""
+    extent, lease = commit.extents[placement.column], placement.geometry.lease
+    links = [(extent.first // lease, end // lease)]
+    pieces = files.pieces(STEPS, commit.head.end, step_end)
+    rows = np.unique(
+        np.concatenate([np.unique(frame_rows(files, placement, s, links)[0]) for _, s in pieces])
+    )
+    if rows[-1] >= end:
+        raise _NotWhole
+    for number, scale in ((placement.column, 1), (placement.link, lease)):
+        for chunk in files.columns[number].chunks(extent.end // scale, end // scale) if number >= 0 else ():
+            files.map(number, chunk)  # the next commit lists it, even if no step needs it
+    return rows[(rows >= extent.end) | within(rows, extent.unfilled)]
+
+
+def _sum_rows(files: Files, number: int, rows: np.ndarray) -> int:
+    """The rows are in order."""
+    column, total = files.columns[number], 0
+    for part in np.split(rows, np.flatnonzero(np.diff(rows // column.rows)) + 1) if len(rows) else ():
+        chunk = int(part[0]) // column.rows
+        mapping, is_sealed = files.map(number, chunk)
+        data = shards.decode(column, files.path(number, chunk))[0] if is_sealed else mapping.bytes()
+        total += _sum(data[: column.file_bytes].reshape(column.rows, -1)[part % column.rows])
+    return total
+
+
+def _sum(rows: np.ndarray) -> int:
+    """As the append kernel adds up each row: in words of four bytes, and then the bytes left over."""
+    data = rows.reshape(len(rows), -1).view(np.uint8)
+    split = data.shape[1] & ~3
+    words = data[:, :split].view(np.uint32)
+    return int(words.sum(dtype=np.uint64)) + int(data[:, split:].sum(dtype=np.uint64))
