@@ -498,3 +498,26 @@ def test_json_has_null_for_numbers_that_json_lacks():
         buffer.info["losses"] = [float("nan"), {"worst": -float("inf")}, 0.1, "NaN", 2**70]
     printed = report("inspect store")
     assert printed["info"] == {"losses": [None, {"worst": None}, 0.1, "NaN", 2**70]}
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    run(f"create ~/store {CARTPOLE}")
+    for line in (
+        f"record ~/store {CARTPOLE} --steps 200 --seed 0",
+        "inspect ~/store",
+        "verify ~/store",
+        "compact ~/store",
+        "checkpoint ~/store first",
+        "report ~/store",
+        "report ~/store ~/page.html",
+        "export ~/store ~/steps.npz --format npz",
+        "import ~/steps.npz ~/imported",
+        "copy ~/store ~/train --validation=~/held",
+        "sync ~/store ~/mirror",
+    ):
+        run(line)
+    assert os.listdir() == ["home"]
+    made = {"store", "store.html", "page.html", "steps.npz", "imported", "train", "held", "mirror"}
+    assert made <= set(os.listdir("home"))

@@ -77,7 +77,7 @@ def report(
     """Writes a page of plots and health checks, by default beside the store. Returns the checks."""
     require("matplotlib.figure", "plot")
     with opening.open(path) as buffer:
-        location = str(buffer.path) if is_address(path) else os.path.abspath(path)
+        location = str(buffer.path) if is_address(path) else os.path.abspath(local_path(path))
         name = Path(location).name
         default = f"{name if is_address(path) else location}.html"
         page = Path(os.path.abspath(local_path(default if dest is None else dest)))
