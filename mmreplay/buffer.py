@@ -383,13 +383,13 @@ class ReplayBuffer:
         self._handle.flush()
 
     def clear(self) -> None:
-        """Evicts every step. Ids go on counting."""
-        self._handle.trim(self._handle.manifest.partitions, STEP_MASK, cut=True)
+        """Evicts every step. Ids go on counting, and new steps get the priority 1 again."""
+        self._handle.evict(self._handle.manifest.partitions, lambda writer: writer.clear())
 
     def trim(self, before_id: int) -> None:
         """Evicts the steps below `before_id`, in that id's partition."""
         before_id = self._id("before_id", before_id, (self.writers << PARTITION_SHIFT) - 1)
-        self._handle.trim([before_id >> PARTITION_SHIFT], before_id & STEP_MASK, cut=False)
+        self._handle.evict([before_id >> PARTITION_SHIFT], lambda writer: writer.trim(before_id & STEP_MASK))
 
     def checkpoint(self, name: str) -> None:
         """Keeps the steps, priorities, random state and info as they are now. It copies almost nothing."""

@@ -200,12 +200,7 @@ class Handle:
             self._priorities_lock = store.priorities_lock(self.root)
 
     @interrupts.postponed()
-    def trim(self, partitions: Sequence[int], before: int, *, cut: bool) -> None:
-        def trim_with(writer: Writer) -> None:
-            writer.trim(before)
-            for stream in writer.appender.open_streams() if cut else ():
-                writer.appender.cut(stream)
-
+    def evict(self, partitions: Sequence[int], how: Callable[[Writer], None]) -> None:
         self.prepare_to_save()
         anchors.check(self.root)
         with self._saving, self.adding:
@@ -214,12 +209,11 @@ class Handle:
             bars = len(others) > 1  # so that a refusal comes before any change
             with store.barring_writers(self.root, others) if bars else contextlib.nullcontext():
                 for number in others:
-                    with contextlib.closing(
-                        Writer(self.root, [number], to_add=False, has_barrier=bars)
-                    ) as writer:
-                        trim_with(writer)
+                    borrowed = Writer(self.root, [number], to_add=False, has_barrier=bars)
+                    with contextlib.closing(borrowed):
+                        how(borrowed)
             if own is not None:
-                trim_with(own)
+                how(own)
         self._save(closing=False, is_asked=True)
 
     def info(self) -> Info:

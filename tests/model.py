@@ -171,6 +171,7 @@ class Model:
 
     def clear(self):
         self.trim(len(self.steps))
+        self.largest_priority = 1.0
         self._cut_open_episodes()
 
     def reopen(self):

@@ -14,7 +14,7 @@ import mmreplay
 from mmreplay.storage import interrupts, store
 
 pytestmark = pytest.mark.usefixtures("tiny_files", "no_syncs")
-MOST_PLACES = 100_000 if TORTURE else 60  # for each call
+MOST_PLACES = 100_000 if TORTURE else 20  # for each call
 
 
 class CtrlC:

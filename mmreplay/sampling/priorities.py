@@ -209,13 +209,13 @@ class Priorities:
             return None
         if not (self.is_unsaved or journal.torn or (closing and journal.has_changes)):
             return None
-        epochs = [len(standing.commit.rollbacks) for standing in self._standings]
+        stamp = saved_priorities.stamp_of(self._standings)
         shared.words[control.PRIORITIES] = control.UNDER_WAY  # its owner may die before it can announce
         ends, self._saved_ends = self._saved_ends, None
-        changes = None if ends is None or closing else saved_priorities.changes(tree, epochs, ends)
+        changes = None if ends is None or closing else saved_priorities.changes(tree, stamp, ends)
         whole = changes is None or journal.is_due(changes.blob_size)
         journal.stage(
-            saved_priorities.snapshot(tree, epochs) if changes is None or whole else changes,
+            saved_priorities.snapshot(tree, stamp) if changes is None or whole else changes,
             whole=whole,
         )
         tree.changed[tree.changed.nonzero()] = 0

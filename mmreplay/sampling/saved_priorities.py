@@ -5,20 +5,30 @@ and the priorities of steps below those ranges that were updated.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from mmreplay.sampling.tree import SumTree, largest_priority
 from mmreplay.storage.journal import Entry, Journal, Record, decoding
 from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
+from mmreplay.storage.store import Standing
 from mmreplay.storage.view import View
 
-
-def snapshot(tree: SumTree, epochs: list[int]) -> Entry:
-    return _entry(tree, epochs, tree.bounds.tolist(), np.zeros(0, np.int64))
+Stamp = dict[str, Any]
 
 
-def changes(tree: SumTree, epochs: list[int], saved_ends: list[int]) -> Entry | None:
+def stamp_of(standings: list[Standing]) -> Stamp:
+    """How many rollbacks and clears there have been. Later ones void what a record holds."""
+    commits = [standing.commit for standing in standings]
+    return {"epochs": [len(c.rollbacks) for c in commits], "clears": sum(c.clears for c in commits)}
+
+
+def snapshot(tree: SumTree, stamp: Stamp) -> Entry:
+    return _entry(tree, stamp, tree.bounds.tolist(), np.zeros(0, np.int64))
+
+
+def changes(tree: SumTree, stamp: Stamp, saved_ends: list[int]) -> Entry | None:
     """What happened since the last save, or None if a snapshot would be smaller."""
     groups = np.flatnonzero(tree.changed)
     if 16 * len(groups) > 8 * np.diff(tree.bounds).sum():
@@ -31,24 +41,25 @@ def changes(tree: SumTree, epochs: list[int], saved_ends: list[int]) -> Entry | 
     ranges = [
         [max(first, saved), end] for (first, end), saved in zip(tree.bounds.tolist(), saved_ends, strict=True)
     ]
-    return _entry(tree, epochs, ranges, (partitions << PARTITION_SHIFT | steps)[steps < ends])
+    return _entry(tree, stamp, ranges, (partitions << PARTITION_SHIFT | steps)[steps < ends])
 
 
-def _entry(tree: SumTree, epochs: list[int], ranges: list[list[int]], ids: np.ndarray) -> Entry:
+def _entry(tree: SumTree, stamp: Stamp, ranges: list[list[int]], ids: np.ndarray) -> Entry:
     def blob() -> Iterator[np.ndarray]:
         for partition, (first, end) in enumerate(ranges):
             yield from (-leaves for _, leaves in tree.runs(partition, first, end))
         yield from (ids, -tree.leaves[tree.slots(ids)])
 
     size = 8 * sum(end - first for first, end in ranges) + 16 * len(ids)
-    return Entry({"top": tree.top, "epochs": epochs, "ranges": ranges}, blob(), size)
+    return Entry({"top": tree.top, **stamp, "ranges": ranges}, blob(), size)
 
 
 def load(journal: Journal, view: View, ring: int) -> SumTree:
     """A tree with the saved priorities of the view's live steps. It has yet to catch up with newer ones."""
-    records = [record for record in journal.read() if record.body]
+    records, clears = [record for record in journal.read() if record.body], stamp_of(view.standings)["clears"]
     alpha, firsts = view.manifest.settings.alpha, view.parts["first"].tolist()
     with decoding(journal.path):
+        records = [record for record in records if record.body.get("clears", 0) >= clears]
         top = float(records[-1].body["top"]) if records else 1.0
         if not 1 <= top <= largest_priority(alpha):
             raise ValueError(f"the largest priority is {top}")

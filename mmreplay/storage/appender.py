@@ -51,6 +51,7 @@ class Appender:
         state["end"], state["touched"], state["episodes"] = head.end, STEP_MASK, head.episodes
         state["running_sum"] = partition.committed.running_sum
         state["step_bytes"] = layout.columns[STEPS].row_bytes
+        self._clears = partition.committed.clears
         self._touched = STEP_MASK  # like the record's, for steps that a commit has begun to cover
         self._streams = np.zeros((0, size // 8), np.int64)
         self._grow_streams(len(tails) + 1)
@@ -153,9 +154,13 @@ class Appender:
             self._map(PRIORITY, int(self.state["end"]) // self._layout.step_rows, is_new=True)
             self._slot[control.PRIORITIES_FROM] = self.state["end"]
 
-    def open_streams(self) -> list[int]:
+    def start_afresh(self) -> None:
+        """Cuts the open episodes, and forgets the largest priority."""
         streams = self._streams[: self.state["stream_count"], :_STREAM_WORDS].copy().view(STREAM)
-        return [int(number) for number in streams["number"][streams["is_open"] != 0]]
+        for number in streams["number"][streams["is_open"] != 0].tolist():
+            self.cut(number)
+        self._slot.view(np.float64)[control.TOP_PRIORITY] = 1.0
+        self._clears += 1
 
     def cut(self, number: int) -> None:
         stream = self._stream(number)
@@ -190,7 +195,7 @@ class Appender:
         head = control.read_head(self._slot, self._partition.manifest)
         self._touched, self.state["touched"] = min(self._touched, int(self.state["touched"])), STEP_MASK
         tails = streams[streams[:, 1] >= head.first, :2]
-        return Progress(head, tails, unfilled, self._touched, int(self.state["running_sum"]))
+        return Progress(head, tails, unfilled, self._touched, int(self.state["running_sum"]), self._clears)
 
     def note_commit(self) -> None:
         """The last progress is durable."""

@@ -48,6 +48,7 @@ class Commit:
     holes: tuple[tuple[int, int], ...] = ()  # ranges of steps that a repair gave up
     home: int = 0  # the inode of the journal's folder, which tells a copy from the original
     running_sum: int | None = 0  # of all that its writer had written; the first release kept none
+    clears: int = 0  # how often it was cleared, each of which voids the priorities until then
 
     @property
     def live(self) -> Ranges:
@@ -72,6 +73,7 @@ def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry
     body = {
         **{part.name: getattr(commit.head, part.name) for part in fields(Head)},
         **{name: getattr(commit, name) for name in ("closed", "resumes", "rollbacks", "holes", "home")},
+        "clears": commit.clears,
         "sum": commit.running_sum,
         "extents": extents,
         "open": [[extent.unfilled, extent.open_sums] for extent in commit.extents],
@@ -151,6 +153,7 @@ def _decode(record: Record, sums: list[np.ndarray]) -> Commit:
         pairs(body["holes"]),
         int(body["home"]),
         None if body.get("sum") is None else int(body["sum"]),
+        _count(body.get("clears", 0)),
     )
 
 

@@ -20,6 +20,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 from mmreplay import forking
+from mmreplay.storage import interrupts
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
@@ -33,6 +34,8 @@ def kernel(function: _Function) -> _Function:
     """Compiles a function that Python calls. It runs without the GIL, and is cached where possible."""
     compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
     _enable_caching(compiled, function)
+    # An interrupt inside LLVM's callbacks is swallowed, and leaves a kernel without its code.
+    _override(compiled, _compile_for_args=interrupts.postponed()(compiled._compile_for_args))
     return cast(_Function, compiled)
 
 
@@ -41,7 +44,8 @@ def c_function(function: Callable[..., int]) -> Any:
     signature = (types.int64,) * function.__code__.co_argcount, types.int64
     compiled = ccallback.CFunc(function, signature, {}, dict(_OPTIONS))
     _enable_caching(compiled, function)
-    compiled.compile()
+    with interrupts.postponed():
+        compiled.compile()
     return compiled
 
 

@@ -25,6 +25,7 @@ class Progress:
     unfilled: dict[int, Ranges]  # by column, the rows that streams have leased and may still fill
     touched: int = STEP_MASK  # the oldest step whose `next` changed since the last commit
     running_sum: int = 0
+    clears: int = 0  # in all; fewer than the last commit has count as that many
 
 
 class Partition:
@@ -164,6 +165,7 @@ class Partition:
             home=home,
             holes=holes,
             running_sum=progress.running_sum,
+            clears=max(old.clears, progress.clears),
         )
         is_thorough, whole = whole, whole or self.journal.is_due()
         self.journal.write(commits.encode(new, self._layout, None if whole else old), whole=whole)

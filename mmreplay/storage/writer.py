@@ -159,12 +159,19 @@ class Writer:
         self.check()
         self._slot[control.FLOOR] = max(self._slot[control.FLOOR], min(before, self._slot[control.END]))
 
+    def clear(self) -> None:
+        self.trim(STEP_MASK)
+        self.appender.start_afresh()
+
     def commit(self, progress: Progress) -> None:
         self.check()
-        if progress.head != self._partition.committed.head or progress.touched != STEP_MASK:
+        old = self._partition.committed
+        if (progress.head, progress.touched, progress.clears) != (old.head, STEP_MASK, old.clears):
             self._partition.commit(progress)
             self.appender.note_commit()
             self._note_commit()
+        if progress.clears != old.clears:
+            self._shared.announce(control.WRITERS)  # so that readers look at the commit
 
     def finish(self) -> None:
         """Closes the partition, but keeps its lock. After a failure it leaves all to the next writer."""
