@@ -1,6 +1,7 @@
 """The compile cache in every state that a disk can leave it in, and our hold on numba."""
 
 import importlib.util
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -116,6 +117,12 @@ def test_kernels_run_where_no_folder_is_writable(load, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     assert hits(load()) == hits(load()) == 0
+
+
+def test_one_file_knows_the_private_parts_of_numba():
+    sources = Path(compiling.__file__).parents[1].rglob("*.py")
+    knowing = [path.name for path in sources if re.search(r"numba(\.| import )core", path.read_text())]
+    assert knowing == ["compiling.py"]
 
 
 def test_a_private_part_that_numba_has_moved_fails_loudly(load, monkeypatch):

@@ -4,17 +4,17 @@ import platform
 from typing import Any
 
 import numpy as np
-from numba.core import registry, types
+from numba import types
 
 from mmreplay.storage import native
-from mmreplay.storage.compiling import inner, kernel
+from mmreplay.storage.compiling import cpu_features, inner, kernel
 from mmreplay.storage.native import I8, I32, I64, emit_call, load, load_u8, load_u32, store_32
 
 _POLYNOMIAL = 0x82F63B78
 
 
 def _instruction() -> str | None:
-    features = registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    features = cpu_features()
     if "+sse4.2" in features:
         return "x86"
     return (

@@ -92,7 +92,3 @@ class Loaded:
     def __del__(self) -> None:
         if self.context:
             self._free(self.context)
-
-
-def raise_interruption() -> None:
-    """Nothing interrupts a C function. This goes with its last call, in `view`."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from mmreplay.errors import SchemaError
 from mmreplay.schema import Field, Schema
+from mmreplay.storage import codecs
 
 MAX_ROWS = 1 << 20  # in any file
 BLOCK_FRAMES = 8  # more would compress better and read slower
@@ -23,8 +24,8 @@ _SPAN_BYTES, _SPAN_ROWS = (
     1024,
 )  # what one checksum covers at most, and so what one flipped bit costs
 
-COMPRESSIONS = ("auto", "lz4", "zstd", "none")
-CODECS = ("none", "lz4", "zstd")
+COMPRESSIONS = ("auto", *codecs.TABLE, "none")
+CODECS = ("none", *codecs.TABLE)
 
 # The first three columns of every partition.
 STEPS, NEXT, PRIORITY = range(3)

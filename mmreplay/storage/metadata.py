@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.storage import disk
+from mmreplay.storage import codecs, disk
 from mmreplay.storage.layout import Column
 from mmreplay.storage.manifest import METADATA
 
@@ -32,15 +32,9 @@ def array(column: Column, first: int, end: int, holes: Sequence[tuple[int, int]]
 
 
 def _sharding(column: Column) -> dict[str, Any]:
-    blosc = {"cname": "lz4", "clevel": 5, "shuffle": "noshuffle", "typesize": 1, "blocksize": 0}
-    compressor = (
-        {"name": "blosc", "configuration": blosc}
-        if column.codec == "lz4"
-        else {"name": "zstd", "configuration": {"level": 3, "checksum": False}}
-    )
     configuration = {
         "chunk_shape": [column.block, *column.shape],
-        "codecs": [_BYTES, compressor, _CRC32C],
+        "codecs": [_BYTES, codecs.TABLE[column.codec].zarr, _CRC32C],
         "index_codecs": [_BYTES, _CRC32C],
         "index_location": "start",  # a file that is cut short then loses only its last blocks
     }

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from mmreplay.errors import CorruptError, NotAStoreError
-from mmreplay.storage import codecs, control, store
+from mmreplay.storage import control, store
 from mmreplay.storage.chunks import DAMAGED, TABLE_MEMBERS, ChunkTable
 from mmreplay.storage.commits import Head
 from mmreplay.storage.compiling import kernel
@@ -228,7 +228,6 @@ class View:
         partition, number = divmod(key[0], len(self.manifest.layout.columns))
         files = self.files(partition)
         if fault == DAMAGED:
-            codecs.raise_interruption()
             if self._reload():
                 raise Stale
             path = files.path(number, key[1])
