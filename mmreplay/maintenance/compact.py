@@ -84,7 +84,9 @@ def _growth(old: Manifest, new: Manifest) -> int:
 def _folded_priorities(view: View) -> Entry:
     if not view.manifest.journal("priorities").read()[-1].body:
         return Entry({})
-    return saved_priorities.snapshot(view.read(Priorities(view).current), saved_priorities.stamp_of(view.standings))
+    return saved_priorities.snapshot(
+        view.read(Priorities(view).current), saved_priorities.stamp_of(view.standings)
+    )
 
 
 def _rewrite(old: Manifest, new: Manifest, partition: int, commit: Commit, counter: Counter) -> int:

@@ -158,7 +158,10 @@ class View:
             return True
         for old, new, end in zip(self.standings, standings, self.parts["end"], strict=True):
             reissued = set(new.commit.rollbacks) - set(old.commit.rollbacks)
-            if min([new.head.end, *(step for step, _ in reissued)]) < end or new.commit.clears != old.commit.clears:
+            if (
+                min([new.head.end, *(step for step, _ in reissued)]) < end
+                or new.commit.clears != old.commit.clears
+            ):
                 return True
         return False
 
