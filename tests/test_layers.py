@@ -11,6 +11,7 @@ LAYERS = [
     "errors",
     "arguments forking optional schema",
     "prefetching spaces storage trees",
+    "workshops",
     "drafts info intake sampling temporary",
     "mirrors",
     "handle",

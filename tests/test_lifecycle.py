@@ -95,15 +95,16 @@ def test_a_stored_random_state_wins_over_creates_seed_but_not_over_opens(make, f
     assert first_draw("r", None) != first_draw("r", None)
 
 
-def test_a_copy_of_a_live_store_goes_back_to_the_last_commit(make, tmp_path):
+def test_a_copy_that_lacks_the_newest_steps_goes_back_to_the_last_commit(make, tmp_path):
     buffer, model = make(FRAMES, flush_seconds=None), Model()
     play(buffer, model, 30, streams=2, frames=(4, 0))
     buffer.update_priorities([0], [0.5])
     buffer.flush()
+    shutil.copytree(buffer.path, tmp_path / "copy")
     buffer.add(FRAMES.low, 0, 0, None, False, False, priority=8)
     buffer.update_priorities([0], [0.25])
-    # Like a restart on another host, a copy cannot trust what was only in the first one's memory.
-    with mmreplay.open(shutil.copytree(buffer.path, tmp_path / "copy"), "a") as copy:
+    shutil.copy(buffer.path / "journal/control", tmp_path / "copy/journal")
+    with mmreplay.open(tmp_path / "copy", "a") as copy:
         assert_holds_the_steps(copy, model)
         model.reopen()
         play(copy, model, 30, streams=2, frames=(4, 0), seed=1)
