@@ -334,3 +334,8 @@ def test_any_cut_into_pieces_decodes_each_chunk_once(
         taken = [array.take(count) for count in (1, 12, 3, 50, 14, 2, 19)]
     np.testing.assert_array_equal(np.concatenate(taken), values)
     assert (decoded == 1).all()
+
+
+def test_a_tilde_means_the_home_folder(written, imported, monkeypatch):
+    monkeypatch.setenv("HOME", str(written()[0].parent))
+    assert imported("~/data.hdf5")[0]["steps"] == ROWS

@@ -14,6 +14,7 @@ import test_dqn_replay as dqn
 import test_rlds as rlds
 import zarr
 
+import mmreplay
 from mmreplay.errors import SchemaError
 from mmreplay.formats.importing import FORMATS
 
@@ -189,6 +190,13 @@ def parquet(folder, episodes, more):
     return folder / "log.parquet", "truncated" in more
 
 
+def exported_npz(folder, episodes, more):
+    path, has_truncation = parquet(folder, episodes, more)
+    mmreplay.import_dataset(path, folder / "store")
+    mmreplay.export(folder / "store", folder / "steps.npz", format="npz")
+    return folder / "steps.npz", has_truncation
+
+
 LOGS = [["done"], ["episode"], ["done", "next_obs"], ["done", "truncated"], ["terminated", "truncated"]]
 WRITERS = {
     minari: [True, False],
@@ -207,6 +215,7 @@ WRITERS = {
     ogbench: [None],
     csv: LOGS,
     parquet: LOGS,
+    exported_npz: [["done", "truncated"]],
 }
 
 

@@ -68,7 +68,7 @@ def test_the_command_has_a_flag_for_each_option_of_each_format():
     options = {name for module in modules for name in list(inspect.signature(module.read).parameters)[1:]}
     flags = {parameter.name: parameter for parameter in import_.params}
     assert set(flags) - {"source", "path", "as_json", "format", "compression", "frame_stack"} == options
-    assert {*flags["format"].type.choices, "npz"} == {*importing.FORMATS, *importing.ALIASES}
+    assert set(flags["format"].type.choices) == {*importing.FORMATS, *importing.ALIASES}
 
 
 def test_the_command_takes_a_mapping_and_never_overwrites(log, tmp_path):
