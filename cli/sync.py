@@ -13,7 +13,7 @@ from .output import print_json, progress_bar, say, size
 @click.command()
 @click.argument("source", type=click.Path(readable=False))
 @click.argument("dest", type=click.Path(readable=False))
-@click.option("--force", is_flag=True, help="Drop DEST's newer steps, and compare every file's content anew.")
+@click.option("--force", is_flag=True, help="Drop what only DEST has, and compare every file's content anew.")
 @json_option
 def sync(source: str, dest: str, force: bool, as_json: bool) -> None:
     """Mirror a store to or from a folder or s3://bucket/prefix.

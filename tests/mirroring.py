@@ -1,9 +1,12 @@
 """What the tests of `sync` share."""
 
+import os
+
 import numpy as np
 from gymnasium import spaces
 
 import mmreplay
+from mmreplay.storage.locks import Lock
 
 FRAMES = spaces.Box(0, 255, (2, 16, 16), np.uint8)
 
@@ -24,6 +27,37 @@ def play(buffer, count, salt=0):
         buffer.update_priorities([number], [number + salt + 0.5])
     buffer.info["played"] = buffer.total_added
     buffer.flush()
+
+
+def go_on(path, count, salt=0, *, restore=None, checkpoint=None, **options):
+    """One job's turn at a store."""
+    with new_store(path, **options) as buffer:
+        if restore:
+            buffer.restore(restore)
+        play(buffer, count, salt)
+        if checkpoint:
+            buffer.checkpoint(checkpoint)
+
+
+def read_only(monkeypatch, root):
+    """A sync takes a lock before each write to its source, so failing those stands for a read-only mount."""
+
+    def lock(path, *rest):
+        if path.is_relative_to(root):
+            raise OSError(30, "Read-only file system")
+        return Lock(path, *rest)
+
+    for module in ("folders", "history"):
+        monkeypatch.setattr(f"mmreplay.mirrors.{module}.Lock", lock)
+
+
+def flip(path, offset=0):
+    """Damages a file as a failing disk would: in place, and without a trace in its time."""
+    status, data = path.stat(), bytearray(path.read_bytes())
+    data[offset] ^= 4
+    with path.open("r+b") as file:
+        file.write(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def contents(location, **options):

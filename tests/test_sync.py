@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from mirroring import contents, new_store, play
+from mirroring import contents, new_store, play, read_only
 
 import mmreplay
 from mmreplay.mirrors import folders
@@ -274,10 +274,7 @@ def test_the_snapshot_of_a_killed_sync_goes_with_the_next(source, dest):
 
 
 def test_a_live_store_that_cannot_be_written_is_mirrored_untouched(source, dest, fingerprint, monkeypatch):
-    def refuse(*_):
-        raise OSError(30, "Read-only file system")
-
-    monkeypatch.setattr(folders, "Lock", refuse)
+    read_only(monkeypatch, source)
     with new_store(source, compression="none") as buffer:
         play(buffer, 9)
         buffer._handle.writer._sealer.stop()  # or it would change files itself

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmreplay.errors import NotAStoreError, SchemaError
+from mmreplay.mirrors.inventory import Changed
 from mmreplay.optional import require
 
 SCHEME = "s3://"
+_LOST_A_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 
 
 def _connect() -> Any:
@@ -57,21 +59,29 @@ class Bucket:
         with self._asking(key) as client:
             return client.cat_file(f"{self._prefix}/{key}", start=0, end=most + 1)
 
-    def put(self, key: str, data: bytes) -> None:
-        with self._asking(key) as client:
-            client.pipe_file(f"{self._prefix}/{key}", data)
+    # Each write names the ETag that it expects to find, or None for no object, and returns the new one.
 
-    def copy(self, source: str, key: str) -> None:
-        with self._asking(key) as client:
-            bucket, _, folder = f"{self._prefix}/".partition("/")
-            # s3fs's own copy first asks for the object's size, to split those above 5 GB.
-            client.call_s3(
-                "copy_object",
-                Bucket=bucket,
-                Key=folder + key,
-                CopySource={"Bucket": bucket, "Key": folder + source},
-            )
+    def put(self, key: str, data: bytes, tag: str | None) -> str:
+        return self._write("put_object", key, tag, Body=data)["ETag"].strip('"')
 
-    def delete(self, key: str) -> None:
+    def copy(self, source: str, source_tag: str, key: str, tag: str | None) -> str:
+        origin = {"CopySource": self._address(source), "CopySourceIfMatch": f'"{source_tag}"'}
+        return self._write("copy_object", key, tag, **origin)["CopyObjectResult"]["ETag"].strip('"')
+
+    def delete(self, key: str, tag: str) -> None:
+        with contextlib.suppress(Changed):  # then it is gone, or is another object now
+            self._write("delete_object", key, tag)
+
+    def _write(self, method: str, key: str, tag: str | None, **arguments: Any) -> Any:
+        condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": f'"{tag}"'}
         with self._asking(key) as client:
-            client.rm_file(f"{self._prefix}/{key}")
+            try:
+                return client.call_s3(method, **self._address(key), **condition, **arguments)
+            except OSError as error:
+                if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") not in _LOST_A_RACE:
+                    raise
+        raise Changed(f"another sync has written to {self.url} meanwhile")
+
+    def _address(self, key: str) -> dict[str, str]:
+        bucket, _, folder = f"{self._prefix}/".partition("/")
+        return {"Bucket": bucket, "Key": folder + key}

@@ -3,7 +3,7 @@
 import tempfile
 
 from mmreplay.errors import CorruptError
-from mmreplay.mirrors.inventory import least_file_bytes
+from mmreplay.mirrors.inventory import chunk_name, least_file_bytes
 from mmreplay.mirrors.objects import Objects
 from mmreplay.storage.manifest import SHARED_JOURNALS
 from mmreplay.storage.mapping import Mapping
@@ -24,7 +24,7 @@ class Cache:
     def map(self, partition: int, number: int, chunk: int) -> tuple[Mapping, bool]:
         """A chunk's file, and whether it is sealed."""
         column = self._columns[number]
-        name = f"{partition}/{column.name}/{column.key(chunk)}"
+        name = chunk_name(partition, column, chunk)
         if name not in self.sizes:
             raise CorruptError(f"{self.url}/{name} is missing")
         data = self._objects.read(name)

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from mmreplay import temporary
 from mmreplay.errors import CorruptError, LockedError
+from mmreplay.mirrors import history, soundness
+from mmreplay.mirrors.history import History
 from mmreplay.mirrors.inventory import (
+    CHECKPOINTS,
     MANIFESTS,
     NAME,
+    Changed,
     Inventory,
     Item,
     digest,
@@ -19,14 +22,14 @@ from mmreplay.mirrors.inventory import (
     first_generation,
     last_commits,
     prefix_of,
+    scratch,
 )
-from mmreplay.storage import checkpoints, disk, generation
+from mmreplay.mirrors.place import Place
+from mmreplay.storage import checkpoints, disk, generation, store
 from mmreplay.storage.locks import Lock
 from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
 
-
-class Changed(LockedError):
-    """A file of the source changed while it was being sent."""
+INCOMING, _OUTGOING = f"{JOURNAL}/incoming", f"{JOURNAL}/outgoing"
 
 
 @dataclass
@@ -62,27 +65,39 @@ def stamp_of(path: Path) -> str:
 class Folder(Inventory):
     """`known` has digests by stamp, and spares reading those files. `frozen` is a snapshot to stand in."""
 
-    def __init__(self, root: Path, known: dict[str, str], frozen: Path | None = None) -> None:
-        self.location, self.items = str(root), {}
+    def __init__(self, place: Place, known: dict[str, str], frozen: Path | None = None) -> None:
+        root, receipt = place.root, Receipt.read(place.root)
+        super().__init__(str(root))
         self.paths: dict[str, Path] = {}
         self._manifests: dict[str, bytes] = {}
-        self._known = dict(known)
-        self.restores = Manifest.read(root).restores
+        self._statuses: dict[str | None, list[object]] = {}
+        self._place, self._known = place, dict(known)
+        self._home = root.parents[2] if checkpoints.is_one(root) else root  # a checkpoint shares its history
+        self.restores, self.history = Manifest.read(root).restores, History.read(self._home)
+        with contextlib.suppress(FileNotFoundError):
+            self.identity = stamp_of(self._home / JOURNAL / METADATA)
         names = checkpoints.names(root)
+        self.stamps, self.own_checkpoints = receipt.digests, set(names) - set(receipt.checkpoints)
         try:
             for checkpoint in names:
                 self._take(root / prefix_of(checkpoint), checkpoint)
-            self._take(frozen or root, None)  # last, so that `is_closed` is its own
+            self._take(frozen or root, None)
         except (CorruptError, FileNotFoundError) as error:
             if isinstance(error, CorruptError) and names == checkpoints.names(root):
                 raise
             raise Changed(f"{root} keeps changing: {error}") from error
+        finally:
+            place.check()
+        manifest, last = self.standing()
+        self.is_closed = all(commit.closed for commit in last)
+        journals = (manifest.journal("commits", partition) for partition in manifest.partitions)
+        self.was_written = not all(map(store.is_copy, last, journals))
 
     def _take(self, root: Path, checkpoint: str | None) -> None:
         manifest, prefix = Manifest.read(root), prefix_of(checkpoint)
-        before = _journal_statuses(manifest)
-        last = last_commits(manifest)
-        final, self.is_closed = final_names(manifest, last), all(commit.closed for commit in last)
+        self._statuses[checkpoint] = _journal_statuses(manifest)
+        self._standings[checkpoint] = manifest, last_commits(manifest)
+        final = final_names(*self._standings[checkpoint])
         paths = {
             f"{partition}/{path.relative_to(folder).as_posix()}": path
             for partition, folder in enumerate(map(manifest.folder, manifest.partitions))
@@ -97,8 +112,19 @@ class Folder(Inventory):
         for name in MANIFESTS:
             self._manifests[prefix + name] = data = first_generation(manifest)
             self.items[prefix + name] = Item(len(data), digest(data))
-        if _journal_statuses(manifest) != before:
-            raise Changed(f"{root} keeps changing")
+        self.check_unchanged(checkpoint)
+
+    def check_unchanged(self, checkpoint: str | None) -> None:
+        if _journal_statuses(self.standing(checkpoint)[0]) != self._statuses[checkpoint]:
+            raise Changed(f"{self.location} keeps changing")
+
+    def remember(self, marks: tuple[str, ...]) -> bool:
+        self._place.check()
+        try:
+            history.update(self._home, lambda old: old.after(marks))
+        except OSError:  # the store is read-only here, or its disk is full
+            return False
+        return True
 
     def _item(self, path: Path, *, is_final: bool) -> Item:
         stamp = stamp_of(path) if is_final else ""
@@ -126,15 +152,30 @@ def _sending(root: Path) -> Lock:
     return Lock(root / JOURNAL / "sync.lock", f"another sync is sending {root}")
 
 
-@contextlib.contextmanager
-def at_rest(root: Path, known: dict[str, str], *, is_restless: bool) -> Iterator[Folder]:
-    """A closed store is read in place. Of any other, or one that keeps changing, a snapshot is taken."""
-    frozen, is_writable = root / JOURNAL / "outgoing", True
-    if frozen.exists():  # a killed sync's snapshot keeps evicted files on the disk
+def sweep_outgoing(root: Path) -> None:
+    if (root / _OUTGOING).exists():
         with contextlib.suppress(OSError), _sending(root):
-            disk.remove_tree(frozen)
-    if not is_restless and all(commit.closed for commit in last_commits(Manifest.read(root))):
-        if (folder := Folder(root, known)).is_closed:  # a writer may have come since
+            disk.remove_tree(root / _OUTGOING)
+
+
+def sweep(root: Path) -> None:
+    """Deletes what killed syncs left, which keeps evicted files on the disk. Running ones lose nothing."""
+    sweep_outgoing(root)
+    if (root / INCOMING).exists():
+        with contextlib.suppress(OSError), store.notes_lock(root, wait=False):
+            disk.sync_folders(root / CHECKPOINTS)  # the next sync would have, on seeing this folder
+            disk.remove_tree(root / INCOMING)
+
+
+@contextlib.contextmanager
+def at_rest(place: Place, known: dict[str, str], *, is_restless: bool) -> Iterator[Folder]:
+    """A closed store is read in place. Of any other, or one that keeps changing, a snapshot is taken."""
+    root, frozen, is_writable = place.root, place.root / _OUTGOING, True
+    place.check()
+    sweep_outgoing(root)
+    manifest = Manifest.read(root)
+    if not is_restless and all(commit.closed for commit in last_commits(manifest)):
+        if (folder := Folder(place, known)).is_closed:  # a writer may have come since
             yield folder
             return
     with contextlib.ExitStack() as stack:
@@ -143,10 +184,15 @@ def at_rest(root: Path, known: dict[str, str], *, is_restless: bool) -> Iterator
         except LockedError:
             raise
         except OSError:
-            scratch = temporary.Folder()
-            stack.callback(scratch.remove)
-            frozen, is_writable = scratch.path / "store", False
+            frozen, is_writable = stack.enter_context(scratch()) / "store", False
         disk.remove_tree(frozen)
-        stack.callback(disk.remove_tree, frozen)
+        stack.callback(lambda: place.is_same() and disk.remove_tree(frozen))
+        try:
+            soundness.check_open_files(manifest)
+        except CorruptError:
+            if Manifest.read(root).generation != manifest.generation:
+                raise Changed(f"{root} keeps changing") from None
+            raise
+        place.check()
         checkpoints.snapshot(root, frozen, locks=is_writable)
-        yield Folder(root, known, frozen)
+        yield Folder(place, known, frozen)

@@ -6,7 +6,6 @@ Names are relative to the store's root, and always those of generation 0.
 import contextlib
 import hashlib
 import re
-import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +14,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from mmreplay.errors import CorruptError, SchemaError
+from mmreplay import temporary
+from mmreplay.errors import CorruptError, LockedError, SchemaError
+from mmreplay.mirrors.history import History
 from mmreplay.storage import checkpoints, commits, shards
 from mmreplay.storage.commits import Commit
 from mmreplay.storage.layout import Column
-from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, SPARE, Manifest
+from mmreplay.storage.manifest import JOURNAL, METADATA, SPARE, Manifest
 
 CHECKPOINTS = f"{JOURNAL}/checkpoints/"
 MANIFESTS = (METADATA, f"0/{JOURNAL}/{SPARE}")  # they name their generation, so each copy needs its own
@@ -30,6 +31,10 @@ NAME = re.compile(rf"(?:{CHECKPOINTS}(?P<checkpoint>{_PART})/)?{_OF_A_STORE}", r
 
 _THREADS = 8
 _Task = TypeVar("_Task")
+
+
+class Changed(LockedError):
+    """One end changed during a sync, which can begin again."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,21 @@ def digest(data: bytes) -> str:
 
 
 class Inventory(ABC):
-    location: str
-    items: dict[str, Item]
     is_checked = True  # whether the digests are known to be those of the contents
-    restores: int  # as in the manifest
+    was_written = False  # whether a writer has been at work in this very copy
+
+    def __init__(self, location: str) -> None:
+        self.location, self.history = location, History()
+        self.identity = location  # tells this copy of the store from the others
+        self.restores = 0  # as in the manifest
+        self.items: dict[str, Item] = {}
+        self.stamps: dict[str, str] = {}  # the digests of the local files that the last sync to here read
+        self.own_checkpoints: set[str] = set()  # made here, and so not a sync's to delete
+        self._standings: dict[str | None, tuple[Manifest, list[Commit]]] = {}
+
+    @abstractmethod
+    def remember(self, marks: tuple[str, ...]) -> bool:
+        """Enters them in the stored history, and returns whether they are there now."""
 
     @abstractmethod
     def read(self, name: str) -> bytes:
@@ -66,21 +82,28 @@ class Inventory(ABC):
         prefix = prefix_of(checkpoint)
         return {name[len(prefix) :]: item for name, item in self.items.items() if name.startswith(prefix)}
 
+    def contents(self, checkpoint: str | None) -> dict[str, str]:
+        """The digests of a part's files, which are the same in every copy of it."""
+        items = self.part(checkpoint).items()
+        return {
+            name: item.digest for name, item in items if name not in (*MANIFESTS, f"{JOURNAL}/{METADATA}")
+        }
+
+    def fetch(self, name: str, path: Path) -> None:
+        if name not in self.items:
+            raise CorruptError(f"{self.location}/{name} is missing")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(self.read(name))
+
     def outline(self, folder: Path, checkpoint: str | None = None, journals: Iterable[str] = ()) -> Manifest:
         """Writes the manifest, the commits and those further journals to a folder."""
-
-        def fetch(name: str, path: Path) -> None:
-            if prefix_of(checkpoint) + name not in self.items:
-                raise CorruptError(f"{self.location}/{prefix_of(checkpoint)}{name} is missing")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(self.read(prefix_of(checkpoint) + name))
-
-        fetch(METADATA, folder / METADATA)
+        prefix = prefix_of(checkpoint)
+        self.fetch(prefix + METADATA, folder / METADATA)
         with self.named_for(folder):
             manifest = Manifest.read(folder)
         wanted = [(p, "commits") for p in manifest.partitions] + [(0, name) for name in journals]
         for partition, name in wanted:
-            fetch(f"{partition}/{JOURNAL}/{name}", manifest.journal(name, partition).path)
+            self.fetch(f"{prefix}{partition}/{JOURNAL}/{name}", manifest.journal(name, partition).path)
         with self.named_for(folder):
             if not all(commit.closed for commit in last_commits(manifest)):
                 raise SchemaError(
@@ -89,10 +112,12 @@ class Inventory(ABC):
         return manifest
 
     def standing(self, checkpoint: str | None = None) -> tuple[Manifest, list[Commit]]:
-        """The manifest, whose root is gone, and each partition's commit."""
-        with tempfile.TemporaryDirectory(prefix="mmreplay-") as folder:
-            manifest = self.outline(Path(folder), checkpoint)
-            return manifest, last_commits(manifest)
+        """The manifest, whose root exists only for a store in a folder, and each partition's commit."""
+        if checkpoint not in self._standings:
+            with scratch() as folder:
+                manifest = self.outline(folder, checkpoint)
+                self._standings[checkpoint] = manifest, last_commits(manifest)
+        return self._standings[checkpoint]
 
     @contextlib.contextmanager
     def named_for(self, folder: Path) -> Iterator[None]:
@@ -126,6 +151,19 @@ class Tally:
         return {**total, "files_sent": self._files, "bytes_sent": self._bytes}
 
 
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    folder = temporary.Folder()
+    try:
+        yield folder.path
+    finally:
+        folder.remove()
+
+
+def chunk_name(partition: int, column: Column, chunk: int) -> str:
+    return f"{partition}/{column.name}/{column.key(chunk)}"
+
+
 def prefix_of(checkpoint: str | None) -> str:
     return "" if checkpoint is None else f"{CHECKPOINTS}{checkpoint}/"
 
@@ -137,26 +175,12 @@ def last_commits(manifest: Manifest) -> list[Commit]:
 def final_names(manifest: Manifest, last: list[Commit]) -> set[str]:
     """The chunk files that no writer will change."""
     return {
-        f"{partition}/{column.name}/{column.key(chunk)}"
+        chunk_name(partition, column, chunk)
         for partition, commit in enumerate(last)
         for number, (column, extent) in enumerate(zip(manifest.layout.columns, commit.extents, strict=True))
         for chunk in column.chunks(extent.first, extent.end)
         if column.is_compressed or checkpoints.is_final(commit, number, chunk, column.rows)
     }
-
-
-def check_whole(inventory: Inventory, checkpoint: str | None, manifest: Manifest, last: list[Commit]) -> None:
-    """A store that has lost a file must not replace a copy that still has it."""
-    least_bytes = {f"0/{JOURNAL}/{name}": 1 for name in SHARED_JOURNALS}
-    for partition, commit in enumerate(last):
-        for column, extent in zip(manifest.layout.columns, commit.extents, strict=True):
-            for chunk in column.chunks(extent.first, extent.end):
-                least_bytes[f"{partition}/{column.name}/{column.key(chunk)}"] = least_file_bytes(column)
-    items = inventory.part(checkpoint)
-    for name, size in least_bytes.items():
-        if name not in items or items[name].size < size:
-            harm = "cut short" if name in items else "missing"
-            raise CorruptError(f"{inventory.location}/{prefix_of(checkpoint)}{name} is {harm}")
 
 
 def least_file_bytes(column: Column) -> int:

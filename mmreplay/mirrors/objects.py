@@ -1,63 +1,32 @@
-"""A store in S3: its files under their own names, and an index that says which of them belong together.
-
-Writing the index is the commit. No object that it lists is ever replaced: a file that has changed waits in
-`journal/staged` until a new index lists it there, and only then takes its own name.
-"""
+"""A store in S3: its files under their own names, and an index that says which of them belong together."""
 
 import contextlib
 import errno
 import json
 import re
 
-from mmreplay.errors import CorruptError, LockedError, NotAStoreError, SchemaError, StoreExistsError
+from mmreplay.errors import CorruptError, NotAStoreError
 from mmreplay.mirrors.bucket import Bucket
-from mmreplay.mirrors.inventory import CHECKPOINTS, NAME, Inventory, Item, Tally, digest, each, prefix_of
-from mmreplay.storage.manifest import JOURNAL, METADATA
-
-_INDEX, _FORMAT = f"{JOURNAL}/mirror.json", 1
-_STAGED = re.compile(rf"{JOURNAL}/staged/[\w-]+", re.ASCII)
-_MOST_BYTES = 1 << 32  # of an index or of one file
+from mmreplay.mirrors.index import Index
+from mmreplay.mirrors.inventory import CHECKPOINTS, NAME, Inventory, Item, digest, prefix_of
+from mmreplay.storage.manifest import METADATA
 
 
 class Objects(Inventory):
     """Without an index, the objects are taken for a closed store that another tool uploaded."""
 
     def __init__(self, bucket: Bucket) -> None:
-        self.bucket, self.location = bucket, bucket.url
-        self.items, self.restores = {}, 0
+        super().__init__(bucket.url)
+        self.bucket, self.index = bucket, Index.fetch(bucket)
         self.keys: dict[str, str] = {}
         self.store_id: str | None = None
-        self._index = self._fetch_index()
-        self.is_checked = bool(self._index)
-        if self._index:
-            self._take_index()
+        self.is_checked = self.index is not None
+        if index := self.index:
+            self.store_id, self.restores, self.history = index.store_id, index.restores, index.history
+            self.items, self.keys = index.items, index.keys
+            self.stamps = {item.stamp: item.digest for item in self.items.values() if item.stamp}
         else:
             self._take_listing()
-
-    def _fetch_index(self) -> bytes:
-        try:
-            return self.bucket.get(_INDEX, _MOST_BYTES)
-        except FileNotFoundError:
-            return b""
-
-    def _take_index(self) -> None:
-        try:
-            index = json.loads(self._index)
-            if index["format"] > _FORMAT:
-                raise SchemaError(f"{self.location} was written by a newer mmreplay; upgrade this one")
-            self.store_id, self.restores = str(index["store"]), int(index["restores"])
-            for name, (key, size, checksum, stamp) in index["files"].items():
-                if re.match(rf"({CHECKPOINTS}[^/]+/)?\d+\.", name):
-                    raise ValueError(f"it lists {name!r}, of a later generation")
-                if not (NAME.fullmatch(name) and (key == name or _STAGED.fullmatch(key))):
-                    raise ValueError(f"it lists {name!r}")
-                if not (0 <= size <= _MOST_BYTES and re.fullmatch(r"[\w-]+", checksum, re.ASCII)):
-                    raise ValueError(f"its entry for {name} is nonsense")
-                self.items[name], self.keys[name] = Item(int(size), checksum, str(stamp)), key
-        except SchemaError:
-            raise
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-            raise CorruptError(f"{self.location}/{_INDEX} is damaged: {error}") from None
 
     def _take_listing(self) -> None:
         listing = self.bucket.list()
@@ -84,7 +53,7 @@ class Objects(Inventory):
             url, checkpoint = found[1], found[2]
         objects = cls(Bucket(url))
         if not objects.items:
-            cause = "its first sync has not finished" if objects._index else f"it has no {METADATA}"
+            cause = "its first sync has not finished" if objects.index else f"it has no {METADATA}"
             raise NotAStoreError(f"{objects.location} is not a store: {cause}")
         if checkpoint is not None:
             objects._narrow_to(checkpoint)
@@ -107,7 +76,7 @@ class Objects(Inventory):
         for other, candidate in now.items.items():
             if candidate.digest == item.digest and (data := now._checked(now.keys[other], item)) is not None:
                 return data
-        if now._index != self._index or (not self.is_checked and self.keys[name] in now.keys.values()):
+        if now.index != self.index or (not self.is_checked and self.keys[name] in now.keys.values()):
             raise OSError(errno.ESTALE, "it has been replaced meanwhile; open it again", self.location)
         raise CorruptError(f"{self.bucket.url}/{self.keys[name]} is missing or damaged")
 
@@ -125,83 +94,10 @@ class Objects(Inventory):
                 return data
         return None
 
-    # Writing
-
-    def receive(self, origin: Inventory, store_id: str, force: bool, tally: Tally) -> None:
-        listing = self.bucket.list()
-        items = origin.items if origin.is_checked else _with_digests(origin)
-        if self.store_id is None:
-            if listing:
-                raise StoreExistsError(f"{self.location} is neither empty nor a store")
-            self._publish(store_id, 0, {}, {})  # from here on, what lies about is known to be ours
-        present, in_use = self._contents(listing, force), set(self.keys.values())
-        keys = {name: name for name in items}
-        for name in in_use & items.keys():
-            if present.get(name) != items[name].digest:
-                keys[name] = f"{JOURNAL}/staged/{items[name].digest}"
-        wanted = {key: name for name, key in keys.items() if present.get(key) != items[name].digest}
-        # Each content is sent once, and copied within the bucket to its other names.
-        holders = {tag: key for key, tag in present.items() if key not in wanted}
-        sent = {}
-        for key, name in sorted(wanted.items(), key=lambda pair: pair[0] == METADATA):
-            if holders.setdefault(items[name].digest, key) == key:
-                sent[key] = name
-        tally.expect(sent.values())
-
-        def send(key: str) -> None:
-            if key not in sent:
-                return self.bucket.copy(holders[items[wanted[key]].digest], key)
-            self.bucket.put(key, origin.read(wanted[key]))
-            tally.count(wanted[key])
-
-        each(send, sorted(sent.keys() - {METADATA}))
-        each(send, sorted(wanted.keys() - sent.keys() - {METADATA}))
-        each(send, wanted.keys() & {METADATA})  # so that other tools see no store before it is whole
-        self._publish(store_id, origin.restores, items, keys)
-        self._tidy(store_id, origin.restores, items, keys, [*listing, *wanted])
-
-    def _contents(self, listing: dict[str, tuple[int, str]], force: bool) -> dict[str, str]:
-        """Each object's digest. The index is believed only where the ETag cannot tell."""
-        contents = {key: tag for key, (_, tag) in listing.items()}
-        tags_are_digests = contents.get(_INDEX) == digest(self._index)
-        for name, key in self.keys.items():
-            size, tag = listing.get(key, (-1, ""))
-            has_parts = "-" in tag
-            if size == self.items[name].size and not force and (has_parts or not tags_are_digests):
-                contents[key] = self.items[name].digest
-        return contents
-
-    def _tidy(
-        self, store_id: str, restores: int, items: dict[str, Item], keys: dict[str, str], objects: list[str]
-    ) -> None:
-        """Leaves a plain Zarr hierarchy. Objects that are not of a store's kind are somebody else's."""
-        each(lambda name: self.bucket.copy(keys[name], name), [name for name in keys if keys[name] != name])
-        self._publish(store_id, restores, items, {name: name for name in keys})
-        dead = {key for key in objects if key not in keys and (NAME.fullmatch(key) or _STAGED.fullmatch(key))}
-        each(self.bucket.delete, sorted(dead))
-
-    def _publish(self, store_id: str, restores: int, items: dict[str, Item], keys: dict[str, str]) -> None:
-        files = {name: [keys[name], item.size, item.digest, item.stamp] for name, item in items.items()}
-        index = json.dumps(
-            {"format": _FORMAT, "store": store_id, "restores": restores, "files": files}
-        ).encode()
-        if index == self._index:
-            return
-        if (
-            self._fetch_index() != self._index
-        ):  # no lock, but a job that was thought dead may still be sending
-            raise LockedError(f"another sync has written to {self.location} meanwhile; run one at a time")
-        self.bucket.put(_INDEX, index)
-        self._index = index
+    def remember(self, marks: tuple[str, ...]) -> bool:
+        return set(marks) <= set(self.history.marks)  # the sync that wrote the index has entered them
 
 
 def _plain(tag: str) -> str:
     """An ETag that is safe as a file's name."""
     return re.sub(r"[^\w-]", "", tag)
-
-
-def _with_digests(origin: Inventory) -> dict[str, Item]:
-    """An index needs true checksums, which only the contents give."""
-    items = dict(origin.items)
-    each(lambda name: items.update({name: Item(items[name].size, digest(origin.read(name)))}), origin.items)
-    return items

@@ -5,18 +5,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mmreplay.errors import LockedError, StoreExistsError
-from mmreplay.mirrors.folders import Folder, Receipt, stamp_of
+from mmreplay.errors import LockedError
+from mmreplay.mirrors import history
+from mmreplay.mirrors.folders import INCOMING, Folder, Receipt, stamp_of, sweep_outgoing
+from mmreplay.mirrors.history import History
 from mmreplay.mirrors.inventory import (
     CHECKPOINTS,
-    MANIFESTS,
     Inventory,
-    Item,
     Tally,
     each,
     final_names,
     prefix_of,
 )
+from mmreplay.mirrors.place import Place
+from mmreplay.mirrors.soundness import Checker
 from mmreplay.storage import checkpoints, disk, generation, metadata, store
 from mmreplay.storage.commits import Commit
 from mmreplay.storage.control import Control
@@ -47,9 +49,18 @@ def standing(manifest: Manifest) -> list[Commit]:
 class Receiver:
     """The caller holds the locks. What was fetched outlasts an interruption, in `journal/incoming`."""
 
-    def __init__(self, root: Path, old: Manifest | None, has: Folder | None, origin: Inventory) -> None:
-        self._root, self._old, self._has, self._origin = root, old, has, origin
-        self._incoming, self._receipt = root / JOURNAL / "incoming", Receipt.read(root)
+    def __init__(
+        self,
+        place: Place,
+        old: Manifest | None,
+        has: Folder | None,
+        origin: Inventory,
+        checker: Checker | None,
+    ) -> None:
+        """With a `checker`, what has arrived is checked before it is published."""
+        self._place, self._root, self._checker = place, place.root, checker
+        self._old, self._has, self._origin = old, has, origin
+        self._incoming, self._receipt = self._root / INCOMING, Receipt.read(self._root)
         self._pool: dict[str, tuple[Path, bool]] = {}  # by digest: a file, and whether it may be shared
         if has is not None:
             for name, path in has.paths.items():
@@ -57,23 +68,24 @@ class Receiver:
                 if item.stamp or item.digest not in self._pool:
                     self._pool[item.digest] = path, bool(item.stamp)
 
-    def receive(self, manifest: Manifest, last: list[Commit], force: bool, tally: Tally) -> None:
+    def receive(self, past: History, force: bool, tally: Tally) -> None:
+        self._place.check()
+        sweep_outgoing(self._root)
+        manifest, last = self._origin.standing()
         here = replace(manifest, root=self._root, generation=self._old.generation if self._old else -1)
         held, wanted = set(checkpoints.names(self._root)), self._origin.checkpoints()
         own = held - set(self._receipt.checkpoints) if self._old else set()
         parts = [part for part in (*wanted, None) if self._differs(part)]
-        if not force and (clashes := sorted(own.intersection(parts))):
-            raise StoreExistsError(
-                f"{self._root} has another checkpoint {clashes[0]!r}; force the sync to replace it"
-            )
         marker = self._root / f"{METADATA}.new"
         if self._old is None:
             self._begin(marker, here)
+            history.update(self._root, lambda _: past)  # so that the store never exists without it
         if self._incoming.exists():  # a sync that was killed may have left a checkpoint's name unsynced
             disk.sync_folders(self._root / CHECKPOINTS)
         if force:
             disk.remove_tree(self._incoming)
         self._fetch(parts, tally)
+        self._place.check()
         # This comes first, so that after an interruption nothing passes for the work of the mirror's user.
         Receipt(self._receipt.digests, sorted({*wanted, *(held - own)})).write(self._root)
         for name in filter(None, parts):
@@ -82,6 +94,9 @@ class Receiver:
         if None in parts:
             with generation.building(here) as new:
                 self._fill(new, None, final)
+        self._place.check()
+        if self._old:  # only now, since a history must never list a state that has not come
+            history.update(self._root, lambda _: past)
         disk.remove(marker)
         for name in sorted(held - own - set(wanted)):
             checkpoints.discard(self._root, name)
@@ -97,22 +112,14 @@ class Receiver:
         metadata.write(self._root / JOURNAL, metadata.JOURNAL_FOLDER)
 
     def _differs(self, checkpoint: str | None) -> bool:
-        def contents(inventory: Inventory) -> dict[str, str]:
-            items = inventory.part(checkpoint).items()
-            return {name: item.digest for name, item in items if name not in MANIFESTS}
-
         if self._has is None or (checkpoint is None and not self._has.is_closed):
             return True
-        return contents(self._has) != contents(self._origin)
-
-    def _files(self, checkpoint: str | None) -> dict[str, Item]:
-        items = self._origin.part(checkpoint).items()
-        return {name: item for name, item in items if name not in (*MANIFESTS, f"{JOURNAL}/{METADATA}")}
+        return self._has.contents(checkpoint) != self._origin.contents(checkpoint)
 
     def _fetch(self, parts: list[str | None], tally: Tally) -> None:
         """Gathers every content in `incoming`, where it is safe from the deletion of what lent it."""
         needed = {
-            item.digest: prefix_of(part) + name for part in parts for name, item in self._files(part).items()
+            key: prefix_of(part) + name for part in parts for name, key in self._origin.contents(part).items()
         }
         missing = {
             name
@@ -120,19 +127,25 @@ class Receiver:
             if key not in self._pool and not (self._incoming / key).exists()
         }
         tally.expect(missing)
+        self._place.check()
         if needed:
             disk.make_folder(self._incoming)
+        for path in self._incoming.glob("*"):
+            if path.name not in needed:  # or syncs that keep failing would fill the disk
+                disk.remove(path)
 
         def fetch(key: str) -> None:
             path, (lent, is_final) = self._incoming / key, self._pool.get(key, (None, False))
             if lent is None and path.exists():
                 return
             draft = disk.unfinished(path)  # since what has its name is believed, even after a kill
+            data = b"" if is_final else lent.read_bytes() if lent else self._origin.read(needed[key])
+            self._place.check()
             disk.remove(draft)
             if lent is not None and is_final:
                 generation.link_or_copy(lent, draft)
             else:
-                generation.write(draft, lent.read_bytes() if lent else self._origin.read(needed[key]))
+                generation.write(draft, data)
             disk.rename(draft, path)
             if lent is None:
                 tally.count(needed[key])
@@ -141,8 +154,9 @@ class Receiver:
 
     def _fill(self, new: Manifest, checkpoint: str | None, final: set[str] | None) -> None:
         """A writer changes files in place, so only final ones are shared."""
-        for name, item in self._files(checkpoint).items():
-            source, path = self._incoming / item.digest, _path(new, name)
+        for name, key in self._origin.contents(checkpoint).items():
+            source, path = self._incoming / key, _path(new, name)
+            self._place.check()
             disk.make_folder(path.parent)
             disk.remove(path)
             if final is None or name in final:
@@ -151,9 +165,13 @@ class Receiver:
                 generation.write(path, source.read_bytes())
         for partition in new.partitions:
             disk.sync_folders(new.folder(partition))
+        if self._checker:
+            self._checker.check(checkpoint, new)
+        self._place.check()
 
     def _build_checkpoint(self, name: str) -> None:
         data = self._origin.read(prefix_of(name) + METADATA)
+        self._place.check()
         with checkpoints.publishing(self._root, name) as draft:
             disk.write_new(draft / METADATA, [data])
             new = Manifest.read(draft)
@@ -167,9 +185,9 @@ class Receiver:
         digests = {item.stamp: item.digest for item in self._origin.items.values() if item.stamp}
         for part in (None, *self._origin.checkpoints()) if self._origin.is_checked else ():
             manifest = Manifest.read(self._root / prefix_of(part))
-            for name, item in self._files(part).items():
+            for name, key in self._origin.contents(part).items():
                 if part or name in final:
-                    digests[stamp_of(_path(manifest, name))] = item.digest
+                    digests[stamp_of(_path(manifest, name))] = key
         return digests
 
 

@@ -18,10 +18,11 @@ import boto3
 import numpy as np
 import pytest
 import zarr
-from mirroring import contents, new_store, play
+from mirroring import contents, flip, go_on, new_store, play
 from moto.server import DomainDispatcherApplication, create_backend_app
 from released import samples
 from werkzeug.serving import make_server
+from werkzeug.test import Client
 
 import mmreplay
 from mmreplay.mirrors import bucket
@@ -31,10 +32,14 @@ PAGE = 25  # objects in one page of a listing
 
 
 class Server:
-    """Logs each request, keeps listings short, and refuses the requests that `refuses` picks."""
+    """Logs each request, keeps listings short, and refuses the requests that `refuses` picks.
+
+    It also checks the conditions of copies, which moto ignores, and makes each check one with its write.
+    """
 
     def __init__(self):
         self._application = DomainDispatcherApplication(create_backend_app)
+        self._writing = threading.Lock()
         self.reset()
 
     def reset(self):
@@ -49,12 +54,33 @@ class Server:
             method = "COPY"
         self.requests.append((method, path))
         if self.refuses(method, path):
-            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
-            start_response("403 Forbidden", [("Content-Type", "application/xml")])
-            return [b"<Error><Code>AccessDenied</Code><Message>Refused by the test</Message></Error>"]
-        if self.has_opaque_tags:
-            return self._with_opaque_tags(environ, start_response)
-        return self._application(environ, start_response)
+            return self._refuse(environ, start_response, "403 Forbidden", "AccessDenied")
+        with self._writing:
+            if method in ("PUT", "COPY", "DELETE") and not self._meets_conditions(environ):
+                return self._refuse(environ, start_response, "412 Precondition Failed", "PreconditionFailed")
+            return self._answer(environ, start_response)
+
+    def _answer(self, environ, start_response):
+        return (self._with_opaque_tags if self.has_opaque_tags else self._application)(
+            environ, start_response
+        )
+
+    def _refuse(self, environ, start_response, status, code):
+        environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        start_response(status, [("Content-Type", "application/xml")])
+        return [f"<Error><Code>{code}</Code><Message>Refused by the test</Message></Error>".encode()]
+
+    def _meets_conditions(self, environ):
+        def tag(path):
+            client, headers = Client(self._answer), {"Authorization": environ["HTTP_AUTHORIZATION"]}
+            answer = client.head(path, base_url=f"http://{environ['HTTP_HOST']}", headers=headers)
+            return answer.headers["ETag"] if answer.status_code == 200 else None
+
+        path, source = environ["RAW_URI"].partition("?")[0], environ.get("HTTP_X_AMZ_COPY_SOURCE")
+        expected = {path: environ.pop("HTTP_IF_MATCH")} if "HTTP_IF_MATCH" in environ else {}
+        expected |= {path: None} if "HTTP_IF_NONE_MATCH" in environ else {}
+        expected |= {f"/{source}": environ.pop("HTTP_X_AMZ_COPY_SOURCE_IF_MATCH")} if source else {}
+        return all(tag(path) == wanted for path, wanted in expected.items())
 
     def _with_opaque_tags(self, environ, start_response):
         """As under KMS, an ETag follows the content but is not its MD5."""
@@ -184,6 +210,26 @@ def test_a_mirror_of_the_first_release_is_read_and_synced(s3, tmp_path):
     mmreplay.sync(node, s3.url)
     check(s3.url, 31)
     assert not [name for name in s3.names() if "staged" in name]
+
+
+def test_a_mirror_without_a_history_is_compared_with_its_source(source, s3, tmp_path):
+    go_on(source, 5, checkpoint="five")
+    mmreplay.sync(source, node := tmp_path / "node")
+    go_on(source, 20)
+    go_on(node, 25, salt=1)
+    mmreplay.sync(source, s3.url)
+    index = json.load(s3.client.get_object(**s3.at("journal/mirror.json"))["Body"])
+    released = {key: index[key] for key in ("format", "store", "restores", "files")}
+    s3.client.put_object(**s3.at("journal/mirror.json"), Body=json.dumps(released).encode())
+    (source / "journal/history.json").unlink()
+    with pytest.raises(FileExistsError, match="other steps"):
+        mmreplay.sync(node, s3.url)
+    for copy in (node, source):
+        go_on(copy, 2, salt=2, restore="five")
+    with pytest.raises(FileExistsError, match="20 steps that are newer"):
+        mmreplay.sync(node, s3.url)
+    mmreplay.sync(source, s3.url)
+    assert contents(s3.url) == contents(source)
 
 
 def test_stock_zarr_reads_the_mirror(source, s3):
@@ -358,21 +404,79 @@ def test_export_and_copy_read_from_s3(source, s3, tmp_path):
         np.testing.assert_equal(dict(far), dict(near))
 
 
-def test_a_sync_that_another_has_overtaken_does_not_commit(source, s3, tmp_path):
-    with new_store(source) as buffer:
-        play(buffer, 3)
+def test_a_copy_that_went_its_own_way_does_not_replace_the_mirror(source, s3, tmp_path):
+    go_on(source, 4, checkpoint="start")
+    mmreplay.sync(source, s3.url)
+    mmreplay.sync(s3.url, node := tmp_path / "node")
+    go_on(node, 0, checkpoint="later")
+    mmreplay.sync(node, s3.url)
+    with pytest.raises(FileExistsError, match="a checkpoint 'later' that was never in"):
         mmreplay.sync(source, s3.url)
-        mmreplay.sync(source, tmp_path / "node")
-        play(buffer, 1)
-    with new_store(tmp_path / "node") as buffer:
-        play(buffer, 5, salt=1)
-    with pytest.raises(mmreplay.LockedError, match="one at a time"):
-        mmreplay.sync(
-            source,
-            s3.url,
-            progress=lambda done, total: done < total or mmreplay.sync(tmp_path / "node", s3.url),
-        )
-    assert contents(s3.url) == contents(tmp_path / "node")
+    go_on(node, 5, salt=1)
+    mmreplay.sync(node, s3.url)
+    for restore, cause in ((None, "other steps under the same ids"), ("start", "5 steps that are newer")):
+        go_on(source, 6, salt=2, restore=restore)
+        for ends in ((source, s3.url), (s3.url, source)):
+            with pytest.raises(FileExistsError, match=cause if ends[0] == source else "steps"):
+                mmreplay.sync(*ends)
+    assert contents(s3.url) == contents(node)
+    mmreplay.sync(source, s3.url, force=True)
+    assert contents(s3.url) == contents(source)
+
+
+def test_damage_travels_neither_to_a_bucket_nor_from_one(source, s3, tmp_path):
+    go_on(source, 5)
+    for good in (s3.url, tmp_path / "back"):
+        mmreplay.sync(source, good)
+    kept = contents(source)
+    go_on(source, 20)
+    flip(source / "0/reward/c.0", 2)
+    uploaded = Place(s3.client)
+    uploaded.upload(source)
+    for origin, good in ((source, s3.url), (uploaded.url, s3.url), (uploaded.url, tmp_path / "back")):
+        with pytest.raises(mmreplay.CorruptError, match=f"{origin}/0/reward/c.0 fails its checksums"):
+            mmreplay.sync(origin, good, force=True)
+        assert contents(good) == kept
+
+
+# The kind of request that the first sync is frozen in, and the end of its path.
+STALLS = [
+    ("PUT", "steps/c.1.0"),
+    ("PUT", "mirror.json"),
+    ("COPY", "reward/c.0"),
+    ("COPY", "notes"),
+    ("DELETE", "gone/0/reward/c.0"),
+    ("DELETE", "-2"),
+]
+
+
+@pytest.mark.parametrize("stall", STALLS, ids=" ".join)
+def test_a_request_that_arrives_after_a_whole_other_sync_harms_nothing(source, s3, server, tmp_path, stall):
+    """The other sync brings back just what the first replaces and deletes, or has files of the same names."""
+    go_on(source, 3, checkpoint="gone")
+    mmreplay.sync(source, s3.url)
+    mmreplay.sync(source, node := tmp_path / "node")
+    if stall[0] == "PUT":
+        go_on(node, 20, salt=1)
+    go_on(source, 20)
+    with mmreplay.open(source, "a") as buffer:
+        buffer.delete_checkpoint("gone")
+    first = threading.Lock()
+
+    def overtake(method, path):
+        if method == stall[0] and path.endswith(stall[1]) and first.acquire(blocking=False):
+            mmreplay.sync(node, s3.url, force=True)
+
+    server.refuses = overtake
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(mmreplay.LockedError):
+        patch.setattr("mmreplay.mirrors.syncing._TRIES", 1)
+        mmreplay.sync(source, s3.url)
+    assert first.locked()
+    mmreplay.sync(s3.url, back := tmp_path / "back")
+    assert contents(back) == contents(node)
+    assert contents(back, checkpoint="gone") == contents(node, checkpoint="gone")
+    mmreplay.sync(node, s3.url)
+    assert not [name for name in s3.names() if "staged" in name]
 
 
 @pytest.mark.parametrize("has_opaque_tags", [False, True])
