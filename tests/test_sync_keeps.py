@@ -275,6 +275,26 @@ def test_a_store_that_takes_over_a_path_during_a_sync_is_left_alone(a, mirror, f
     assert end == "dest" or contents(mirror) == kept
 
 
+def test_a_store_that_takes_over_the_mirrors_path_at_the_last_moment_is_left_alone(a, mirror, monkeypatch):
+    go_on(a, 5)
+    for _ in range(2):
+        go_on(a, 1)
+        mmreplay.sync(a, mirror)
+    go_on(a, 1)
+    link_or_copy, kept = generation.link_or_copy, []
+
+    def replace_once(source, target):
+        link_or_copy(source, target)
+        if not kept and "incoming" not in target.parts:
+            take_over(mirror, "moved")
+            kept.append(contents(mirror))
+
+    monkeypatch.setattr(generation, "link_or_copy", replace_once)
+    with pytest.raises(OSError, match="moved, deleted or replaced"):
+        mmreplay.sync(a, mirror)
+    assert [contents(mirror)] == kept
+
+
 def test_a_link_that_is_pointed_elsewhere_during_a_sync_does_not_turn_it(a, b, mirror, tmp_path, fingerprint):
     go_on(a, 5)
     go_on(b, 3, salt=1)

@@ -24,8 +24,7 @@ from mmreplay.mirrors.inventory import (
     prefix_of,
     scratch,
 )
-from mmreplay.mirrors.place import Place
-from mmreplay.storage import checkpoints, disk, generation, store
+from mmreplay.storage import anchors, checkpoints, disk, generation, store
 from mmreplay.storage.locks import Lock
 from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
 
@@ -65,13 +64,13 @@ def stamp_of(path: Path) -> str:
 class Folder(Inventory):
     """`known` has digests by stamp, and spares reading those files. `frozen` is a snapshot to stand in."""
 
-    def __init__(self, place: Place, known: dict[str, str], frozen: Path | None = None) -> None:
-        root, receipt = place.root, Receipt.read(place.root)
+    def __init__(self, root: Path, known: dict[str, str], frozen: Path | None = None) -> None:
+        receipt = Receipt.read(root)
         super().__init__(str(root))
         self.paths: dict[str, Path] = {}
         self._manifests: dict[str, bytes] = {}
         self._statuses: dict[str | None, list[object]] = {}
-        self._place, self._known = place, dict(known)
+        self._known = dict(known)
         self._home = root.parents[2] if checkpoints.is_one(root) else root  # a checkpoint shares its history
         self.restores, self.history = Manifest.read(root).restores, History.read(self._home)
         with contextlib.suppress(FileNotFoundError):
@@ -87,7 +86,7 @@ class Folder(Inventory):
                 raise
             raise Changed(f"{root} keeps changing: {error}") from error
         finally:
-            place.check()
+            anchors.check(root)  # or these could be the files of two stores
         manifest, last = self.standing()
         self.is_closed = all(commit.closed for commit in last)
         journals = (manifest.journal("commits", partition) for partition in manifest.partitions)
@@ -119,7 +118,6 @@ class Folder(Inventory):
             raise Changed(f"{self.location} keeps changing")
 
     def remember(self, marks: tuple[str, ...]) -> bool:
-        self._place.check()
         try:
             history.update(self._home, lambda old: old.after(marks))
         except OSError:  # the store is read-only here, or its disk is full
@@ -168,14 +166,13 @@ def sweep(root: Path) -> None:
 
 
 @contextlib.contextmanager
-def at_rest(place: Place, known: dict[str, str], *, is_restless: bool) -> Iterator[Folder]:
+def at_rest(root: Path, known: dict[str, str], *, is_restless: bool) -> Iterator[Folder]:
     """A closed store is read in place. Of any other, or one that keeps changing, a snapshot is taken."""
-    root, frozen, is_writable = place.root, place.root / _OUTGOING, True
-    place.check()
+    frozen, is_writable = root / _OUTGOING, True
     sweep_outgoing(root)
     manifest = Manifest.read(root)
     if not is_restless and all(commit.closed for commit in last_commits(manifest)):
-        if (folder := Folder(place, known)).is_closed:  # a writer may have come since
+        if (folder := Folder(root, known)).is_closed:  # a writer may have come since
             yield folder
             return
     with contextlib.ExitStack() as stack:
@@ -186,13 +183,12 @@ def at_rest(place: Place, known: dict[str, str], *, is_restless: bool) -> Iterat
         except OSError:
             frozen, is_writable = stack.enter_context(scratch()) / "store", False
         disk.remove_tree(frozen)
-        stack.callback(lambda: place.is_same() and disk.remove_tree(frozen))
+        stack.callback(disk.remove_tree, frozen)
         try:
             soundness.check_open_files(manifest)
         except CorruptError:
             if Manifest.read(root).generation != manifest.generation:
                 raise Changed(f"{root} keeps changing") from None
             raise
-        place.check()
         checkpoints.snapshot(root, frozen, locks=is_writable)
-        yield Folder(place, known, frozen)
+        yield Folder(root, known, frozen)

@@ -17,7 +17,6 @@ from mmreplay.mirrors.inventory import (
     final_names,
     prefix_of,
 )
-from mmreplay.mirrors.place import Place
 from mmreplay.mirrors.soundness import Checker
 from mmreplay.storage import checkpoints, disk, generation, metadata, store
 from mmreplay.storage.commits import Commit
@@ -26,17 +25,17 @@ from mmreplay.storage.manifest import JOURNAL, METADATA, Manifest
 
 
 @contextlib.contextmanager
-def locked(root: Path) -> Iterator[Manifest | None]:
-    """Keeps others out of a folder, and gives its manifest if it is a store."""
+def locked(root: Path) -> Iterator[tuple[Path, Manifest | None]]:
+    """Keeps others out of a folder. Gives its anchored path, and its manifest if it is a store."""
     if (root / METADATA).exists():
         with store.exclusive(Manifest.read(root)) as manifest:
-            yield manifest
+            yield manifest.root, manifest
         return
     store.make_root(root)
-    with store.gate(root):
+    with store.anchor(root) as anchor, store.gate(anchor.root):
         if (root / METADATA).exists():
             raise LockedError(f"another process has just created {root}")
-        yield None
+        yield anchor.root, None
 
 
 def standing(manifest: Manifest) -> list[Commit]:
@@ -51,14 +50,14 @@ class Receiver:
 
     def __init__(
         self,
-        place: Place,
+        root: Path,
         old: Manifest | None,
         has: Folder | None,
         origin: Inventory,
         checker: Checker | None,
     ) -> None:
         """With a `checker`, what has arrived is checked before it is published."""
-        self._place, self._root, self._checker = place, place.root, checker
+        self._root, self._checker = root, checker
         self._old, self._has, self._origin = old, has, origin
         self._incoming, self._receipt = self._root / INCOMING, Receipt.read(self._root)
         self._pool: dict[str, tuple[Path, bool]] = {}  # by digest: a file, and whether it may be shared
@@ -69,7 +68,6 @@ class Receiver:
                     self._pool[item.digest] = path, bool(item.stamp)
 
     def receive(self, past: History, force: bool, tally: Tally) -> None:
-        self._place.check()
         sweep_outgoing(self._root)
         manifest, last = self._origin.standing()
         here = replace(manifest, root=self._root, generation=self._old.generation if self._old else -1)
@@ -85,7 +83,6 @@ class Receiver:
         if force:
             disk.remove_tree(self._incoming)
         self._fetch(parts, tally)
-        self._place.check()
         # This comes first, so that after an interruption nothing passes for the work of the mirror's user.
         Receipt(self._receipt.digests, sorted({*wanted, *(held - own)})).write(self._root)
         for name in filter(None, parts):
@@ -94,7 +91,6 @@ class Receiver:
         if None in parts:
             with generation.building(here) as new:
                 self._fill(new, None, final)
-        self._place.check()
         if self._old:  # only now, since a history must never list a state that has not come
             history.update(self._root, lambda _: past)
         disk.remove(marker)
@@ -127,7 +123,6 @@ class Receiver:
             if key not in self._pool and not (self._incoming / key).exists()
         }
         tally.expect(missing)
-        self._place.check()
         if needed:
             disk.make_folder(self._incoming)
         for path in self._incoming.glob("*"):
@@ -139,13 +134,11 @@ class Receiver:
             if lent is None and path.exists():
                 return
             draft = disk.unfinished(path)  # since what has its name is believed, even after a kill
-            data = b"" if is_final else lent.read_bytes() if lent else self._origin.read(needed[key])
-            self._place.check()
             disk.remove(draft)
             if lent is not None and is_final:
                 generation.link_or_copy(lent, draft)
             else:
-                generation.write(draft, data)
+                generation.write(draft, lent.read_bytes() if lent else self._origin.read(needed[key]))
             disk.rename(draft, path)
             if lent is None:
                 tally.count(needed[key])
@@ -156,7 +149,6 @@ class Receiver:
         """A writer changes files in place, so only final ones are shared."""
         for name, key in self._origin.contents(checkpoint).items():
             source, path = self._incoming / key, _path(new, name)
-            self._place.check()
             disk.make_folder(path.parent)
             disk.remove(path)
             if final is None or name in final:
@@ -167,11 +159,9 @@ class Receiver:
             disk.sync_folders(new.folder(partition))
         if self._checker:
             self._checker.check(checkpoint, new)
-        self._place.check()
 
     def _build_checkpoint(self, name: str) -> None:
         data = self._origin.read(prefix_of(name) + METADATA)
-        self._place.check()
         with checkpoints.publishing(self._root, name) as draft:
             disk.write_new(draft / METADATA, [data])
             new = Manifest.read(draft)

@@ -14,11 +14,9 @@ from mmreplay.mirrors.folders import Folder, Receipt, at_rest
 from mmreplay.mirrors.inventory import Changed, Inventory, Tally, scratch
 from mmreplay.mirrors.lineage import Lineage
 from mmreplay.mirrors.objects import Objects
-from mmreplay.mirrors.place import Place
 from mmreplay.mirrors.soundness import Checker, check_whole
 from mmreplay.mirrors.uploading import Upload
-from mmreplay.storage import checkpoints
-from mmreplay.storage.manifest import Manifest
+from mmreplay.storage import checkpoints, store
 
 _TRIES = 3  # a writer may start, a checkpoint go, or another sync come first, while the files are read
 
@@ -44,9 +42,8 @@ def sync(
     if checkpoints.is_one(Path(end)):
         raise SchemaError(f"{dest} is a checkpoint, which never changes")
     tally = Tally(progress)
-    with (
-        contextlib.nullcontext(start) if isinstance(start, str) else Place(Manifest.read(start).root) as held
-    ):
+    with contextlib.ExitStack() as stack:
+        held = start if isinstance(start, str) else stack.enter_context(store.anchor(start)).root
         for tries in range(1, _TRIES + 1):
             try:
                 _sync(held, end, force, tally, is_restless=tries > 1)
@@ -57,10 +54,10 @@ def sync(
     return tally.report()
 
 
-def _sync(source: str | Place, dest: str | Path, force: bool, tally: Tally, is_restless: bool) -> None:
+def _sync(source: str | Path, dest: str | Path, force: bool, tally: Tally, is_restless: bool) -> None:
     mirror = Objects(Bucket(dest)) if isinstance(dest, str) else dest
     known = dict(mirror.stamps if isinstance(mirror, Objects) else Receipt.read(mirror).digests)
-    known |= Receipt.read(source.root).digests if isinstance(source, Place) else {}
+    known |= Receipt.read(source).digests if isinstance(source, Path) else {}
     known = {} if force else known
     with contextlib.ExitStack() as stack:
         origin: Inventory
@@ -89,18 +86,18 @@ def _to_bucket(origin: Inventory, mirror: Objects, force: bool, tally: Tally) ->
         if isinstance(origin, Objects) and not origin.history.was_received:
             root = stack.enter_context(scratch()) / "store"
             _to_folder(origin, root, {}, force, Tally(None))
-            origin = Folder(stack.enter_context(Place(root)), Receipt.read(root).digests)
+            origin = Folder(root, Receipt.read(root).digests)
         tally.origin = origin
         Upload(mirror, origin, history, force).run(tally)
 
 
-def _to_folder(origin: Inventory, root: Path, known: dict[str, str], force: bool, tally: Tally) -> None:
-    with receiving.locked(root) as old, Place(root) as place:
+def _to_folder(origin: Inventory, dest: Path, known: dict[str, str], force: bool, tally: Tally) -> None:
+    with receiving.locked(dest) as (root, old):
         has = None
         if old:
             _check_same(old.store_id, origin, root)
             with contextlib.suppress(*[CorruptError] if force else []):
-                has = Folder(place, known)
+                has = Folder(root, known)
         checker = Checker(origin, None if force else has)
         is_checked = _check_in_place(origin, checker)
         lineage = Lineage(origin)
@@ -108,7 +105,7 @@ def _to_folder(origin: Inventory, root: Path, known: dict[str, str], force: bool
             lineage.check(has, receiving.standing(old))
         history = lineage.record()
         tally.origin = origin
-        receiver = receiving.Receiver(place, old, has, origin, None if is_checked else checker)
+        receiver = receiving.Receiver(root, old, has, origin, None if is_checked else checker)
         receiver.receive(history, force, tally)
 
 
