@@ -59,7 +59,8 @@ def record(
         stop = stack.enter_context(_stop_on_signal())
         buffer = stack.enter_context(_open_store(path, envs[0], capacity, compression, seed))
         recorders = [mmreplay.Record(env, buffer, stream=stream) for stream, env in enumerate(envs)]
-        players = [_play(env, act, None if seed is None else seed + i) for i, env in enumerate(recorders)]
+        before = buffer.total_added
+        players = [_play(env, act, _seed_of(seed, i, before)) for i, env in enumerate(recorders)]
         started = time.perf_counter()
         added = _take_turns(players, steps, stop)
         seconds, total = time.perf_counter() - started, len(buffer)
@@ -109,6 +110,17 @@ def _open_store(
                 raise click.ClickException(f"{path} has compression {stored}, not {compression}")
         on_error.pop_all()
     return buffer
+
+
+def _seed_of(seed: int | None, number: int, steps_before: int) -> int | None:
+    """The seed of one environment. A store that has steps gets others, or it would get its episodes again."""
+    import numpy as np
+
+    if seed is None:
+        return None
+    if not steps_before:
+        return seed + number
+    return int(np.random.SeedSequence(seed, spawn_key=(number, steps_before)).generate_state(1)[0])
 
 
 def _play(env: Any, act: Policy | None, seed: int | None) -> Iterator[None]:

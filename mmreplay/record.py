@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 
+from mmreplay import trees
 from mmreplay.errors import SchemaError
+from mmreplay.intake import on_host
+from mmreplay.spaces import is_custom_text
 
 if TYPE_CHECKING:
     from mmreplay.buffer import ReplayBuffer
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
+_BATCH_ATTRIBUTES = ("num_envs", "single_observation_space", "single_action_space")
 
 
 class Record:
@@ -25,14 +30,16 @@ class Record:
     `stream`, and sub-environment i of a vector env to `stream + i`. Autoreset steps are not stored, and a
     `reset` in mid-episode cuts that episode. After a `step` that raised, call `reset`. A buffer without an
     action or a reward leaves them out. Closing the env leaves the buffer open.
+
+    A plain env that has `num_envs` and batched spaces, as in Isaac Lab, counts as a vector env.
     """
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Record:
-        # One public name for three classes, because Gymnasium tells envs from vector envs by their type.
+        # One public name for several classes, because Gymnasium tells envs from vector envs by their type.
         if cls is not Record:
             return object.__new__(cls)
         if isinstance(env, gym.Env):
-            return object.__new__(_SingleRecord)
+            return object.__new__(_SimulatorRecord if _is_batched(env) else _SingleRecord)
         if isinstance(env, VectorEnv):
             return object.__new__(_AtariRecord if hasattr(env.unwrapped, "ale") else _VectorRecord)
         raise SchemaError(f"Record needs a gymnasium.Env or VectorEnv, not {type(env).__name__}")
@@ -40,6 +47,9 @@ class Record:
     def __init__(self, env: gym.Env | VectorEnv, buffer: ReplayBuffer, *, stream: int = 0) -> None:
         if isinstance(env, VectorEnv):
             observation_space, action_space = env.single_observation_space, env.single_action_space
+        elif _is_batched(env):
+            observation_space = env.get_wrapper_attr("single_observation_space")
+            action_space = env.get_wrapper_attr("single_action_space")
         else:
             observation_space, action_space = env.observation_space, env.action_space
         _check_fit("obs", observation_space, buffer.observation_space)
@@ -78,24 +88,26 @@ class _SingleRecord(Record, gym.Wrapper):
         self._ready = False
         self.buffer.end_episode(self._stream)
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs, self._resetting, self._ready = copy.deepcopy(obs), False, True
+        self._obs, self._resetting, self._ready = _copy(obs), False, True
         return obs, info
 
     def step(self, action: Any) -> Step:
         self._require_reset()
         # Copies, since the env and the caller may both change their arrays in place.
-        taken = None if self.buffer.action_space is None else copy.deepcopy(action)
+        taken = None if self.buffer.action_space is None else _copy(action)
         self._ready = False  # if anything below raises, the env may have moved on without us
         obs, reward, terminated, truncated, info = self.env.step(action)
         if not self._resetting:
             earned = None if self.buffer.reward_space is None else reward
             self.buffer.add(self._obs, taken, earned, obs, terminated, truncated, stream=self._stream)
         self._resetting = self._autoresets and bool(terminated or truncated)
-        self._obs, self._ready = copy.deepcopy(obs), True
+        self._obs, self._ready = _copy(obs), True
         return obs, reward, terminated, truncated, info
 
 
-class _VectorRecord(Record, VectorWrapper):
+class _BatchRecord(Record):
+    """For any env that steps several environments at once."""
+
     def _prepare(self) -> None:
         self._mode = _autoreset_mode(self.env)
         self._streams = self._stream + np.arange(self.num_envs)
@@ -103,46 +115,80 @@ class _VectorRecord(Record, VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         mask = (options or {}).get("reset_mask")  # read now: the env removes it
-        if mask is None:
-            mask = np.ones(self.num_envs, bool)
-        elif not np.all(mask):
+        mask = np.ones(self.num_envs, bool) if mask is None else on_host("reset_mask", mask)
+        if not mask.all():
             self._require_reset()
         obs, info = self.env.reset(seed=seed, options=options)
         self._ready = False
         for stream in self._streams[mask].tolist():
             self.buffer.end_episode(stream)
-        self._ended[mask] = False
+        self._ended = self._still_to_reset(mask)
         self._start(obs, info)
         self._ready = True
         return obs, info
 
+    def _still_to_reset(self, was_reset: np.ndarray) -> np.ndarray:
+        """After a `reset`, the environments whose next step is an autoreset all the same."""
+        inner = self.env.unwrapped
+        if self._mode is AutoresetMode.NEXT_STEP:
+            if isinstance(inner, AsyncVectorEnv) and not inner.shared_memory:
+                return self._ended  # its workers do not forget an ending when they are reset
+            if type(inner).__module__.startswith("gymnasium.") and hasattr(inner, "prev_done"):
+                return np.array(inner.prev_done, bool)  # nor may the envs that Gymnasium batches by hand
+        return self._ended & ~was_reset
+
     def step(self, actions: Any) -> Step:
         self._require_reset()
-        taken = None if self.buffer.action_space is None else _copy_batch(self.single_action_space, actions)
+        space = self.buffer.action_space
+        taken = None if space is None else _copy_batch("action", space, actions)
         self._ready = False  # if anything below raises, the env may have moved on without us
         result = self.env.step(actions)
         obs, reward, terminated, truncated, info = result
         earned = None if self.buffer.reward_space is None else reward
-        self._store(taken, earned, obs, np.asarray(terminated), np.asarray(truncated), info)
+        flags = on_host("terminated", terminated), on_host("truncated", truncated)
+        self._store(taken, earned, obs, *flags, info)
         self._ready = True
         return result
 
     def _start(self, obs: Any, info: Any) -> None:
-        self._obs = _copy_batch(self.single_observation_space, obs)
+        self._obs = _copy_batch("obs", self.buffer.observation_space, obs)
 
     def _store(self, action: Any, reward: Any, obs: Any, terminated: Any, truncated: Any, info: Any) -> None:
-        space = self.single_observation_space
-        ended = np.logical_or(terminated, truncated)
-        next_obs = current = _copy_batch(space, obs)
+        space, ended = self.buffer.observation_space, np.logical_or(terminated, truncated)
+        mask = ~self._ended if self._resets_in_next_step() else None
+        self._ended = ended  # also if the rest raises: the env has seen these endings
+        next_obs = current = _copy_batch("obs", space, obs)
+        known = None
         if self._mode is AutoresetMode.SAME_STEP and ended.any():
-            next_obs = _copy_batch(space, obs)
-            for row in np.flatnonzero(ended).tolist():
-                _set_row(space, next_obs, row, _final_obs(info, row))
-        mask = ~self._ended if self._mode is AutoresetMode.NEXT_STEP else None
-        self.buffer.add_vector(
-            self._obs, action, reward, next_obs, terminated, truncated, streams=self._streams, mask=mask
-        )
-        self._obs, self._ended = current, ended
+            if self._withholds_final_obs(info):
+                known = ~ended
+            else:
+                next_obs = _with_final_obs(space, current, ended, info)
+        step = self._obs, action, reward, next_obs, terminated, truncated
+        self.buffer.add_vector(*step, streams=self._streams, mask=mask, has_next_obs=known)
+        self._obs = current
+
+    def _resets_in_next_step(self) -> bool:
+        # An AsyncVectorEnv steps an environment that nobody reset, and a wrapper inside may then do it.
+        is_lax = self._mode is AutoresetMode.DISABLED and isinstance(self.env.unwrapped, AsyncVectorEnv)
+        return is_lax or self._mode is AutoresetMode.NEXT_STEP
+
+    def _withholds_final_obs(self, info: Any) -> bool:
+        return False  # Gymnasium's vector envs owe it
+
+
+class _VectorRecord(_BatchRecord, VectorWrapper):
+    pass
+
+
+class _SimulatorRecord(_BatchRecord, gym.Wrapper):
+    def _prepare(self) -> None:
+        for name in _BATCH_ATTRIBUTES:
+            setattr(self, name, self.env.get_wrapper_attr(name))
+        super()._prepare()
+
+    def _withholds_final_obs(self, info: Any) -> bool:
+        return isinstance(info, Mapping) and info.get("final_obs") is None  # a simulator may never compute it
 
 
 class _AtariRecord(_VectorRecord):
@@ -190,9 +236,7 @@ class _AtariRecord(_VectorRecord):
         if self._mode is AutoresetMode.NEXT_STEP:
             mask &= ~(self._ended[games] & restarted)
         elif (ended & restarted).any():
-            next_obs = np.array(obs)
-            for row in np.flatnonzero(ended & restarted).tolist():
-                _set_row(self.single_observation_space, next_obs, row, _final_obs(info, row))
+            next_obs = _with_final_obs(self.buffer.observation_space, obs, ended & restarted, info)
         streams = self._streams[games]
         self.buffer.add_vector(
             self._obs[games], action, reward, next_obs, terminated, truncated, streams=streams, mask=mask
@@ -210,7 +254,14 @@ class _AtariRecord(_VectorRecord):
         self._seen[self._games] = True
 
 
-def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+def _is_batched(env: gym.Env) -> bool:
+    if not all(hasattr(env.unwrapped, name) for name in _BATCH_ATTRIBUTES):
+        return False
+    # A wrapper may have taken the batch's axis away.
+    return bool(env.observation_space != env.get_wrapper_attr("single_observation_space"))
+
+
+def _autoreset_mode(env: gym.Env | VectorEnv) -> AutoresetMode:
     # The attribute comes first: ale-py writes its mode into the metadata of the VectorEnv class itself,
     # where it speaks for every env that has no metadata of its own.
     mode = getattr(env.unwrapped, "autoreset_mode", None)
@@ -225,14 +276,25 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
         ) from None
 
 
-def _final_obs(info: Any, row: int) -> Any:
-    final = info.get("final_obs") if isinstance(info, dict) else None
-    if final is None or final[row] is None:
-        raise SchemaError(
-            f"sub-environment {row} was reset in the same step, but info['final_obs'] lacks its final "
-            "observation. Put Record inside any wrapper that changes info"
-        )
-    return final[row]
+def _with_final_obs(space: spaces.Space, obs: Any, ended: np.ndarray, info: Any) -> Any:
+    """A copy of `obs` in which the rows that ended have their final observation."""
+    final = info.get("final_obs") if isinstance(info, Mapping) else None
+    # Gymnasium gives an object for each environment, and simulators give a batch like `obs`.
+    is_by_row = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
+    if final is not None and not is_by_row:
+        final = _copy_batch("info['final_obs']", space, final)
+        if any(leaf.shape[:1] != ended.shape for leaf in trees.leaves(final)):
+            raise SchemaError(f"info['final_obs'] must have a row for each of the {len(ended)} environments")
+    next_obs = _copy_batch("obs", space, obs)
+    for row in np.flatnonzero(ended).tolist():
+        value = _copy(final[row]) if is_by_row else trees.take(final, row)  # type: ignore[index]
+        if value is None:
+            raise SchemaError(
+                f"sub-environment {row} was reset in the same step, but info['final_obs'] lacks its final "
+                "observation. Put Record inside any wrapper that changes info"
+            )
+        _set_row(space, next_obs, row, value)
+    return next_obs
 
 
 def _atari_info(info: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -253,13 +315,24 @@ def _members(space: Any) -> dict[Any, spaces.Space] | None:
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
-def _copy_batch(space: spaces.Space, batch: Any) -> Any:
+def _copy(value: Any) -> Any:
+    """Tensors become arrays, since one that has a gradient refuses a deep copy."""
+    return trees.map(
+        lambda leaf: on_host("a tensor", leaf).copy() if hasattr(leaf, "detach") else copy.deepcopy(leaf),
+        value,
+    )
+
+
+def _copy_batch(name: str, space: spaces.Space, batch: Any) -> Any:
     """A private copy, since an env made with `copy=False` writes every step into the same arrays."""
     members = _members(space)
     if members is None:
         # Gymnasium batches text as a tuple of str, and numpy's own strings would lose trailing NULs.
-        return np.asarray(batch, object if isinstance(space, spaces.Text) else None).copy()
-    copies = {key: _copy_batch(member, batch[key]) for key, member in members.items()}
+        return np.array(batch, object) if isinstance(space, spaces.Text) else on_host(name, batch).copy()
+    try:
+        copies = {key: _copy_batch(f"{name}/{key}", member, batch[key]) for key, member in members.items()}
+    except (LookupError, TypeError):
+        raise SchemaError(f"{name} must have the members {list(members)}") from None
     return copies if isinstance(space, spaces.Dict) else tuple(copies.values())
 
 
@@ -288,6 +361,8 @@ def _check_fit(name: str, given: Any, stored: Any) -> None:
         fits = given.shape == stored.shape and np.can_cast(given.low.dtype, stored.low.dtype, "same_kind")
     elif isinstance(given, spaces.Text) and isinstance(stored, spaces.Text):
         fits = given.max_length <= stored.max_length
+    elif is_custom_text(given):
+        fits = isinstance(stored, spaces.Text)
     else:
         fits = given == stored
     if not fits:

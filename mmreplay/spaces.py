@@ -1,6 +1,7 @@
 """Gymnasium spaces as JSON, and back. Gymnasium itself is imported only when a space object is at hand."""
 
 import math
+import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,16 @@ import numpy as np
 
 from mmreplay.errors import SchemaError
 from mmreplay.schema import MAX_DEPTH, MAX_FIELDS, MAX_STEP_BYTES, Description, stored_dtype
+
+_CUSTOM_TEXT_LENGTH = 512  # such a space states no limit; MiniGrid's longest missions have about 300
+
+
+def is_custom_text(space: Any) -> bool:
+    """Whether it is a space of single strings other than Text, as MiniGrid's missions are."""
+    from gymnasium import spaces
+
+    is_custom = isinstance(space, spaces.Space) and not isinstance(space, spaces.Text)
+    return is_custom and np.dtype(space.dtype).kind == "U" and not space.shape
 
 
 def describe(space: Any, name: str) -> Description:
@@ -43,6 +54,8 @@ class _Describer:
 def _describe_leaf(space: Any, name: str) -> Description:
     from gymnasium import spaces
 
+    if is_custom_text(space):
+        space = spaces.Text(_CUSTOM_TEXT_LENGTH, min_length=0, charset=string.printable)
     if isinstance(space, spaces.Text):
         return {
             "type": "Text",
@@ -53,7 +66,7 @@ def _describe_leaf(space: Any, name: str) -> Description:
     if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         raise SchemaError(
             f"{name}: cannot store {type(space).__name__}; the spaces are Gymnasium's Box, Discrete, "
-            "MultiDiscrete, MultiBinary, Text, Dict and Tuple"
+            "MultiDiscrete, MultiBinary, Text, Dict and Tuple, and any space whose dtype is str"
         )
     dtype = stored_dtype(space.dtype, name)
     shape = [int(length) for length in space.shape or ()]

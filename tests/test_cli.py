@@ -219,6 +219,15 @@ def test_a_seed_repeats_the_play_and_differs_between_envs():
     assert (a["action"][::2] != a["action"][1::2]).any()
 
 
+def test_a_seed_on_a_store_with_steps_plays_new_episodes_and_repeatably():
+    for name in "ab":
+        for seed in (1, 1, 2):
+            run(f"record {name} {CARTPOLE} --steps 60 --envs 2 --seed {seed}")
+    a, b = map(everything, "ab")
+    np.testing.assert_equal(a, b)
+    assert len(np.unique(a["obs"], axis=0)) == 180
+
+
 @pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
 def test_atari_gets_the_standard_preprocessing_in_create_and_record(env_id):
     run(f"create store --env {env_id}")

@@ -251,6 +251,42 @@ def test_a_reset_just_after_an_ending_loses_no_step_and_invents_none(store_for, 
     assert [rows(buffer, 0), rows(buffer, 1)] == [env.played for env in inner.envs]
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("shared_memory", [False, True])
+@pytest.mark.parametrize("mask", [None, [True, False], [False, True]])
+def test_no_reset_of_an_async_env_is_stored_as_a_step(store_for, mode, shared_memory, mask):
+    inner = pair(mode, AsyncVectorEnv, shared_memory=shared_memory)
+    buffer = store_for(inner)
+    envs = mmreplay.Record(inner, buffer)
+    drive(envs, mode, 3)
+    envs.reset(options=mask and {"reset_mask": np.array(mask)})
+    envs.step(np.array([1, 2]))
+    envs.step(np.array([3, 4]))
+    assert [rows(buffer, 0), rows(buffer, 1)] == list(inner.get_attr("played"))
+    envs.close()
+
+
+def test_the_reset_step_of_a_wrapper_inside_an_async_env_is_not_stored(store_for):
+    inner = AsyncVectorEnv([lambda: gym.wrappers.Autoreset(Counter())], autoreset_mode=AutoresetMode.DISABLED)
+    buffer = store_for(inner)
+    envs = mmreplay.Record(inner, buffer)
+    drive(envs, None, 9, lambda i: np.array([i]))
+    assert [rows(buffer)] == list(inner.get_attr("played"))
+    envs.close()
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "phys2d/CartPole-v1"])
+def test_no_reset_of_an_env_that_gymnasium_batches_by_hand_is_stored(store_for, name):
+    if "/" in name:
+        pytest.importorskip("flax")
+    inner = gym.make_vec(name, 2, vectorization_mode="vector_entry_point", max_episode_steps=2)
+    buffer = store_for(inner)
+    envs = mmreplay.Record(inner, buffer)
+    for _ in range(2):
+        drive(envs, AutoresetMode.NEXT_STEP, 2, lambda i: np.ones(2, int))
+    assert len(buffer) > 4 and (buffer.get(buffer.ids())["reward"] == 1).all()
+
+
 def test_the_reset_step_of_an_autoreset_wrapper_is_not_stored(store_for):
     inner = Counter()
     buffer = store_for(inner)
