@@ -1,7 +1,8 @@
-"""Tools for training on stored steps. They use a buffer's public calls alone."""
+"""Tools for training on stored steps."""
 
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,7 @@ def mix(
     shares: Sequence[float] | None = None,
     **options: Any,
 ) -> _Batch:
-    """One batch from several buffers or samplers, in fixed shares. The key `source` has each row's index."""
+    """One batch from several buffers or samplers, in given shares. The key `source` has each row's index."""
     if not isinstance(sources, Sequence) or not sources:
         raise SchemaError(f"sources must be a list of buffers or sampling functions, not {sources!r}")
     samplers = [source.sample if isinstance(source, ReplayBuffer) else source for source in sources]
@@ -110,32 +111,48 @@ def mix(
             raise SchemaError(f"source {number} must be a buffer or a sampling function, not {sampler!r}")
     if "out" in options:
         raise SchemaError("mix takes no out, since every source would fill the same arrays")
-    counts = _apportion(whole("batch_size", batch_size, 1), shares, len(samplers))
-    batches = {number: samplers[number](count, **options) for number, count in enumerate(counts) if count}
-    _check_alike(batches, counts)
+    due = _rows_due(whole("batch_size", batch_size, 1), shares, len(samplers))
+    # One random offset rounds them all: each count is its due on average, and never a whole row from it.
+    offset = Fraction(_chance(sources, options.get("rng"))) if any(rows % 1 for rows in due) else 0
+    counts = [int(end) - int(start) for start, end in pairwise(accumulate(due, initial=offset))]
+    # A source without a row this time is still asked for one, so that dtypes and errors never vary.
+    asked = [max(count, 1) for count in counts]
+    batches = {number: samplers[number](asked[number], **options) for number, rows in enumerate(due) if rows}
+    _check_alike(batches, asked)
     # The sources take turns, so that the slices of a large batch have the same shares.
     turns = np.concatenate([(np.arange(count) + 0.5) / count for count in counts if count])
     order = np.argsort(turns, kind="stable")
-    mixed = trees.map(lambda *parts: np.concatenate(parts)[order], *batches.values())
+    kept = (trees.take(batch, slice(counts[number])) for number, batch in batches.items())
+    mixed = trees.map(lambda *parts: np.concatenate(parts)[order], *kept)
     return {**mixed, "source": np.repeat(np.arange(len(counts), dtype=np.int64), counts)[order]}
 
 
-def _apportion(total: int, shares: Any, sources: int) -> list[int]:
-    """Rows that do not divide go to the largest remainders."""
+def _rows_due(total: int, shares: Any, sources: int) -> list[Fraction]:
     shares = [1] * sources if shares is None else shares
     if np.ndim(shares) != 1 or len(shares) != sources:
         raise SchemaError(f"shares must have a number for each of the {sources} sources, not {shares!r}")
     parts = [Fraction(real("a share", share, 0)) for share in shares]
     if not (whole_share := sum(parts)):
         raise SchemaError("shares must not all be 0")
-    due = [total * part / whole_share for part in parts]
-    counts = [int(rows) for rows in due]
-    for number in sorted(range(sources), key=lambda i: counts[i] - due[i])[: total - sum(counts)]:
-        counts[number] += 1
-    for number, part in enumerate(parts):
-        if part and not counts[number]:
-            raise SchemaError(f"a batch of {total} is too small for source {number} ever to get a row")
-    return counts
+    return [total * part / whole_share for part in parts]
+
+
+def _chance(sources: Sequence[Any], rng: Any) -> float:
+    """A uniform number from `rng`, or else from the first buffer's random state, so that a seed holds."""
+    owners = (getattr(source, "__self__", source) for source in sources)
+    buffer = next((owner for owner in owners if isinstance(owner, ReplayBuffer)), None)
+    if not isinstance(rng, np.random.Generator):
+        rng = np.random.default_rng(None if buffer is None else _next_seed(buffer))
+    return float(rng.random())
+
+
+def _next_seed(buffer: ReplayBuffer) -> int:
+    handle = buffer._handle
+    with handle.reading:
+        handle.check_open()
+        seed = handle.random.seed(None)
+        handle.count_draw()
+    return seed
 
 
 def _check_alike(batches: dict[int, _Batch], counts: list[int]) -> None:

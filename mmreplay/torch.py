@@ -14,6 +14,7 @@ from mmreplay.arguments import one_of, whole
 from mmreplay.buffer import Fields, ReplayBuffer
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.optional import require
+from mmreplay.reporting.leaves import surviving
 from mmreplay.schema import FieldPath
 
 require("torch", "torch")
@@ -35,7 +36,7 @@ def as_tensors(batch: Any) -> Any:
 class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """Epochs of batches for `DataLoader(dataset, batch_size=None)`, shared out among ranks and workers.
 
-    A step's id decides who reads it, so the processes need not agree on a seed or an epoch's number.
+    A step's id decides which rank reads it, so the ranks need not agree on a seed or an epoch's number.
     """
 
     def __init__(
@@ -67,6 +68,10 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._size, self._shuffle, self._batches = int(batch_size), shuffle, batches
         self._shard, self._transform = shard, transform
         self._inherited_shard, self._epochs = (0, 1), 0
+        self._counted: tuple[object, list[int]] = (
+            None,
+            [],
+        )  # a state of the store, and each rank's steps in it
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is in no process group, so its rank has to travel with the dataset.
@@ -79,22 +84,45 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return self._inherited_shard
 
+    def __len__(self) -> int:
+        """The batches of a pass in each rank, with any number of workers, if the store stays as it is."""
+        if isinstance(self._batches, int):
+            return self._batches
+        return -(-max(self._steps_by_rank()) // self._size)
+
+    def _state(self) -> tuple[int, int, int]:
+        return self.buffer.total_added, len(self.buffer), self._rank()[1]
+
+    def _steps_by_rank(self) -> list[int]:
+        if self._counted[0] != (state := self._state()):
+            scans = (self._ids(1 << 16, (rank, state[2]), shuffle=False) for rank in range(state[2]))
+            self._counted = state, [sum(map(len, scan)) for scan in scans]
+        return self._counted[1]
+
+    def _ids(self, size: int, shard: tuple[int, int], **order: Any) -> Iterator[np.ndarray]:
+        options = self._options | order | {"fields": ("id",)}
+        return (batch["id"] for batch in self.buffer.epoch(size, shard=shard, **options))
+
     def __iter__(self) -> Iterator[Any]:
         (rank, ranks), info = self._rank(), torch.utils.data.get_worker_info()
         if info is None:
             worker, workers, seeds = 0, 1, [int(torch.randint(1 << 62, (), device="cpu"))]
-        else:  # a new worker has a new seed, and a persistent one counts its epochs
+        else:  # new workers share a new seed, and persistent ones count their epochs
             self._epochs += 1
-            worker, workers, seeds = info.id, info.num_workers, [info.seed, self._epochs]
-        shards = [(other, ranks, worker, workers) for other in range(ranks)]
-        rng = np.random.default_rng([*seeds, *shards[rank]])  # ranks often have the same seed
-        if self._batches is None:
-            batches = self._epoch(shards[rank], rng)
-        elif isinstance(self._batches, str):
-            batches = self._as_many_as_the_others(shards, rank, rng)
-        else:
+            worker, workers, seeds = info.id, info.num_workers, [info.seed - info.id, self._epochs]
+        shard = rank, ranks, worker, workers
+        rng = np.random.default_rng([*seeds, *shard])  # ranks often have the same seed
+        # The length binds among ranks, and once it was asked for, until the store changes.
+        has_length = self._batches == "equal" or ranks > 1 or self._counted[0] == self._state()
+        batches: Iterator[_Batch]
+        if isinstance(self._batches, int):
             count = len(range(worker, self._batches, workers))
-            batches = itertools.islice(self._full_batches(shards[rank], rng), count)
+            batches = itertools.islice(self._full_batches(shard, rng), count)
+        elif has_length and ranks * workers > 1:
+            ids = self._equal_batches(rank, ranks, np.random.default_rng([*seeds, rank]))
+            batches = self._read(itertools.islice(ids, worker, len(self), workers))
+        else:  # ids decide among the workers too, which holds while a writer is at work
+            batches = self._epoch(shard, rng)
         transform = self._transform
         return (as_tensors(transform(self.buffer, batch, rng) if transform else batch) for batch in batches)
 
@@ -114,25 +142,28 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                     f"a batch of {self._size}"
                 )
 
-    def _as_many_as_the_others(
-        self, shards: list[_Shard], rank: int, rng: np.random.Generator
-    ) -> Iterator[_Batch]:
-        """Splits a batch if this worker would otherwise have fewer than its twin in another rank."""
-        options = self._options | {"fields": ("id",)}
-        scans = (self.buffer.epoch(1 << 16, shuffle=False, shard=shard, **options) for shard in shards)
-        steps = [sum(map(_rows, scan)) for scan in scans]
-        counts = [-(-count // self._size) for count in steps]
-        if min(steps) < max(counts):
+    def _equal_batches(self, rank: int, ranks: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        """A rank's ids in at least `len(self)` batches. To have enough, it splits some or starts again."""
+        steps, count = self._steps_by_rank(), len(self)
+        if min(steps) < (count if self._batches == "equal" else min(count, 1)):
             raise NotEnoughData(
-                f"a reader with {min(steps):,} steps cannot give {max(counts):,} batches, as another does; "
-                "use larger batches or fewer workers, or give batches a number"
+                f"a rank with {min(steps):,} steps cannot give {count:,} batches, as another does; "
+                "use larger batches or fewer ranks"
             )
-        missing = max(counts) - counts[rank]
-        for batch in self._epoch(shards[rank], rng):
-            parts = min(_rows(batch), missing + 1)
-            missing -= parts - 1
-            for rows in np.array_split(np.arange(_rows(batch)), parts):
-                yield batch if parts == 1 else trees.take(batch, rows)
+        missing = count - -(-steps[rank] // self._size)
+        for _ in range(count):
+            for ids in self._ids(self._size, (rank, ranks), shuffle=self._shuffle, rng=rng):
+                parts = min(len(ids), missing + 1)
+                missing -= parts - 1
+                yield from np.array_split(ids, parts)
+
+    def _read(self, batches: Iterator[np.ndarray]) -> Iterator[_Batch]:
+        for ids in batches:
+            parts = list(surviving(lambda some: self.buffer.get(some, **self._options), ids))
+            if parts:
+                yield (
+                    parts[0] if len(parts) == 1 else trees.map(lambda *arrays: np.concatenate(arrays), *parts)
+                )
 
 
 def _rows(batch: _Batch) -> int:
@@ -181,7 +212,8 @@ class _Stage:
         memory = self._memory.get(path)
         if memory is None or memory.dtype != tensor.dtype or memory.numel() < tensor.numel():
             with torch.inference_mode(False):  # else later calls outside that mode could not write to it
-                memory = self._memory[path] = torch.empty(tensor.numel(), dtype=tensor.dtype, pin_memory=True)
+                memory = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu", pin_memory=True)
+            self._memory[path] = memory
         pinned = memory[: tensor.numel()].view(tensor.shape)
         return pinned.copy_(tensor.detach()).to(device, non_blocking=True)
 

@@ -193,13 +193,31 @@ def stores(make, fill):
 
 @pytest.mark.parametrize(
     ("size", "shares", "counts"),
-    [(10, [0.1, 0.2, 0.7], [1, 2, 7]), (256, [1, 0, 1], [128, 0, 128]), (8, None, [3, 3, 2])],
+    [(10, [0.1, 0.2, 0.7], [1, 2, 7]), (256, [1, 0, 1], [128, 0, 128]), (9, None, [3, 3, 3])],
 )
 def test_a_mix_has_exact_shares_and_names_each_rows_store(stores, size, shares, counts):
     batch = mix(stores, size, shares)
     assert np.bincount(batch["source"], minlength=3).tolist() == counts
     np.testing.assert_array_equal(batch["source"], batch["extras"]["store"])
     np.testing.assert_array_equal(batch["id"], batch["reward"])
+
+
+@pytest.mark.parametrize(("size", "shares"), [(8, [1, 1, 1]), (8, [98, 1, 1]), (1, [1, 0, 3])])
+def test_a_mix_has_its_shares_in_the_long_run_however_small(stores, size, shares):
+    batches = [mix(stores, size, shares, fields=["extras"]) for _ in range(1000)]
+    assert all((batch["source"] == batch["extras"]["store"]).all() for batch in batches)
+    counts = np.array([np.bincount(batch["source"], minlength=3) for batch in batches])
+    due = size * np.array(shares) / sum(shares)
+    assert (counts.sum(1) == size).all() and (abs(counts - due) < 1).all()
+    assert (abs(counts.mean(0) - due) <= 4 * np.sqrt(due % 1 * (1 - due % 1) / 1000)).all()
+
+
+def test_the_counts_of_a_mix_follow_the_first_buffers_seed(stores):
+    def sources(seed):
+        with mmreplay.open(stores[0].path, seed=seed) as first:
+            return [int(mix([first.sample, stores[1]], 1)["source"][0]) for _ in range(40)]
+
+    assert sources(1) == sources(1) != sources(2)
 
 
 def test_slices_of_a_mix_keep_its_shares_and_priorities_find_their_way_back(stores):
@@ -222,6 +240,7 @@ def test_a_mix_widens_floats_but_refuses_stores_that_differ(make, fill, stores):
     wide.add(0, 0, 0.1, 1, False, False)
     fill(floats, 3)
     assert mix([stores[0], wide], 2, fields=["reward"])["reward"].tolist()[1] == 0.1
+    assert mix([stores[0], wide], 2, [1, 1e-9], fields=["reward"])["reward"].dtype == np.float64
     with pytest.raises(SchemaError, match="extras/store.*fields="):
         mix([wide, stores[0]], 2)
     with pytest.raises(SchemaError, match="obs is int64.*float64"):
@@ -234,7 +253,7 @@ def test_a_mix_widens_floats_but_refuses_stores_that_differ(make, fill, stores):
 
 @pytest.mark.parametrize(
     ("shares", "cause"),
-    [([1, 1], "each of the 3"), ([0, 0, 0], "all be 0"), ([1, -1, 1], "share"), ([1, 1, 1e-3], "too small")],
+    [([1, 1], "each of the 3"), ([0, 0, 0], "all be 0"), ([1, -1, 1], "share")],
 )
 def test_a_mix_refuses_shares_that_it_cannot_keep(stores, shares, cause):
     with pytest.raises(SchemaError, match=cause):

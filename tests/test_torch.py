@@ -79,9 +79,9 @@ def slow_stream(monkeypatch):
         count = len(copies)
         return types.SimpleNamespace(synchronize=lambda: finish(count))
 
-    def allocate(*shape, dtype, pin_memory):
-        assert pin_memory
-        pinned.append(empty(*shape, dtype=dtype))
+    def allocate(*shape, pin_memory, **options):
+        pinned.append(empty(*shape, **options))
+        assert pin_memory and pinned[-1].is_cpu  # no other memory can be pinned
         return pinned[-1]
 
     def to(source, device, non_blocking):
@@ -107,6 +107,13 @@ def test_pinned_memory_is_reused_only_after_its_copy(slow_stream):
     for number, batch in enumerate(sent):
         assert (batch["obs"] == number).all() and (batch["next_obs"] == number + 100).all()
     assert len(slow_stream.pinned) == 4
+
+
+def test_memory_is_pinned_on_the_cpu_whatever_the_default_device(slow_stream):
+    with torch.device("meta"):
+        sent = ToDevice("cuda")(np.arange(3))
+    slow_stream.record_event().synchronize()
+    assert sent.tolist() == [0, 1, 2]
 
 
 def test_shapes_and_dtypes_may_change_between_batches(slow_stream):

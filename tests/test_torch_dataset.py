@@ -152,3 +152,46 @@ def test_ranks_with_different_numbers_of_workers_still_share_each_step_once(make
     shards = [(0, 2, 0, 1), *((1, 2, worker, 3) for worker in range(3))]
     batches = [batch["id"].tolist() for shard in shards for batch in buffer.epoch(16, shard=shard)]
     assert sorted(joined(batches)) == buffer.ids().tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("batches", "length"), [(None, 3), ("equal", 3), (5, 5)])
+def test_the_length_is_the_number_of_batches_with_any_workers(buffer, workers, batches, length):
+    context = "fork" if workers else None
+    dataset = Dataset(buffer, 33, batches=batches)  # by ids, each of two workers would have two batches
+    loader = DataLoader(dataset, batch_size=None, num_workers=workers, multiprocessing_context=context)
+    assert len(loader) == len(found := ids_of(loader)) == length
+    assert batches == 5 or sorted(joined(found)) == list(range(7, 104))
+
+
+def test_the_length_follows_the_store(buffer):
+    dataset = Dataset(buffer, 10)
+    assert len(dataset) == 10
+    buffer.trim(84)
+    assert len(dataset) == len(ids_of(dataset)) == 2
+
+
+def test_by_default_a_rank_that_lacks_a_batch_repeats_a_step(buffer):
+    ranks = [ids_of(Dataset(buffer, 1, shard=(rank, 2))) for rank in range(2)]
+    assert [len(batches) for batches in ranks] == [49, 49]
+    assert set(joined(joined(ranks))) == set(range(7, 104))
+
+
+@pytest.mark.parametrize("batches", [None, 4])
+def test_with_gamma_no_rank_gets_a_step_whose_outcome_is_unknown(make, batches):
+    buffer, steps = make(), np.arange(60)
+    known = steps % 3 < 2
+    buffer.extend(steps, steps % 4, steps, steps + 1, steps < 0, ~known, has_next_obs=known)
+    datasets = [Dataset(buffer, 8, batches=batches, gamma=0.9, shard=(rank, 2)) for rank in range(2)]
+    ranks = [ids_of(dataset) for dataset in datasets]
+    assert len(ranks[0]) == len(ranks[1]) == len(datasets[0]) == (batches or 3)
+    ids = joined(joined(ranks))
+    assert known[ids].all() and (batches or sorted(ids) == steps[known].tolist())
+
+
+def test_a_rank_passes_over_steps_that_are_evicted_meanwhile(buffer):
+    batches = iter(Dataset(buffer, 8, shard=(0, 2)))
+    seen = next(batches)["id"].tolist()
+    buffer.trim(50)
+    live = next(buffer.epoch(100, shard=(0, 2)))["id"].tolist()
+    assert sorted(joined(ids_of(batches))) == sorted(set(live) - set(seen))
