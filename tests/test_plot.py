@@ -226,3 +226,16 @@ def test_a_million_steps_are_plotted_without_being_held(make, fill):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert sum(bars(figure.axes[0]).values()) == len(buffer) and peak < 4 * len(buffer)
+
+
+def test_numbers_that_vary_are_plotted_before_constant_ones(make):
+    wide, values = spaces.Box(-9, 9, (30,)), np.zeros((6, 30), np.float32)
+    values[:, 3], values[5, 27], values[:, 29] = np.nan, 1, np.arange(6)
+    buffer, ends = make(wide, wide, reward_space=wide), np.arange(5) == 1
+    buffer.extend(values[:-1], values[1:], values[1:], values[1:], ends, ends)
+    for figure, name in ((plot.actions(buffer), "action"), (plot.returns(buffer), "Returns of reward")):
+        titles = [axes.get_title("left") for axes in figure.axes]
+        assert titles == [f"{name}[{index}]" for index in (27, 29, *range(22))]
+    [axes] = plot.frames(buffer, 1).axes
+    assert [text.get_text() for text in axes.get_legend().texts] == [f"[{i}]" for i in (29, *range(7))]
+    assert axes.lines[0].get_ydata().tolist() == [2, 3, 4]

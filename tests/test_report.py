@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -268,3 +269,12 @@ def test_in_a_browser_the_page_is_whole_inert_and_fits_wide_and_narrow(make, ata
         assert seen["images"] == [True] * 12 and seen["frames"] == 8
         assert seen["warnings"] == ["constant_fields", "actions_out_of_bounds"]
         assert HOSTILE.replace("\u202e", "\\u202e") in seen["text"] and "<img src=y>&amp;" in seen["text"]
+
+
+def test_an_example_episode_shows_the_fields_that_vary(make):
+    buffer = make(spaces.Dict(dict.fromkeys("abcd", spaces.Discrete(9))))
+    for t in range(3):
+        obs, next_obs = (dict.fromkeys("abc", 0) | {"d": at} for at in (t, t + 1))
+        buffer.add(obs, 0, 0, next_obs, t == 2, False)
+    page = Path(mmreplay.report(buffer.path)["page"]).read_text()
+    assert [name for name in "abcd" if f'alt="obs/{name}"' in page] == ["a", "b", "d"]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from mmreplay.reporting.leaves import Leaf, fetch, leaves, scan, surviving
 from mmreplay.reporting.markup import counted, visible
 from mmreplay.reporting.pictures import evenly
 from mmreplay.sampling.plan import look_up
+from mmreplay.schema import FieldPath
 from mmreplay.storage.layout import STEP_MASK
 
 MOST_PANELS = 24
@@ -52,12 +53,37 @@ class Panel:
             axis.get_offset_text().set_fontsize(8)
 
 
-def _elements(fields: list[Leaf]) -> tuple[list[tuple[Leaf, int]], str]:
-    """The numbers that get a panel, and a remark if those are not all."""
-    sizes = [(leaf, math.prod(leaf.shape)) for leaf in fields if not leaf.is_text]
-    chosen = [(leaf, index) for leaf, size in sizes for index in range(min(size, MOST_PANELS))][:MOST_PANELS]
-    total = sum(size for _, size in sizes)
-    return chosen, f"the first {MOST_PANELS} of {total:,}" if total > MOST_PANELS else ""
+def _numeric(buffer: ReplayBuffer, group: str) -> list[Leaf]:
+    return [leaf for leaf in leaves(buffer, group) if not leaf.is_text]
+
+
+def varying(fields: list[Leaf], batches: Iterable[Any]) -> dict[FieldPath, np.ndarray]:
+    """For each number of each field, whether it differs between any two rows of the batches."""
+    varies = {leaf.path: np.zeros(math.prod(leaf.shape), bool) for leaf in fields}
+    firsts: dict[FieldPath, np.ndarray] = {}
+    for batch in batches:
+        for path, found in varies.items():
+            rows = look_up(batch, path).reshape(-1, len(found))
+            first = firsts.setdefault(path, rows[0].copy())
+            found |= ((rows != first) & ~(np.isnan(rows) & np.isnan(first))).any(0)
+    return varies
+
+
+def _elements(
+    fields: list[Leaf], batches: Iterable[Any], most: int = MOST_PANELS
+) -> tuple[list[tuple[Leaf, int]], str]:
+    """The numbers to show, those that vary in the batches first, and a remark if they are not all."""
+    total = sum(math.prod(leaf.shape) for leaf in fields)
+    varies = varying(fields, batches if total > 1 else ())
+    chosen = [
+        (leaf, index)
+        for wanted in (True, False)
+        for leaf in fields
+        for index in np.flatnonzero(varies[leaf.path] == wanted)[:most].tolist()
+    ]
+    count = sum(map(np.count_nonzero, varies.values()))
+    remark = f"the first {most} of {total:,}" if count == total else f"{most} of {total:,}; {count:,} vary"
+    return chosen[:most], remark if total > most else ""
 
 
 def _column(batch: Any, leaf: Leaf, index: int) -> np.ndarray:
@@ -76,15 +102,16 @@ def _count_along(axis: Any) -> None:
 
 
 def returns(buffer: ReplayBuffer, table: dict[str, Any]) -> list[Panel]:
-    chosen, limit = _elements(leaves(buffer, "reward"))
-    if not chosen or not len(table["id"]):
-        return [Panel("Returns", "The store is empty" if chosen else "The store has no rewards")]
+    fields, batch = _numeric(buffer, "reward"), {"reward": table["return"]}
+    if not fields or not len(table["id"]):
+        return [Panel("Returns", "The store is empty" if fields else "The store has no rewards")]
+    chosen, limit = _elements(fields, [batch])
     # Each writer numbers its own episodes, and equal numbers are the best guess at equal times.
     order = np.argsort(table["id"] & STEP_MASK, kind="stable")
     steps, complete = np.cumsum(table["length"][order]), table["complete"][order]
     panels = []
     for leaf, index in chosen:
-        values = _column({"reward": table["return"]}, leaf, index)[order]
+        values = _column(batch, leaf, index)[order]
         kept = drawable(values)
         title = "Returns" if len(chosen) == 1 else f"Returns of {leaf.element(index)}"
         draw = functools.partial(_draw_returns, steps[kept], values[kept], complete[kept])
@@ -127,10 +154,11 @@ def lengths(table: dict[str, Any]) -> list[Panel]:
 
 
 def actions(buffer: ReplayBuffer) -> list[Panel]:
-    chosen, limit = _elements(leaves(buffer, "action"))
-    if not chosen or not len(buffer):
+    fields = _numeric(buffer, "action")
+    if not fields or not len(buffer):
         absent = "The store has no actions" if buffer.action_space is None else "The actions are text"
-        return [Panel("Actions", "The store is empty" if chosen else absent)]
+        return [Panel("Actions", "The store is empty" if fields else absent)]
+    chosen, limit = _elements(fields, scan(buffer, fields))
     fields = list({leaf.path: leaf for leaf, _ in chosen}.values())
     bounds = [_bounds(leaf, index) for leaf, index in chosen]
     results = histograms(
@@ -207,10 +235,11 @@ def curves(buffer: ReplayBuffer, leaf: Leaf, ids: np.ndarray) -> Panel:
     """An episode's field that is no image, against time."""
     if leaf.is_text:
         return Panel(leaf.name, "The field is text")
-    size = math.prod(leaf.shape)
-    shown = evenly(ids, MOST_POINTS)
+    size, shown = math.prod(leaf.shape), evenly(ids, MOST_POINTS)
+    chosen, limit = _elements([leaf], fetch(buffer, shown, [leaf], leaf.path), _MOST_CURVES)
+    indexes = [index for _, index in chosen]
     pieces = [
-        (batch["t"], look_up(batch, leaf.path).reshape(-1, size)[:, :_MOST_CURVES].astype(np.float64))
+        (batch["t"], look_up(batch, leaf.path).reshape(-1, size)[:, indexes].astype(np.float64))
         for batch in fetch(buffer, shown, [leaf], leaf.path, "t")
     ]
     if not pieces:
@@ -222,11 +251,8 @@ def curves(buffer: ReplayBuffer, leaf: Leaf, ids: np.ndarray) -> Panel:
         axes.set(xlabel="t")
         axes.locator_params(axis="x", integer=True)
         if size > 1:
-            labels = [leaf.element(index).removeprefix(leaf.name) for index in range(len(lines))]
+            labels = [leaf.element(index).removeprefix(leaf.name) for index in indexes]
             axes.legend(lines, labels, fontsize=7, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
-    remark = _remark(
-        f"the first {_MOST_CURVES} of {size:,}" if size > _MOST_CURVES else "",
-        f"{len(shown):,} of {len(ids):,} steps" if len(shown) < len(ids) else "",
-    )
+    remark = _remark(limit, f"{len(shown):,} of {len(ids):,} steps" if len(shown) < len(ids) else "")
     return Panel(leaf.name, draw, remark)

@@ -16,7 +16,7 @@ from mmreplay.optional import require
 from mmreplay.reporting import panels, pictures, summary
 from mmreplay.reporting.checks import TITLES, Check
 from mmreplay.reporting.histograms import drawable
-from mmreplay.reporting.leaves import Leaf, leaves
+from mmreplay.reporting.leaves import Leaf, fetch, leaves
 from mmreplay.reporting.markup import Html, counted, image, number, table, tag
 from mmreplay.sampling.plan import look_up
 
@@ -119,7 +119,12 @@ def _examples(buffer: ReplayBuffer, episodes: Episodes, rows: dict[str, Any]) ->
             strips = [_strip(buffer, leaf, ids) for leaf in [f for f in fields if f.is_image][:_MOST_FIELDS]]
         except GoneError:  # a writer evicted it meanwhile
             continue
-        vectors = [leaf for leaf in fields if not leaf.is_image][:_MOST_FIELDS]
+        vectors = [leaf for leaf in fields if not leaf.is_image]
+        shown = pictures.evenly(ids, panels.MOST_POINTS)
+        varies = panels.varying(
+            vectors, fetch(buffer, shown, vectors, "id", *(leaf.path for leaf in vectors))
+        )
+        vectors = sorted(vectors, key=lambda leaf: not varies[leaf.path].any())[:_MOST_FIELDS]
         wide = 5.0 if len(vectors) == 1 else 3.6
         curves = [_plots([panels.curves(buffer, leaf, ids) for leaf in vectors], wide)] if vectors else []
         yield tag("div", tag("h3", title), *strips, *curves, class_="card strips" if strips else "card")
