@@ -116,6 +116,17 @@ class Episodes(Sequence[Episode]):
         return f"<{len(self):,} episodes>"
 
 
+def surviving(read: Callable[[np.ndarray], Any], ids: np.ndarray) -> Iterator[Any]:
+    """`read(ids)`, in as many parts as it takes to leave out the steps that a writer has just evicted."""
+    try:
+        result = read(ids)
+    except GoneError:
+        for half in np.array_split(ids, 2) if len(ids) > 1 else ():
+            yield from surviving(read, half)
+    else:
+        yield result
+
+
 def _scan(handle: Handle, fields: tuple[Any, ...], first: int = 0, last: int = 1 << 62) -> Iterator[Batch]:
     reader = handle.reader
     plan = handle.read(reader.plan, fields, ("is_cut",))

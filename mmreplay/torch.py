@@ -12,9 +12,9 @@ import numpy as np
 from mmreplay import opening, trees
 from mmreplay.arguments import one_of, whole
 from mmreplay.buffer import Fields, ReplayBuffer
+from mmreplay.episodes import surviving
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.optional import require
-from mmreplay.reporting.leaves import surviving
 from mmreplay.schema import FieldPath
 
 require("torch", "torch")

@@ -1,6 +1,6 @@
 """A buffer's fields with their spaces, and ways to read them in bounded memory beside a live writer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 
 from mmreplay import trees
 from mmreplay.buffer import ReplayBuffer
-from mmreplay.errors import GoneError, SchemaError
+from mmreplay.episodes import surviving
+from mmreplay.errors import SchemaError
 from mmreplay.sampling.plan import Batch
 from mmreplay.schema import Field
 
@@ -63,14 +64,3 @@ def fetch(buffer: ReplayBuffer, ids: np.ndarray, chosen: Sequence[Leaf], *fields
     rows = _rows(chosen)
     for start in range(0, len(ids), rows):
         yield from surviving(lambda some: buffer.get(some, fields=fields), ids[start : start + rows])
-
-
-def surviving(read: Callable[[np.ndarray], Any], ids: np.ndarray) -> Iterator[Any]:
-    """`read(ids)`, in as many parts as it takes to leave out the steps that a writer has just evicted."""
-    try:
-        result = read(ids)
-    except GoneError:
-        for half in np.array_split(ids, 2) if len(ids) > 1 else ():
-            yield from surviving(read, half)
-    else:
-        yield result

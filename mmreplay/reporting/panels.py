@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
+from mmreplay.episodes import surviving
 from mmreplay.optional import require
 from mmreplay.reporting.histograms import Histogram, drawable, histograms
-from mmreplay.reporting.leaves import Leaf, fetch, leaves, scan, surviving
+from mmreplay.reporting.leaves import Leaf, fetch, leaves, scan
 from mmreplay.reporting.markup import counted, visible
 from mmreplay.reporting.pictures import evenly
 from mmreplay.sampling.plan import look_up
