@@ -26,10 +26,9 @@ TRAINING = """
                 model(batch["reward"][:, None]).sum().backward()
                 batches.append(batch["id"].tolist())
             epochs.append((len(loader), batches))
-        gathered = [None, None]
-        dist.all_gather_object(gathered, epochs)
-        if rank == 0:
-            print(json.dumps(gathered))
+        with open(f"{folder}/{rank}.json", "w") as file:
+            json.dump(epochs, file)
+        dist.barrier()
         dist.destroy_process_group()
 
     if __name__ == "__main__":
@@ -39,7 +38,8 @@ TRAINING = """
 
 def test_both_ranks_finish_each_epoch_though_one_has_a_step_more(make, fill, run_python, tmp_path):
     fill(buffer := make(), 49)
-    ranks = json.loads(run_python(TRAINING, buffer.path, tmp_path))
+    run_python(TRAINING, buffer.path, tmp_path)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     assert len(ranks[0]) == 3
     for (length, first), (other_length, second) in zip(*ranks, strict=True):
         assert length == other_length == len(first) == len(second) == 4
