@@ -67,7 +67,9 @@ def cases(folder: Path) -> Iterator[Case]:
     pair, steps = (VECTOR, TORQUES), episode(VECTOR, 1)
     yield case(buffers.ReplayBuffer, "17 floats", pair, steps, 30_000, 256)
     yield case(buffers.ReplayBuffer, "17 floats, 8 envs", pair, episode(VECTOR, 8), 100_000, 256, n_envs=8)
-    yield case(buffers.NStepReplayBuffer, "17 floats, 3 steps", pair, steps, 30_000, 256, n_steps=3)
+    yield case(
+        buffers.NStepReplayBuffer, "17 floats, 3 steps", pair, steps, 30_000, 256, n_steps=3, gamma=0.99
+    )
     yield case(buffers.DictReplayBuffer, "17 + 3 floats", (GOALS, TORQUES), episode(GOALS, 1), 30_000, 256)
     play = data.load("Seaquest")
     pair = play.observation_space, play.action_space

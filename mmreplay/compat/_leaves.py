@@ -108,12 +108,12 @@ class Table:
         self.notes = self.ring.buffer.info[_KEY]["notes"]
 
     @classmethod
-    def open(cls, path: Location) -> Self | None:
+    def open(cls, path: Location, mode: str = "a") -> Self | None:
         if (stored := stored_tree(path)) is None:
             return None
         table = cls.__new__(cls)
         table._arrange(_leaves_of(stored))
-        table.ring, table.notes = Ring.open(path), stored["notes"]
+        table.ring, table.notes = Ring.open(path, mode), stored["notes"]
         return table
 
     # Which leaf goes where

@@ -2,9 +2,12 @@
 
 The steps since the last `clear` are numbered from 0. With E environments, step n belongs to environment
 n % E and lies in slot n // E % slots. So the cursor follows from the store's head, and survives with it.
+
+A *break* is the first step after a resume. The environments began anew there, whatever the flags say.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +17,10 @@ from mmreplay.arguments import whole
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.compat import _snapshots
 from mmreplay.compat._home import Home, Location
-from mmreplay.errors import SchemaError
+from mmreplay.errors import LockedError, SchemaError
 
 _KEY = "ring"  # in the store's info
+_UNDO = "mmreplay-before-load"  # a checkpoint, for as long as a load is unfinished
 
 
 class Ring:
@@ -52,13 +56,10 @@ class Ring:
         self._attach(home, buffer)
 
     @classmethod
-    def open(cls, path: Location, *, checkpoint: str | None = None) -> Self:
+    def open(cls, path: Location | Home, mode: str = "a", *, checkpoint: str | None = None) -> Self:
         """The ring that a store holds. That of a checkpoint is read-only."""
-        return cls._open(Home(path), checkpoint)
-
-    @classmethod
-    def _open(cls, home: Home, checkpoint: str | None = None) -> Self:
-        buffer = opening.open(home.path, "r" if checkpoint else "a", checkpoint=checkpoint)
+        home = path if isinstance(path, Home) else Home(path)
+        buffer = opening.open(home.path, "r" if checkpoint else mode, checkpoint=checkpoint)
         if _KEY not in buffer.info:
             raise SchemaError(f"{home.path} was not written by a class of mmreplay.compat")
         ring = cls.__new__(cls)
@@ -75,13 +76,21 @@ class Ring:
         self._handle.checks_loop = False
         self._is_counting = False  # whether `end` is kept up here, as it is while this ring is the writer
         self._seen: tuple[int, int, int] | None = None
+        self._is_loading = False
+        self.is_resumed = True  # whether the next step is a break
+        if buffer.mode == "a":
+            _snapshots.sweep(buffer.path)
+            with contextlib.suppress(LockedError):  # the load is still running
+                self._undo_load()
         self._catch_up()
 
     # Where the cursor is
 
     def _catch_up(self) -> None:
         self.end: int = self.buffer.total_added
-        live, start = len(self.buffer), self.buffer.info[_KEY]["start"]
+        note = self.buffer.info[_KEY]
+        live, start = len(self.buffer), note["start"]
+        self.breaks: list[int] = note.get("breaks", [])
         if self._seen != (self.end, live, start):
             self._seen, self.start = (self.end, live, start), int(start)
             if live < min(self.capacity, self.end - start):
@@ -127,6 +136,14 @@ class Ring:
         """slot * envs + env, for each id."""
         return (np.asarray(ids, np.int64) - self.start) % self.capacity
 
+    def runs(self, ids: np.ndarray) -> np.ndarray:
+        """A number for each id, which changes at every break."""
+        return np.searchsorted(self.breaks, ids, "right")
+
+    def is_interrupted(self, ids: np.ndarray) -> np.ndarray:
+        """Whether a break lies between each step and its environment's next one."""
+        return self.runs(ids) != self.runs(ids + self.envs)
+
     # Changing it
 
     def add(self, *step: Any, **options: Any) -> None:
@@ -150,24 +167,59 @@ class Ring:
         self._begin()
         self.end, self._is_counting = self.end + len(self.buffer.extend(*step, **options)), True
 
-    def _begin(self) -> None:
+    def claim(self) -> None:
+        """Becomes the only writer."""
         if not self._is_counting or self._handle.writer is None:
+            self._undo_load()
             with self._handle.adding:
                 self._handle.claim_writer()
             self._catch_up()
-            self._save_start()
-        self._is_counting = False  # if the call fails half-way, the store knows how far it got
+            self.move(self.start, self.breaks)
 
-    def _save_start(self) -> None:
-        if self.buffer.info[_KEY]["start"] != self.start:
-            self.buffer.info[_KEY] = {"envs": self.envs, "start": self.start}
+    def _begin(self) -> None:
+        self.claim()
+        self._is_counting = False  # if the call fails half-way, the store knows how far it got
+        if self.is_resumed:
+            if self.end > self.start:
+                for stream in range(self.envs):
+                    self.buffer.end_episode(stream)
+                self.move(self.start, [*self.breaks, self.end])
+            self.is_resumed = False
+
+    def move(self, start: int, breaks: list[int]) -> None:
+        """Commits at once, so that no step is ever durable without its slot and its break."""
+        oldest, note = max(start, self.end - self.capacity), self.buffer.info[_KEY]
+        breaks = sorted({step for step in breaks if step > oldest})
+        if (note["start"], note.get("breaks", [])) != (start, breaks):
+            self.buffer.info[_KEY] = {"envs": self.envs, "start": start, "breaks": breaks}
             self.buffer.flush()
+        self.start, self.breaks = start, breaks
 
     def clear(self) -> None:
+        self._undo_load()
         self._is_counting, self._seen = False, None
         self.buffer.clear()
-        self.start = self.end = self.buffer.total_added
-        self._save_start()
+        self.end = self.buffer.total_added
+        self.move(self.end, [])
+
+    @contextlib.contextmanager
+    def undoable(self) -> Iterator[None]:
+        """If the block fails, the store goes back to what it held. After a kill, its next ring does that."""
+        self.claim()
+        try:
+            self._is_loading = True
+            self.buffer.checkpoint(_UNDO)
+            yield
+            self.buffer.flush()
+            self.buffer.delete_checkpoint(_UNDO)
+        finally:
+            self._is_loading, self._is_counting, self._seen, self.is_resumed = False, False, None, True
+            self._undo_load()
+
+    def _undo_load(self) -> None:
+        if not self._is_loading and _UNDO in self.buffer.checkpoints:
+            self.buffer.restore(_UNDO)
+            self.buffer.delete_checkpoint(_UNDO)
 
     def flush(self) -> None:
         self.buffer.flush()
@@ -181,12 +233,12 @@ class Ring:
     # Copies
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        home = Home(None)
-        _snapshots.copy(self.buffer, home.path)
-        return self._open(home)
+        twin = self.open(_snapshots.unpack(_snapshots.Snapshot(self.buffer)))
+        twin.is_resumed = self.is_resumed
+        return twin
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _unpickle, (_snapshots.pack(self.buffer),)
+        return _unpickle, (_snapshots.Snapshot(self.buffer),)
 
 
 def unbroken(ids: np.ndarray, end: int) -> int:
@@ -194,10 +246,8 @@ def unbroken(ids: np.ndarray, end: int) -> int:
     return int(np.count_nonzero(ids == np.arange(end - len(ids), end)))
 
 
-def _unpickle(files: dict[str, bytes]) -> Ring:
-    home = Home(None)
-    _snapshots.unpack(files, home.path)
-    return Ring._open(home)
+def _unpickle(packed: _snapshots.Packed) -> Ring:
+    return Ring.open(_snapshots.unpack(packed))
 
 
 def _reordered(arguments: Any, order: np.ndarray) -> Any:

@@ -1,27 +1,87 @@
 """Copies of a live store, for buffers that are copied or pickled along with their agent."""
 
 import contextlib
+import functools
+import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, Self
 
 from mmreplay.buffer import ReplayBuffer
-from mmreplay.storage import checkpoints
+from mmreplay.compat._home import Home
+from mmreplay.errors import NotAStoreError, SchemaError
+from mmreplay.storage import checkpoints, disk, locks
+from mmreplay.storage.manifest import JOURNAL
+
+_PIECE = 1 << 15  # an unpickler holds a thousand of them at a time
 
 
-@contextlib.contextmanager
-def _frozen(buffer: ReplayBuffer) -> Iterator[Path]:
-    buffer.flush()
-    if checkpoints.is_one(buffer.path):
-        yield buffer.path
-        return
-    name = f"copy-{uuid.uuid4().hex}"
-    checkpoints.make(buffer.path, name)
-    try:
-        yield checkpoints.find(buffer.path, name)
-    finally:
-        checkpoints.delete(buffer.path, name)
+class Snapshot:
+    """Stands for a store in its owner's `__reduce__`, and `unpack` gives the copy."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self.buffer = buffer
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if protocol < 2:  # which writes integers as text
+            return dict, (pack(self.buffer),)
+        return _Arriving, (), None, self._pieces()
+
+    def _pieces(self) -> Iterator[str | int]:
+        """Each file's name, and then its content.
+
+        Picklers keep all bytes that pass through until the end, but no integers. So the content travels as
+        integers, and a store need not fit in RAM. A last byte of 1 preserves the zeros before it.
+        """
+        for name, path in _files(self.buffer):
+            yield name
+            with path.open("rb") as file:
+                for piece in iter(functools.partial(file.read, _PIECE), b""):
+                    yield int.from_bytes(piece + b"\1", "little")
+
+
+class _Arriving:
+    """Writes a snapshot's files to a temporary folder while they are unpickled."""
+
+    def __init__(self) -> None:
+        self.home = Home(None)
+
+    def append(self, piece: str | int) -> None:
+        if isinstance(piece, str):
+            self._file, self._end = _new_file(self.home, piece, b""), 0
+        else:
+            content = piece.to_bytes(piece.bit_length() // 8 + 1, "little")[:-1]
+            self._end = disk.write_at(self._file, self._end, [content])
+
+    def extend(self, pieces: Iterable[str | int]) -> None:
+        for piece in pieces:
+            self.append(piece)
+
+
+Packed = Snapshot | _Arriving | dict[str, bytes]
+
+
+def pack(buffer: ReplayBuffer) -> dict[str, bytes]:
+    """The store's files in RAM, with frames as compressed as they are on disk."""
+    return {name: path.read_bytes() for name, path in _files(buffer)}
+
+
+def unpack(packed: Packed) -> Home:
+    """A temporary folder with a copy of the store."""
+    if isinstance(packed, _Arriving):
+        return packed.home
+    home = Home(None)
+    if isinstance(packed, Snapshot):
+        copy(packed.buffer, home.path)
+    else:
+        for name, content in packed.items():
+            _new_file(home, name, content)
+    return home
 
 
 def copy(buffer: ReplayBuffer, target: Path) -> None:
@@ -29,14 +89,46 @@ def copy(buffer: ReplayBuffer, target: Path) -> None:
         shutil.copytree(folder, target)
 
 
-def pack(buffer: ReplayBuffer) -> dict[str, bytes]:
-    """The store's files, with frames as compressed as they are on disk."""
+def sweep(root: Path) -> None:
+    """Deletes the checkpoints that killed processes were copying."""
+    for name in checkpoints.names(root):
+        if re.fullmatch("copy-[0-9a-f]{32}", name) and not locks.is_held(_lock_path(root, name)):
+            with contextlib.suppress(NotAStoreError):  # another sweep was faster
+                checkpoints.delete(root, name)
+            disk.remove(_lock_path(root, name))
+
+
+def _new_file(home: Home, name: str, content: bytes) -> Path:
+    path = home.path / name
+    if ".." in Path(name).parts or not path.is_relative_to(home.path):
+        raise SchemaError(f"the saved buffer names a file outside its store: {name!r}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    disk.write_new(path, [content])
+    return path
+
+
+def _files(buffer: ReplayBuffer) -> Iterator[tuple[str, Path]]:
     with _frozen(buffer) as folder:
-        files = (path for path in folder.rglob("*") if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+        yield from (
+            (path.relative_to(folder).as_posix(), path) for path in folder.rglob("*") if path.is_file()
+        )
 
 
-def unpack(files: dict[str, bytes], target: Path) -> None:
-    for name, data in files.items():
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (target / name).write_bytes(data)
+def _lock_path(root: Path, name: str) -> Path:
+    return root / JOURNAL / f"{name}.lock"
+
+
+@contextlib.contextmanager
+def _frozen(buffer: ReplayBuffer) -> Iterator[Path]:
+    buffer.flush()
+    root, name = buffer._handle.root, f"copy-{uuid.uuid4().hex}"
+    if checkpoints.is_one(root):
+        yield root
+        return
+    try:
+        with locks.Lock(_lock_path(root, name), f"{root} is busy", patience=1.0):
+            checkpoints.make(root, name)
+            yield checkpoints.find(root, name)
+    finally:
+        disk.remove(_lock_path(root, name))
+        sweep(root)

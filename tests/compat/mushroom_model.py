@@ -55,8 +55,13 @@ class Model:
 
     def reset(self):
         self.rows, self.idx, self.full = [], 0, False
+        self.is_resumed = False
 
     def add(self, rows):
+        if rows and self.is_resumed and self.rows:
+            old = self.row(self.idx - 1)
+            self.rows[self.idx - 1] = (*old[:5], True, *old[6:])
+        self.is_resumed &= not rows
         for row in rows:
             self.rows[self.idx : self.idx + 1] = [row]
             self.idx = (self.idx + 1) % self.slots

@@ -58,7 +58,7 @@ def test_a_kill_keeps_every_change_that_returned(tmp_path):
             turn += 1
         assert list(memory) == list(model)
         memory.close()
-        assert sorted(os.listdir(tmp_path)) == ["items.lock", "items.log"]
+        assert sorted(os.listdir(tmp_path)) == ["initial.sha256", "items.lock", "items.log"]
 
 
 def reopened(folder, data):

@@ -57,7 +57,7 @@ def test_seeded_batches_are_those_of_the_model(tmp_path, monkeypatch, seed):
             model.reset()
         elif choice < 0.05:
             memory.close()
-            memory = new()
+            memory, model.is_resumed = new(), True
         else:
             rows = random_rows(rng, rng.choice([0, 1, 1, 1, 1, 2, 3, 7, slots, 2 * slots + 1]), ending)
             as_tuples = not stateful and rng.random() < 0.3
@@ -273,8 +273,8 @@ def test_a_copy_gives_the_same_batches_from_storage_of_its_own(tmp_path, duplica
         assert_same(got, wanted)
 
 
-def test_without_full_save_a_memory_loads_empty_with_its_settings(tmp_path):
-    memory = ReplayMemory(mdp(), agent(), 2, 9, n_steps_return=3, return_extra=True, path=tmp_path / "s")
+def test_without_full_save_or_a_path_a_memory_loads_empty_with_its_settings(tmp_path):
+    memory = ReplayMemory(mdp(), agent(), 2, 9, n_steps_return=3, return_extra=True)
     memory.add(episode(4) * 2)
     memory.get(1)
     twin = saved_and_loaded(memory, tmp_path, False)
@@ -306,6 +306,7 @@ for count in itertools.cycle([1, 4]):
 
 def test_a_killed_memory_comes_back_with_its_rows_and_cursor(tmp_path):
     manager = HistoryManager.default_streams(mdp(), agent(), 2)
+    totals = []
     for calls in (7, 60):
         command = [sys.executable, "-c", ADD_UNTIL_KILLED, tmp_path / "s"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
@@ -317,7 +318,9 @@ def test_a_killed_memory_comes_back_with_its_rows_and_cursor(tmp_path):
         total = int(memory._dataset.state.max()) + 1
         assert returned <= total <= returned + 4
         model = Model(50, 3, 2, 0, 1, 0.5)
+        totals.append(total)
         for i in range(total):
+            model.is_resumed = i in totals
             model.add([(np.full(2, i * 1.0), [i], i, np.full(2, i + 1.0), i % 14 == 6, i % 7 == 6, 0, 0)])
         assert (memory.size, memory._idx) == (len(model.rows), model.idx)
         slots = seeded(lambda: np.random.choice(model.eligible(), 100))  # noqa: B023

@@ -29,7 +29,7 @@ def test_a_manager_without_streams_passes_the_state_through():
 def test_online_windows_are_those_that_the_model_rebuilds(backend, envs, actions):
     rng, form = np.random.default_rng(actions), FORMS[2 * (backend == "torch")]
     manager = HistoryManager.default_streams(mdp(), agent(backend), 3, actions)
-    manager.add_stream("goal", 2, (3,), np.float64, note="kept")
+    manager.add_stream("goal", 2, (3,), np.float64)
     models = [Model(99, 1, 3, actions, 0, 0.5) for _ in range(envs or 1)]
     starts, seen = [True] * len(models), []
 

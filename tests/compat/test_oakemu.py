@@ -67,7 +67,7 @@ class Model:
         assert buffer.versions.dtype == np.uint64 and np.array_equal(buffer.versions, self.versions)
         assert np.allclose(buffer.tree[np.arange(self.capacity)], self.masses, 2e-6, 0)
         assert buffer.tree.total == pytest.approx(self.masses.sum(), rel=2e-6)
-        slots, versions, out, metadata = draw(buffer, 12, columns, beta=0.7, alpha=0.1)
+        slots, versions, out, metadata = draw(buffer, 12, columns, beta=0.7)
         assert (slots.dtype, versions.dtype) == (np.int64, np.uint64)
         assert np.array_equal(versions, self.versions[slots])
         weights = (len(self.rows) * self.masses[slots] / self.masses.sum()) ** -0.7

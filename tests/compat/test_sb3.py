@@ -117,7 +117,7 @@ def test_n_step_batches_are_upstreams_bit_for_bit(name, n_steps, envs, timeouts)
 
 
 def test_n_steps_work_for_dicts():
-    ours = ReplayBuffer(20, spaces.Dict(x=BOX), CHOICE, n_steps=3)
+    ours = ReplayBuffer(20, spaces.Dict(x=BOX), CHOICE, n_steps=3, gamma=0.99)
     theirs = buffers.NStepReplayBuffer(20, BOX, CHOICE, n_steps=3)
     for obs, next_obs, *rest in itertools.islice(play(), 30):
         ours.add({"x": obs}, {"x": next_obs}, *rest)
@@ -228,7 +228,7 @@ def test_a_killed_process_leaves_every_step_and_its_cursor(tmp_path):
 import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 from test_sb3 import BOX, CHOICE, ReplayBuffer, play
-buffer = ReplayBuffer(70, BOX, CHOICE, n_steps=3, path=sys.argv[1])
+buffer = ReplayBuffer(70, BOX, CHOICE, n_steps=3, gamma=0.99, path=sys.argv[1])
 for count, step in enumerate(play(), 1):
     buffer.add(*step)
     print(count, flush=True)
@@ -243,7 +243,7 @@ for count, step in enumerate(play(), 1):
     assert stored in (returned, returned + 1)
     theirs = buffers.NStepReplayBuffer(70, BOX, CHOICE, n_steps=3)
     feed(play(), stored, theirs)
-    assert_same(ReplayBuffer(70, BOX, CHOICE, n_steps=3, path=tmp_path / "s"), theirs)
+    assert_same(ReplayBuffer(70, BOX, CHOICE, n_steps=3, gamma=0.99, path=tmp_path / "s"), theirs)
 
 
 # Pickles
@@ -254,49 +254,23 @@ def checkpoints(path):
         return store.checkpoints
 
 
-def test_a_pickle_gives_the_steps_of_its_time_and_newer_ones_are_kept(tmp_path, tiny_files):
+@pytest.mark.parametrize("limit", [None, 3])
+def test_a_pickle_gives_the_steps_of_its_time_and_never_changes_its_store(tmp_path, tiny_files, limit):
     path, steps = tmp_path / "s", play()
-    ours, theirs = both(path)
+    ours, theirs = both(path, max_checkpoints=limit)
     feed(steps, 15, ours, theirs)
     saved, then = pickle.dumps(ours), copy.deepcopy(theirs)
+    pickle.dumps(ours)
+    assert len(checkpoints(path)) == bool(limit)
     feed(steps, 30, ours, theirs)
     ours.close()
     loaded = pickle.loads(saved)
     assert_same(loaded, then)
     assert_same(pickle.loads(pickle.dumps(loaded)), then)
-    assert_same(both(path)[0], theirs)
-    with pytest.warns(UserWarning, match="kept as the checkpoint 'sb3-replaced-45"):
+    with pytest.warns(UserWarning, match="temporary copy"):
         feed(steps, 4, loaded, then)
     assert_same(loaded, then)
-    loaded.close()
-    assert_same(both(path)[0], then)
-    with mmreplay.open(path, "a") as store:
-        store.restore(store.checkpoints[-1])
     assert_same(both(path)[0], theirs)
-
-
-@pytest.mark.filterwarnings("error")
-def test_saving_and_resuming_without_newer_steps_adds_no_checkpoint_and_cuts_no_episode(tmp_path):
-    ours, theirs = both(tmp_path / "s", n_steps=4)[0], buffers.NStepReplayBuffer(12, BOX, CHOICE, n_steps=4)
-    steps = play()
-    for count in range(1, 6):
-        feed(steps, 3, ours, theirs)
-        pickle.dumps(ours)
-        ours = pickle.loads(pickle.dumps(ours))
-        assert_same(ours, theirs)
-        assert len(checkpoints(tmp_path / "s")) == count
-
-
-@pytest.mark.filterwarnings("ignore:.*goes back")
-def test_two_histories_of_one_length_are_told_apart(tmp_path):
-    ours, theirs = both(tmp_path / "s")
-    empty = pickle.dumps(ours)
-    feed(play(seed=1), 5, ours, theirs)
-    first = pickle.dumps(ours)
-    ours, other = pickle.loads(empty), both(None)[1]
-    feed(play(seed=2), 5, ours, other)
-    assert_same(pickle.loads(pickle.dumps(ours)), other)
-    assert_same(pickle.loads(first), theirs)
 
 
 def test_a_loaded_buffer_leaves_a_live_writer_alone(tmp_path):
@@ -308,7 +282,6 @@ def test_a_loaded_buffer_leaves_a_live_writer_alone(tmp_path):
     feed(play(seed=2), 4, ours, theirs)
     assert_same(loaded, twin)
     assert_same(ours, theirs)
-    assert len(checkpoints(tmp_path / "s")) == 1
 
 
 def test_max_checkpoints_deletes_the_oldest_saves_and_none_of_the_users(tmp_path):
@@ -325,15 +298,15 @@ def test_max_checkpoints_deletes_the_oldest_saves_and_none_of_the_users(tmp_path
         pickle.loads(saves[0])
 
 
-def test_a_pickle_whose_store_is_gone_or_made_anew_says_so(tmp_path):
-    ours = both(tmp_path / "s")[0]
+def test_a_pickle_whose_checkpoint_is_gone_with_its_store_says_so(tmp_path):
+    ours = both(tmp_path / "s", max_checkpoints=1)[0]
     saved = pickle.dumps(ours)
     ours.close()
     shutil.rmtree(tmp_path / "s")
     with pytest.raises(FileNotFoundError, match="saved replay buffer"):
         pickle.loads(saved)
     assert not (tmp_path / "s").exists()
-    pickle.dumps(both(tmp_path / "s")[0])
+    pickle.dumps(both(tmp_path / "s", max_checkpoints=1)[0])
     with pytest.raises(FileNotFoundError, match="has no checkpoint"):
         pickle.loads(saved)
 

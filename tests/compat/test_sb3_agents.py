@@ -137,3 +137,69 @@ def test_atari_frames_are_exact_and_stored_once(tmp_path, disk_bytes):
     raw, compressed = (disk_bytes(tmp_path / name) / steps for name in ("raw", "lz4"))
     assert raw < 1.5 * 84 * 84
     assert compressed < 1000
+
+
+def rows_at(path):
+    with mmreplay.open(path) as store:
+        return store.get(store.ids())["obs"].tolist(), store.checkpoints
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_a_loaded_buffer_goes_into_the_loading_models_own_store(tmp_path, limit):
+    a = agent(DQN, new_env(envs=2), **on_disk(tmp_path / "a", max_checkpoints=limit)).learn(16)
+    a.save_replay_buffer(tmp_path / "early")
+    a.learn(16, reset_num_timesteps=False).replay_buffer.close()
+    before, b = rows_at(tmp_path / "a"), agent(DQN, new_env(envs=2), **on_disk(tmp_path / "b"))
+    b.load_replay_buffer(tmp_path / "early")
+    b.learn(8)
+    first = rows_at(tmp_path / "b")
+    assert (len(first[0]), first[0][:16], first[1]) == (24, before[0][:16], [])
+    for _ in range(2):
+        b.load_replay_buffer(tmp_path / "early")
+        with pytest.warns(UserWarning, match="kept as the checkpoint 'sb3-replaced'"):
+            b.replay_buffer.flush()
+    assert rows_at(tmp_path / "b") == (before[0][:16], ["sb3-replaced"])
+    for other in (on_disk(None), on_disk(tmp_path / "c") | {"buffer_size": 80}):
+        c = agent(DQN, new_env(envs=2), **other)
+        c.load_replay_buffer(tmp_path / "early")
+        with pytest.warns(UserWarning, match="temporary copy"):
+            assert c.learn(8).replay_buffer.pos == 12
+    assert rows_at(tmp_path / "a") == before
+
+
+@pytest.mark.filterwarnings("error:.*replay buffer")
+def test_saving_and_loading_in_place_keeps_no_checkpoint_and_ends_the_open_episode(tmp_path):
+    model = agent(DQN, new_env(), **on_disk(tmp_path / "s", n_steps=3, gamma=1.0))
+    for n in range(3):
+        obs = np.zeros((1, 4))  # so that only the load can split the steps
+        model.replay_buffer.add(obs, obs, np.array([0]), 10**n, False, [{}])
+        model.save_replay_buffer(tmp_path / "saved")
+        model.load_replay_buffer(tmp_path / "saved")
+    assert model.replay_buffer._get_samples(np.arange(3)).rewards[:, 0].tolist() == [1, 10, 100]
+    assert rows_at(tmp_path / "s")[1] == []
+
+
+def test_a_loaded_model_finds_its_own_store_or_warns(tmp_path, monkeypatch):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        model = agent(DQN, new_env(), **on_disk("replay")).learn(8 if name == "first" else 4)
+        model.save(tmp_path / f"{name}.zip")
+        model.replay_buffer.close()
+    saved = tmp_path / "first.zip"
+    assert DQN.load(saved).replay_buffer.size() == 8
+    (tmp_path / "first").rename(tmp_path / "moved")
+    with pytest.warns(UserWarning, match="another run's"):
+        assert DQN.load(saved, new_env()).learn(4).replay_buffer.size() == 4
+    assert len(rows_at("replay")[0]) == 4
+    monkeypatch.chdir(tmp_path / "moved")
+    assert DQN.load(saved).replay_buffer.size() == 8
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match="not found, so it starts empty at"):
+        DQN.load(saved)
+
+
+def test_n_steps_without_gamma_is_refused(tmp_path):
+    with pytest.raises(mmreplay.SchemaError, match="needs gamma"):
+        agent(DQN, new_env(), **on_disk(tmp_path / "s", n_steps=3))
+    assert not (tmp_path / "s").exists()

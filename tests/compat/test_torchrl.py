@@ -4,6 +4,7 @@ import collections
 import copy
 import io
 import pickle
+import runpy
 import signal
 import subprocess
 import sys
@@ -167,7 +168,9 @@ def test_two_axes_match_too_and_resume(case, tmp_path):
             buffers[0].storage.close()
             buffers[0] = make(Storage(30, ndim=2, path=tmp_path))
             continue
-        for call in (len, lambda b: b.sample(6), lambda b: b[1:], lambda b: b.storage[2], lambda b: b[:]):
+        if turn < 3 or not isinstance(buffers[0].sampler, SliceSampler):  # no slice crosses a resume
+            both(buffers, lambda b: b.sample(6))
+        for call in (len, lambda b: b[1:], lambda b: b.storage[2], lambda b: b[:]):
             both(buffers, call)
         both(buffers, lambda b: b.storage[1:3, -1])
 
@@ -306,3 +309,53 @@ def test_a_writer_that_picks_its_own_slots_is_refused_once_it_overwrites():
     with pytest.raises(PermissionError, match="only appends"):
         buffer.add(steps(9))
     assert buffer[:]["action"].tolist() == [5, 1, 4]
+
+
+@pytest.mark.parametrize("damage", ["chunk is missing", "bit is flipped", "writer is missing"])
+def test_a_failed_load_changes_neither_the_rows_nor_the_cursor(tmp_path, damage):
+    buffer = plain(Storage(50, path=tmp_path / "s"))
+    buffer.extend(steps(range(5)))
+    buffer.dumps(tmp_path / "dump")
+    buffer.extend(steps(range(5, 20)))
+    chunk = next(path for path in (tmp_path / "dump").rglob("c.0*") if path.parent.name.startswith("reward"))
+    if damage == "bit is flipped":
+        chunk.write_bytes(b"\1" + chunk.read_bytes()[1:])
+    else:
+        (chunk if damage == "chunk is missing" else tmp_path / "dump" / "writer" / "metadata.json").unlink()
+    with pytest.raises(OSError):
+        buffer.loads(tmp_path / "dump")
+    assert buffer.add(steps(20)) == 20
+    assert_same(buffer[:], steps(range(21)).to("cpu"))
+
+
+def test_no_slice_crosses_a_kill(tmp_path):
+    script = """
+import os, sys, torch
+from tensordict import TensorDict
+from torchrl.data import TensorDictReplayBuffer
+from mmreplay.compat.torchrl import Storage
+
+def rows(first, shape):
+    n = torch.arange(first, first + 4).expand(shape)
+    return TensorDict({"n": n, "episode": 0 * n, "next": {"done": (n < 0)[..., None]}}, shape)
+
+def buffer_at(folder, shape, **options):
+    storage = Storage(40, ndim=len(shape), path=f"{folder}/{len(shape)}")
+    return TensorDictReplayBuffer(storage=storage, **options)
+
+if __name__ == "__main__":
+    for shape in (4,), (2, 4):
+        (buffer := buffer_at(sys.argv[1], shape)).extend(rows(0, shape))
+    os.kill(os.getpid(), 9)
+"""
+    (tmp_path / "victim.py").write_text(script)
+    assert subprocess.run([sys.executable, tmp_path / "victim.py", tmp_path]).returncode == -signal.SIGKILL
+    victim = runpy.run_path(tmp_path / "victim.py")
+    for shape in (4,), (2, 4):
+        buffer = victim["buffer_at"](tmp_path, shape)
+        buffer.extend(victim["rows"](4, shape))
+        buffer.storage.close()
+        for key in ({"traj_key": "episode"}, {"end_key": ("next", "done")}):
+            torch.manual_seed(0)
+            buffer = victim["buffer_at"](tmp_path, shape, sampler=SliceSampler(slice_len=3, **key))
+            assert set(buffer.sample(300)["n"][::3].tolist()) == {0, 1, 4, 5}

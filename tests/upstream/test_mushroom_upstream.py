@@ -118,6 +118,7 @@ def test_lazy_frames_come_back_as_from_the_released_memory():
         assert_same_batches(*memories)
 
 
+@pytest.mark.filterwarnings("ignore:.*temporary copy")
 @pytest.mark.parametrize("full_save", [False, True])
 def test_a_saved_agent_loads_and_goes_on_learning(tmp_path, full_save):
     env = CartPole()
@@ -127,13 +128,12 @@ def test_a_saved_agent_loads_and_goes_on_learning(tmp_path, full_save):
     loaded = Agent.load(tmp_path / "agent.msh")
     memory = loaded._replay_memory
     assert type(memory) is ReplayMemory
-    assert (memory.size, memory._idx) == ((SLOTS, 20) if full_save else (0, 0))
+    assert (memory.size, memory._idx) == (SLOTS, 20)
     assert (memory._initial_size, memory._max_size, memory._n_steps_return) == (WARM_UP, SLOTS, 2)
-    if full_save:
-        assert_same_batches(memory, agent._replay_memory)
+    assert_same_batches(memory, agent._replay_memory)
     learn(loaded, env, 60, 4)
     assert (loaded.approximator.get_weights() != agent.approximator.get_weights()).any()
-    assert (memory._idx, agent._replay_memory._idx) == (80 if full_save else 60, 20)
+    assert (memory._idx, agent._replay_memory._idx) == (80, 20)
     loaded.save(tmp_path / "again.msh", full_save=True)
     assert_same_batches(Agent.load(tmp_path / "again.msh").copy()._replay_memory, memory)
     agent._replay_memory.close()

@@ -7,6 +7,7 @@ When most of the file is dead, the live items go to a new one, which takes its p
 
 import contextlib
 import errno
+import hashlib
 import os
 import struct
 import threading
@@ -15,6 +16,7 @@ from pathlib import Path
 from zlib import crc32
 
 from mmreplay import forking
+from mmreplay.compat._home import HeldFolder
 from mmreplay.compat.mpcrl._index import APPEND, Index
 from mmreplay.errors import ClosedError, CorruptError, ReadOnlyError, SchemaError, StoreExistsError
 from mmreplay.storage import disk
@@ -47,7 +49,10 @@ def _record(operation: int, argument: int, item: bytes | memoryview) -> bytes:
 
 
 class Log:
-    """`initial` fills a log that does not exist yet, whole or not at all. Callers hold `reading`."""
+    """`initial` fills a log that does not exist yet, whole or not at all. Callers hold `reading`.
+
+    A log that exists takes no initial items, or just those that it began with.
+    """
 
     def __init__(self, folder: Path, maxlen: int | None, initial: Iterable[bytes], is_durable: bool) -> None:
         self.path, self.maxlen = folder / "items.log", maxlen
@@ -57,13 +62,17 @@ class Log:
         self._failure: OSError | None = None
         self._flusher: Background | None = None
         self._fold_after, self._is_folding = 0, False
+        self._initial_path = folder / "initial.sha256"
         self._make_folder(folder)
+        self._folder = HeldFolder(folder)
         refusal = f"{folder} is locked: another ExperienceReplay has it open"
         self._lock = Lock(folder / "items.lock", refusal) if is_durable else None
         try:
             disk.remove(disk.unfinished(self.path))
             if not self.path.exists():
-                self._rewrite(initial)
+                self._rewrite(self._noting(initial))
+            else:
+                self._check_began_with(initial)
             self._load()
         except BaseException:
             self._let_go()
@@ -76,10 +85,31 @@ class Log:
         for part in [*reversed(folder.parents), folder]:
             if not part.exists():
                 disk.make_folder(part)
-                self._sync(part.parent)
-        ours = {"items.lock", disk.unfinished(self.path).name, "lost+found"}
+                if self._is_durable:
+                    disk.sync(part.parent)
+        ours = {"items.lock", disk.unfinished(self.path).name, self._initial_path.name, "lost+found"}
         if not self.path.exists() and (not folder.is_dir() or set(os.listdir(folder)) - ours):
             raise StoreExistsError(f"{folder} is not empty, and holds no ExperienceReplay")
+
+    def _noting(self, initial: Iterable[bytes]) -> Iterator[bytes]:
+        digest = hashlib.sha256()
+        for item in initial:
+            digest.update(item)
+            yield item
+        if self._is_durable:
+            disk.write_new(self._initial_path, [digest.digest()])
+            disk.sync(self._initial_path)  # or a power cut could leave the log beside an empty one
+
+    def _check_began_with(self, initial: Iterable[bytes]) -> None:
+        digest = hashlib.sha256()
+        for item in initial:
+            digest.update(item)
+        is_given = digest.digest() != hashlib.sha256().digest()
+        if is_given and self._initial_path.exists() and self._initial_path.read_bytes() != digest.digest():
+            raise SchemaError(
+                f"{self.path.parent} holds a memory that began with other items than iterable's; "
+                "leave iterable out, and add them with extend"
+            )
 
     # Reading
 
@@ -122,6 +152,7 @@ class Log:
         self._synced, self._next_mark = max(ends), ends.index(min(ends))
 
     def _adopt(self) -> None:
+        self._folder.check()
         self._checked: dict[int, bytes] = {}  # items that were read, by their offset in this file
         old, self._descriptor = self._descriptor, os.open(self.path, os.O_RDWR)
         if old >= 0:
@@ -226,20 +257,24 @@ class Log:
                     piece = bytearray()
             yield piece
 
+        self._folder.check()
         try:
             disk.write_new(twin, pieces())
+            self._folder.check()
             header = _HEADER.pack(_MAGIC, _VERSION, -1 if self.maxlen is None else self.maxlen)
             disk.write_at(twin, 0, [_sealed(header) + 2 * _sealed(_MARK.pack(end))])
             if self._is_durable:
                 disk.sync(twin)  # or a power cut could leave the name on an empty file
             disk.rename(twin, self.path)
         finally:
+            self._folder.check()
             disk.remove(twin)
         return index, end
 
     def _sync(self, path: Path) -> None:
         if self._is_durable:
             try:
+                self._folder.check()
                 disk.sync(path)
             except OSError as error:
                 self._failure = error
@@ -279,6 +314,7 @@ class Log:
             os.close(descriptor)
         if self._lock is not None:
             self._lock.release()
+        self._folder.release()
 
     def become_child(self) -> None:
         """Records are never overwritten, so the child goes on reading the items as they were."""

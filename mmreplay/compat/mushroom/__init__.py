@@ -1,18 +1,21 @@
 """MushroomRL's `ReplayMemory` and `HistoryManager`, as its dev branch has them."""
 
+import functools
+import warnings
 from typing import Any
 
 import numpy as np
 
 from mmreplay.arguments import real, whole
+from mmreplay.compat import _loading
 from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
 from mmreplay.compat.mushroom._anchors import Anchors
 from mmreplay.compat.mushroom._backend import Backend, layout
-from mmreplay.compat.mushroom._dataset import POLICY, Stored, store
+from mmreplay.compat.mushroom._dataset import POLICY, Stored, read, store
 from mmreplay.compat.mushroom._history import ACTION, HistoryManager
 from mmreplay.compat.mushroom._saving import Saveable
-from mmreplay.sampling.plan import Batch
+from mmreplay.errors import LockedError
 from mmreplay.spaces import unbounded
 
 __all__ = ["HistoryManager", "ReplayMemory"]
@@ -23,9 +26,11 @@ _FLOAT64 = np.dtype(np.float64)
 class ReplayMemory(Saveable):
     """One-step rows in a ring on disk, from which `get` builds n-step returns and history windows.
 
-    Only `last` splits episodes here, whereas the store also cuts them where the observations do not join up
-    and on reopening. So windows are built from ids and flags, and not by the store's own n-step reader.
+    Only `last` and a resume split episodes here, whereas the store also cuts them where the observations do
+    not join up. So windows are built from ids and flags, and not by the store's own n-step reader.
     """
+
+    _origin: _loading.Origin | None = None  # of a loaded memory that had a path, until it is first changed
 
     def __init__(
         self,
@@ -87,21 +92,21 @@ class ReplayMemory(Saveable):
 
     def add(self, dataset: Any) -> None:
         """Takes a dataset of columns, or the released MushroomRL's list of 6-tuples."""
-        store(self._ring, dataset, self._shapes)
+        store(self._writable(), dataset, self._shapes)
 
     def get(self, n_samples: int) -> tuple[Any, ...]:
         """(state, action, reward, next_state, absorbing, last), then the policy's states and the extras."""
         anchors = self._anchors.draw(self._ring, self._backend, whole("n_samples", n_samples, 0))
-        read, length = self._ring.buffer.get, self._history_length
+        get, length = functools.partial(read, self._ring), self._history_length
         extras = ("extras",) if POLICY[0] in self._shapes else ()
         at_anchor = ("action", *extras) if length > 1 else ("obs", "action", *extras)
         at_end = ("next_obs", "terminated", "is_last")
         if self._n_steps_return == 1:
-            first = final = read(anchors, fields=(*at_anchor, "reward", *at_end))
+            first = final = get(anchors, (*at_anchor, "reward", *at_end))
             ends, reward = anchors, first["reward"]
         else:
             ends, reward = self._returns(anchors)
-            first, final = read(anchors, fields=at_anchor), read(ends, fields=(*at_end, *extras))
+            first, final = get(anchors, at_anchor), get(ends, (*at_end, *extras))
 
         if length == 1:
             state, next_state = first["obs"], final["next_obs"]
@@ -120,7 +125,7 @@ class ReplayMemory(Saveable):
         """The row at which each anchor's return ends, and the return."""
         steps = np.arange(self._n_steps_return)
         ids = np.minimum(anchors[:, None] + steps, self._ring.end - 1)
-        rows: Batch = self._ring.buffer.get(ids, fields=("reward", "is_last"))
+        rows = read(self._ring, ids, ("reward", "is_last"))
         rows["is_last"][:, -1] = True
         taken = rows["is_last"].argmax(1)
         with np.errstate(invalid="ignore", over="ignore"):  # rows past the end may hold anything
@@ -130,7 +135,7 @@ class ReplayMemory(Saveable):
     def _window(self, field: str, ids: np.ndarray, length: int, offset: int) -> np.ndarray:
         """For each id, the `length` rows that end `offset` (0 or 1) before it; zeros before its episode."""
         wanted = ids[:, None] + np.arange(1 - offset - length, 1 - offset)
-        rows = self._ring.buffer.get(np.maximum(wanted, self._ring.start), fields=(field, "is_last"))
+        rows = read(self._ring, np.maximum(wanted, self._ring.start), (field, "is_last"))
         is_outside = rows["is_last"] | (wanted < self._ring.start)
         if not offset:
             is_outside[:, -1] = False  # the row itself may end its episode
@@ -144,7 +149,7 @@ class ReplayMemory(Saveable):
         return {ACTION: self._backend.give(window[:, 0] if length == 1 else window)}
 
     def reset(self) -> None:
-        self._ring.clear()
+        self._writable().clear()
 
     def flush(self) -> None:
         """Commits now: what was added so far will survive a power cut."""
@@ -153,10 +158,52 @@ class ReplayMemory(Saveable):
     def close(self) -> None:
         self._ring.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Only a save leads back to the store. A copy has one of its own."""
+        return vars(self) | {"_origin": None}
+
     def _to_save(self, full_save: bool) -> dict[str, Any]:
-        return {**vars(self)} if full_save else {**vars(self), "_ring": None, "_anchors": None}
+        is_copy = self._ring.home.is_temporary
+        state = vars(self) | {"_origin": self._origin if is_copy else _loading.origin_of(self._ring)}
+        return state if full_save else state | {"_ring": None, "_anchors": None}
 
     def _post_load(self) -> None:
         super()._post_load()
-        if self._ring is None:
-            self._open(None)
+        if self._ring is not None:
+            return
+        path = _loading.find(self._origin) if self._origin else None
+        if self._origin and not path:
+            warnings.warn(
+                f"the loaded replay memory's store is no longer at {self._origin['path']}, so it starts "
+                "empty in a temporary folder",
+                stacklevel=3,
+            )
+            self._origin = None
+        self._open(path)
+
+    def _writable(self) -> Ring:
+        if self._origin is not None:
+            self._ring.flush()  # refuses a closed memory
+            self._ring, self._origin = _go_on(self._ring, self._origin), None
+        return self._ring
+
+
+def _go_on(loaded: Ring, origin: _loading.Origin) -> Ring:
+    """A memory that was saved with its rows goes on in its store only if that still has just those."""
+    own = loaded
+    if loaded.home.is_temporary:
+        if not (path := _loading.find(origin)):
+            return _loading.detached(loaded, f"its store is no longer at {origin['path']}")
+        own = Ring.open(path)
+    try:
+        _loading.despite_garbage(own.claim)
+    except LockedError as error:
+        reason = str(error)
+    else:
+        if own is loaded or _loading.is_unchanged(own, origin):
+            return own
+        reason = f"{own.home.path} has changed since the save"
+    try:
+        return _loading.detached(loaded, reason)
+    finally:
+        own.close()

@@ -4,6 +4,7 @@ import numpy as np
 
 from mmreplay.compat._ring import Ring
 from mmreplay.compat.mushroom._backend import Backend
+from mmreplay.compat.mushroom._dataset import read
 from mmreplay.errors import NotEnoughData
 
 _PIECE = 1 << 16  # rows whose flags are read at a time
@@ -15,6 +16,8 @@ class Anchors:
     So the settled rows are a prefix, and only those that a truncation spoiled need to be listed. The others
     are numbered in order of age, by their *rank*, and a binary search of the list turns ranks into ids.
     """
+
+    _breaks: list[int] | None = None  # the ring's. A new one ends an episode whose rows were seen already
 
     def __init__(self, n_steps: int, reach: int) -> None:
         self._n_steps, self._reach = n_steps, reach
@@ -56,13 +59,14 @@ class Anchors:
         if self._n_steps == 1:
             self._settled = ring.end
             return
-        if ring.start != self._start or ring.end < self._seen:
+        if ring.start != self._start or ring.end < self._seen or ring.breaks != self._breaks:
             self._forget(ring.start)
+            self._breaks = ring.breaks
         self._settled, self._seen = max(self._settled, oldest), max(self._seen, oldest)
         self._start = -1  # if the loop is interrupted, the next call starts afresh
         while self._seen < ring.end:
             ids = np.arange(self._seen, min(self._seen + _PIECE, ring.end))
-            flags = ring.buffer.get(ids, fields=("terminated", "is_last"))
+            flags = read(ring, ids, ("terminated", "is_last"))
             if (ends := ids[flags["is_last"]]).size:
                 starts = np.maximum(np.append(self._settled, ends[:-1] + 1), ends - (self._n_steps - 2))
                 lengths = (ends + 1 - starts) * ~flags["terminated"][flags["is_last"]]

@@ -10,6 +10,7 @@ from mmreplay.compat._ring import Ring
 from mmreplay.compat.mushroom._backend import Backend, Shape, take
 from mmreplay.errors import SchemaError
 from mmreplay.intake import convert
+from mmreplay.sampling.plan import Batch
 
 POLICY = ("policy_state", "policy_next_state")
 _FIELDS = {
@@ -52,6 +53,14 @@ def store(ring: Ring, dataset: Any, shapes: dict[str, Shape]) -> None:
     ring.add_one(*step, absorbed, ended and not absorbed, extras=extras or None, is_last=is_last)
 
 
+def read(ring: Ring, ids: np.ndarray, fields: tuple[str, ...]) -> Batch:
+    """Rows in which `is_last` also ends each episode that a resume interrupted, as a truncation."""
+    rows = ring.buffer.get(ids, fields=fields)
+    if ring.breaks and "is_last" in fields:
+        rows["is_last"] |= ring.is_interrupted(ids)
+    return rows
+
+
 class Stored:
     """The filled slots of a memory, in the order of the ring. Columns are read when they are indexed."""
 
@@ -70,7 +79,7 @@ class Stored:
     def _read(self, name: str, ids: np.ndarray) -> np.ndarray:
         if name in POLICY:
             return self._ring.buffer.get(ids, fields=[("extras", name)])["extras"][name]
-        return self._ring.buffer.get(ids, fields=[_FIELDS[name]])[_FIELDS[name]]
+        return read(self._ring, ids, (_FIELDS[name],))[_FIELDS[name]]
 
 
 class _Filled(Column):

@@ -20,7 +20,6 @@ class _Stream:
     shape: Shape
     dtype: np.dtype
     offset: int
-    options: dict[str, Any]
 
     @property
     def reach(self) -> int:
@@ -58,8 +57,10 @@ class HistoryManager(Saveable):
     def add_stream(
         self, name: str, length: int, shape: Any, dtype: Any, offset: int = 0, **options: Any
     ) -> None:
+        if options:
+            raise SchemaError(f"this manager has no stream options, so it cannot honour {list(options)}")
         length, offset = whole("length", length, 1), whole("offset", offset, 0)
-        self._streams[name] = _Stream(length, tuple(shape), numpy_dtype(dtype), offset, options)
+        self._streams[name] = _Stream(length, tuple(shape), numpy_dtype(dtype), offset)
         self._recent.pop(name, None)
 
     @property
@@ -101,6 +102,8 @@ class HistoryManager(Saveable):
 
     def __call__(self, state: Any = None, **extra: Any) -> tuple[Any, dict[str, Any]]:
         """Pushes a step. Returns the state or its window, and the windows of the other streams."""
+        if unknown := sorted(extra.keys() - (self._streams.keys() - {OBS, ACTION})):
+            raise SchemaError(f"{unknown} name no stream that takes its values by keyword")
         values = {**extra, OBS: state, ACTION: self._last_action}
         entries = {name: self._entry(name, values.get(name)) for name in self._streams}  # may refuse
         windows = {name: self._push(name, entry) for name, entry in entries.items()}

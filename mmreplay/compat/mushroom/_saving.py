@@ -3,10 +3,11 @@
 import copy
 import os
 import pickle
-from pathlib import Path
 from typing import Any, Self
 from zipfile import ZipFile
 
+from mmreplay.arguments import local_path
+from mmreplay.compat._home import replacing
 from mmreplay.errors import SchemaError
 
 
@@ -23,8 +24,7 @@ class Saveable:
     _saved: dict[str, Any]
 
     def save(self, path: str | os.PathLike[str], full_save: bool = False) -> None:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with ZipFile(path, "w") as zip_file:
+        with replacing(path) as file, ZipFile(file, "w") as zip_file:
             self.save_zip(zip_file, full_save)
 
     def save_zip(self, zip_file: ZipFile, full_save: bool, folder: str = "") -> None:
@@ -36,7 +36,7 @@ class Saveable:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads what `save` wrote. Like MushroomRL's, it unpickles, so the file must be trusted."""
-        if not Path(path).exists():
+        if not (path := local_path(path)).exists():
             raise SchemaError(f"there is no file to load at {path}")
         with ZipFile(path) as zip_file:
             kind = pickle.loads(zip_file.read("config"))["type"]

@@ -1,7 +1,6 @@
 """OakEmu-RL's prioritized buffer on disk. It has that library's documented signatures, but not its files."""
 
 import contextlib
-import copy
 import dataclasses
 import math
 import os
@@ -12,15 +11,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay.arguments import as_array, real, whole
+from mmreplay.arguments import as_array, local_path, real, whole
 from mmreplay.compat import _snapshots
-from mmreplay.compat._home import Home, Location
+from mmreplay.compat._home import Home, Location, replacing
 from mmreplay.compat.oakemu import _archive as archives
 from mmreplay.compat.oakemu import _store as stores
 from mmreplay.compat.oakemu._store import Settings, Store, Summary
 from mmreplay.compat.oakemu._swap import settle, sibling, swap
 from mmreplay.compat.oakemu._tree import BufferTree, SlotError, SumTree, checked_slots
-from mmreplay.errors import SchemaError
+from mmreplay.errors import SchemaError, StoreExistsError
 from mmreplay.intake import convert
 from mmreplay.sampling.tree import EPSILON
 from mmreplay.storage import disk
@@ -69,11 +68,11 @@ class PrioritizedExperienceReplayBuffer:
         dtype = np.dtype(observation_dtype).newbyteorder("=")
         given = whole("capacity", capacity, 1), _shape(observation_shape), dtype
         alpha = real("alpha", alpha, 0)
-        settle(self._move_in(path))
+        settle(self._move_in(Home(path)))
         self._open(Settings(*given, alpha, stores.stored_cells(self._path)), seed)
 
-    def _move_in(self, path: Location) -> Path:
-        self._home, self._lock = Home(path), threading.RLock()
+    def _move_in(self, home: Home) -> Path:
+        self._home, self._lock = home, threading.RLock()
         self._path = self._home.path.resolve()  # a replacement must move the folder, and not a link to it
         return self._path
 
@@ -167,10 +166,13 @@ class PrioritizedExperienceReplayBuffer:
         *,
         arrays_out: Any,
         reward_shaping_metadata_out: Mapping[str, Any] | None = None,
-        alpha: float = 0.6,
+        alpha: float | None = None,
         beta: float = 0.4,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Fills the arrays' first rows, and returns the slots and their versions. `alpha` has no effect."""
+        """Fills the arrays' first rows, and returns the slots and their versions.
+
+        `alpha` is the buffer's own by default. With another, the draw reads every priority.
+        """
         count, wanted = whole("batch_size", batch_size, 1), reward_shaping_metadata_out
         wanted = {} if wanted is None else wanted
         if not isinstance(wanted, Mapping):
@@ -188,7 +190,10 @@ class PrioritizedExperienceReplayBuffer:
                 name: _target(f"the metadata array {name!r}", array, count, store.columns.get(name))
                 for name, array in wanted.items()
             }
-            ids, metadata = store.sample(targets, weights, beta, with_metadata=bool(wanted))
+            if alpha is None or alpha == store.settings.alpha:
+                ids, metadata = store.sample(targets, weights, beta, with_metadata=bool(wanted))
+            else:
+                ids, metadata = store.sample_slowly(targets, weights, real("alpha", alpha, 0, 16), beta)
             for name, target in columns.items():
                 cells = store.cells_of.get(name)
                 target[...] = 0 if cells is None else metadata[:, cells].reshape(target.shape)
@@ -218,12 +223,12 @@ class PrioritizedExperienceReplayBuffer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one compressed `.npz` at exactly `path`."""
-        with self._lock:
-            archives.save(self._store, Path(path))
+        with self._lock, replacing(path) as file:
+            archives.write(self._store, file)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the contents and `alpha` with those of a saved buffer, completely or not at all."""
-        with contextlib.closing(archives.Archive(Path(path))) as archive, self._lock:
+        with contextlib.closing(archives.Archive(local_path(path))) as archive, self._lock:
             for name in ("capacity", "shape", "dtype"):
                 saved, own = getattr(archive.summary.settings, name), getattr(self._store.settings, name)
                 if saved != own:
@@ -234,12 +239,21 @@ class PrioritizedExperienceReplayBuffer:
     def load_from_path(
         cls, path: str | os.PathLike[str], *, store_path: Location = None, seed: int | None = None
     ) -> Self:
-        """A new buffer from a saved one. `store_path` is the constructor's `path`."""
-        with contextlib.closing(archives.Archive(Path(path))) as archive:
+        """A new buffer from a saved one. `store_path` is the constructor's `path`, and no other run's."""
+        with contextlib.closing(archives.Archive(local_path(path))) as archive:
             saved = archive.summary.settings
             buffer = cls(saved.capacity, saved.shape, saved.dtype, saved.alpha, path=store_path, seed=seed)
             try:
+                info = buffer._store.buffer.info
+                if len(buffer) and archive.run not in (buffer._store.run, info.get(stores.SOURCE, "")):
+                    raise StoreExistsError(
+                        f"{store_path} holds another run's rows; to replace them, make a buffer with that "
+                        "path and call its load"
+                    )
                 buffer._replace(archive.summary, archive.pieces())
+                if archive.run != buffer._store.run:
+                    buffer._store.buffer.info[stores.SOURCE] = archive.run
+                    buffer.flush()
             except BaseException:
                 buffer.close()
                 raise
@@ -251,12 +265,14 @@ class PrioritizedExperienceReplayBuffer:
         old.claim()
         with old.handle.reading:
             old.handle.claim_priorities()  # another handle's updates would go to the replaced store
+        old.buffer.flush()  # refuses if the path now holds another store
         settle(self._path)
         try:
             new = Store(folder, summary.settings, self._home.is_temporary)
             with new.buffer:
-                new.buffer.info = old.buffer.info
+                new.buffer.info = {**old.buffer.info, stores.RUN: old.run}
                 new.fill(summary, pieces)
+            old.buffer.flush()
             try:
                 old.buffer.close()
                 swap(self._path)
@@ -280,22 +296,9 @@ class PrioritizedExperienceReplayBuffer:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _STORAGE}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        with self._lock:
-            _snapshots.copy(self._store.buffer, twin._move_in(None))
-            twin._open(self._store.settings)
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
-        return twin
-
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._lock:
-            arguments = (
-                type(self),
-                dataclasses.astuple(self._store.settings),
-                _snapshots.pack(self._store.buffer),
-            )
-        return _unpickle, arguments, self.__getstate__()
+        settings = dataclasses.astuple(self._store.settings)
+        return _unpickle, (type(self), settings, _snapshots.Snapshot(self._store.buffer)), self.__getstate__()
 
     # Upkeep
 
@@ -313,9 +316,9 @@ class PrioritizedExperienceReplayBuffer:
                 self._home.release()
 
 
-def _unpickle(kind: type[PrioritizedExperienceReplayBuffer], settings: Any, files: dict[str, bytes]) -> Any:
+def _unpickle(kind: type[PrioritizedExperienceReplayBuffer], settings: Any, packed: _snapshots.Packed) -> Any:
     buffer = kind.__new__(kind)
-    _snapshots.unpack(files, buffer._move_in(None))
+    buffer._move_in(_snapshots.unpack(packed))
     buffer._open(Settings(*settings))
     return buffer
 

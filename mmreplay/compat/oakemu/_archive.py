@@ -16,27 +16,17 @@ from mmreplay.arguments import real, whole
 from mmreplay.compat.oakemu._store import Settings, Store, Summary
 from mmreplay.errors import CorruptError, SchemaError
 from mmreplay.sampling.tree import EPSILON
-from mmreplay.storage import disk
 
 _FORMAT = 1
 _SLOTS_AT_ONCE = 1 << 16
 
 
-def save(store: Store, path: Path) -> None:
-    """An earlier file stays whole until the new one is."""
-    try:
-        with disk.unfinished(path).open("wb") as file:
-            _write(store, file)
-        disk.finish(path)
-    finally:
-        disk.remove(disk.unfinished(path))
-
-
-def _write(store: Store, file: IO[bytes]) -> None:
+def write(store: Store, file: IO[bytes]) -> None:
     summary, settings = store.summary(), store.settings
     capacity = settings.capacity
     document = {
         "mmreplay_oakemu": _FORMAT,
+        "run": store.run,
         "capacity": capacity,
         "observation_shape": settings.shape,
         "observation_dtype": settings.dtype.name,
@@ -104,6 +94,7 @@ class Archive:
                 document = json.loads(npy.read_array(member, allow_pickle=False).item())
             if document["mmreplay_oakemu"] != _FORMAT:
                 raise ValueError(f"this release does not read format {document['mmreplay_oakemu']!r}")
+            self.run = document.get("run")
             settings = Settings(
                 whole("capacity", document["capacity"], 1),
                 tuple(whole("observation_shape", length, 1) for length in document["observation_shape"]),

@@ -14,18 +14,21 @@ from typing import Any
 import numpy as np
 
 from mmreplay import opening
-from mmreplay.arguments import as_array
+from mmreplay.arguments import as_array, real
+from mmreplay.compat import _snapshots
 from mmreplay.compat._ring import unbroken
 from mmreplay.compat.oakemu._swap import sibling
-from mmreplay.errors import SchemaError
+from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.intake import convert
 from mmreplay.sampling.plan import look_up
+from mmreplay.sampling.tree import EPSILON
 from mmreplay.spaces import unbounded
 from mmreplay.storage import disk
 from mmreplay.storage.manifest import METADATA
 
 CELLS = 16  # for metadata, in a new store
 _KEY = "oakemu"  # in the store's info
+RUN, SOURCE = "oakemu_run", "oakemu_source"  # there too: its own run, and the one that it was loaded from
 _PIECE_BYTES = 4 << 20
 _MOST_STREAMS = 256  # each keeps its last observation in memory
 _LARGE_BYTES = 1024  # of an observation that is worth a slower copy to store once
@@ -113,6 +116,12 @@ class Store:
         self.handle.checks_loop = False  # n-step rows do not join up, and are right all the same
         self._end: int | None = None  # the next id, while this is the writer
         self._read_info()
+        _snapshots.sweep(path)
+
+    @property
+    def run(self) -> str:
+        """The id of the first store at this path. Those that replace it pass it on."""
+        return self.buffer.info.get(RUN, self.handle.manifest.store_id)
 
     def _read_info(self) -> None:
         info = self.buffer.info.get(_KEY, {"gone": 0, "columns": []})
@@ -200,6 +209,25 @@ class Store:
                 target[...] = rows[name]
         weights[...] = out["weight"]
         return out["id"], cells
+
+    def sample_slowly(
+        self, targets: Mapping[str, np.ndarray], weights: np.ndarray, alpha: float, beta: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `sample`, with another alpha than the tree was built for. It reads every priority."""
+        count, beta, ids = len(weights), real("beta", beta, 0), self.buffer.ids()
+        if not len(ids):
+            raise NotEnoughData("the buffer is empty")
+        priorities = self.buffer.priorities(ids) + EPSILON
+        masses = (priorities / priorities.max()) ** alpha
+        bounds, rng = masses.cumsum(), np.random.default_rng(self.handle.random.seed(None))
+        self.handle.count_draw()
+        points = (np.arange(count) + rng.random(count)) / count * bounds[-1]
+        picks = bounds.searchsorted(np.minimum(points, np.nextafter(bounds[-1], 0)), "right")
+        batch = self.buffer.get(ids[picks])
+        for name, target in targets.items():
+            target[...] = look_up(batch, FIELDS[name])
+        weights[...] = (masses[picks].min() / masses[picks]) ** beta
+        return ids[picks], batch["extras"]["metadata"]
 
     def summary(self) -> Summary:
         self.follow()

@@ -1,6 +1,7 @@
 """A replay buffer for Stable-Baselines3's `replay_buffer_class=`."""
 
 import copy
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +21,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from mmreplay.arguments import real, whole
+from mmreplay.compat import _loading
 from mmreplay.compat._column import Column
 from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
@@ -30,13 +32,21 @@ from mmreplay.sampling.plan import look_up
 
 __all__ = ["ReplayBuffer"]
 
+_SETTLED = {"_is_loaded": False, "_saved": None, "_origin": None, "_own": None}
+
 
 class ReplayBuffer(buffers.ReplayBuffer):
     """Stands in for `ReplayBuffer`, for `DictReplayBuffer` and, with `n_steps`, for `NStepReplayBuffer`.
 
-    With a `path`, a pickle names a checkpoint of the store, and `max_checkpoints` bounds how many are kept.
+    A pickle holds the steps. With `max_checkpoints`, it names one of so many checkpoints of the store.
     `frame_stack` and `compression` are those of `mmreplay.create`.
     """
+
+    # A loaded buffer reads the saved steps until it is first changed. Until then it has these too:
+    _is_loaded = False
+    _saved: tuple[Path, str] | None = None  # the store and the checkpoint that hold them, if any do
+    _origin: _loading.Origin | None = None
+    _own: Ring | None = None  # the ring of the model that loaded it
 
     def __init__(
         self,
@@ -49,7 +59,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         path: Location = None,
         max_checkpoints: int | None = None,
         frame_stack: int | None = None,
@@ -64,13 +74,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.device = get_device(device)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = whole("n_steps", n_steps, 1), real("gamma", gamma, 0.0)
+        self.n_steps, model = whole("n_steps", n_steps, 1), _saves.calling_model("_setup_model")
+        if gamma is None and model is not None and model.num_timesteps:  # a saved model must still load
+            gamma = model.gamma
+        if gamma is None and self.n_steps > 1:
+            raise SchemaError("n_steps above 1 needs gamma: put the agent's own in replay_buffer_kwargs too")
+        self.gamma = 0.99 if gamma is None else real("gamma", gamma, 0.0)
         self._limit = None if max_checkpoints is None else whole("max_checkpoints", max_checkpoints, 1)
         self._steps = Steps(observation_space, action_space, self.n_envs)
         self._action_dtype = self._maybe_cast_dtype(action_space.dtype)
         try:
             self._ring = Ring(
-                path,
+                path if model is None or path is None else _saves.path_for(model, path),
                 observation_space,
                 action_space,
                 slots=self.buffer_size,
@@ -82,8 +97,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             if path is not None:
                 error.add_note("To load a model without its store, pass replay_buffer_kwargs={} to load.")
             raise
-        # The store and the checkpoint that an unpickled buffer reads, until it is first changed.
-        self._saved: tuple[Path, str] | None = None
+        if model is not None and path is not None and (origin := _loading.origin_of(self._ring)):
+            setattr(model, _saves.ORIGIN, origin | {"given": os.fspath(path)})
 
     # Changing it
 
@@ -98,22 +113,24 @@ class ReplayBuffer(buffers.ReplayBuffer):
         try:
             ring.add(*step, is_last=done)
         except LockedError:
-            _saves.despite_garbage(lambda: ring.add(*step, is_last=done))
+            _loading.despite_garbage(lambda: ring.add(*step, is_last=done))
 
     def reset(self) -> None:
-        _saves.despite_garbage(self._writable().clear)
+        _loading.despite_garbage(self._writable().clear)
 
     def _writable(self) -> Ring:
-        if self._saved is not None:
+        if self._is_loaded:
             self._ring.flush()  # refuses a closed buffer
-            self._ring, self._saved = _saves.resume(self._ring, *self._saved), None
+            vars(self).update(_SETTLED, _ring=_saves.go_on(self._ring, self._origin, self._own))
         return self._ring
 
     def flush(self) -> None:
-        self._ring.flush()
+        (self._ring if self._own is None else self._writable()).flush()
 
     def close(self) -> None:
         self._ring.close()
+        if self._own is not None:
+            self._own.close()
 
     # Sampling
 
@@ -230,20 +247,26 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo), _saved=None)
+        vars(twin).update(copy.deepcopy(vars(self) | _SETTLED, memo))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        ring = self._ring
-        if ring.home.is_temporary:  # the folder will not last, so the pickle carries the steps
-            return vars(self)
-        saved = self._saved or (ring.home.path, _saves.save(ring.buffer, self._limit))
-        return {**vars(self), "_ring": None, "_saved": saved}
+        ring, saved = self._ring, self._saved
+        origin = self._origin if self._is_loaded else _loading.origin_of(ring)
+        if origin and self._limit and not self._is_loaded:
+            saved = ring.home.path, _saves.checkpoint(ring, origin, self._limit)
+        return vars(self) | _SETTLED | {"_ring": None if saved else ring, "_saved": saved, "_origin": origin}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _is_loaded=True)
         if self._saved is not None:
             self._ring = _saves.read(*self._saved)
+        current = getattr(_saves.calling_model("load_replay_buffer"), "replay_buffer", None)
+        if isinstance(current, ReplayBuffer):
+            own = current._own if current._is_loaded else current._ring
+            if own is not None and not own.home.is_temporary:
+                _loading.check_whole(self._ring)
+                self._own, self._limit = own, current._limit
 
 
 class _Dones(Column):

@@ -1,27 +1,64 @@
-"""The checkpoints that pickles of the Stable-Baselines3 buffer refer to."""
+"""What Stable-Baselines3's saves record of the buffer's store, and where a loaded buffer goes on."""
 
-import copy
-import gc
-import uuid
+import hashlib
+import inspect
+import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from mmreplay.buffer import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from mmreplay.arguments import local_path
+from mmreplay.compat import _loading
+from mmreplay.compat._home import Location
+from mmreplay.compat._loading import Origin
 from mmreplay.compat._ring import Ring
-from mmreplay.errors import LockedError, NotAStoreError
+from mmreplay.errors import LockedError, NotAStoreError, SchemaError
+from mmreplay.storage.manifest import METADATA
 
-_KEY = "sb3"  # in the store's info: the newest checkpoint, and the state that it holds
+ORIGIN = "_mmreplay_origin"  # an attribute of the model, which `model.save` keeps with all the others
 _PREFIX = "sb3-"
+_REPLACED = "sb3-replaced"
 
 
-def save(buffer: ReplayBuffer, limit: int | None) -> str:
+def calling_model(method: str) -> Any:
+    """The model whose method is making or loading a buffer, if any. It passes the buffer no reference."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), OffPolicyAlgorithm):
+            return frame.f_locals["self"]
+    return None
+
+
+def path_for(model: Any, path: str | os.PathLike[str]) -> Location:
+    """The path that a loaded model names may now mean another folder, or hold another run's store."""
+    origin, is_vacant = getattr(model, ORIGIN, None), not (local_path(path) / METADATA).exists()
+    is_saved_path = origin is not None and origin["given"] == os.fspath(path)
+    if origin and is_saved_path and (found := _loading.find(origin)):
+        return found
+    if is_saved_path or (origin is None and model.num_timesteps and is_vacant):
+        place = (
+            f"at {local_path(path)}" if is_vacant else f"in a temporary folder, as {path} is another run's"
+        )
+        warnings.warn(
+            f"the loaded model's replay buffer was not found, so it starts empty {place}; "
+            "replay_buffer_kwargs of load can name its path",
+            stacklevel=6,
+        )
+        return path if is_vacant else None
+    return path
+
+
+def checkpoint(ring: Ring, origin: Origin, limit: int) -> str:
     """Names a checkpoint of the steps as they are, and deletes the oldest of its kind beyond `limit`."""
-    name = _unchanged_since(buffer) or _checkpoint(buffer, "saved")
-    if limit is not None:
-        others = [other for other in buffer.checkpoints if other.startswith(_PREFIX) and other != name]
-        for other in others[::-1][limit - 1 :]:
-            buffer.delete_checkpoint(other)
+    buffer, digest = ring.buffer, hashlib.sha256(repr((origin["id"], origin["state"])).encode()).hexdigest()
+    # The digest keeps a pickle from finding other steps under its name, as in a store made anew.
+    if (name := f"{_PREFIX}saved-{ring.end}-{digest[:12]}") not in buffer.checkpoints:
+        buffer.checkpoint(name)
+    others = [other for other in buffer.checkpoints if other.startswith(_PREFIX) and other != name]
+    for other in others[::-1][limit - 1 :]:
+        buffer.delete_checkpoint(other)
     return name
 
 
@@ -34,56 +71,29 @@ def read(path: Path, name: str) -> Ring:
         ) from None
 
 
-def resume(saved: Ring, path: Path, name: str) -> Ring:
-    """A ring that goes on from the checkpoint that `saved` reads. No newer step is lost."""
-    live = Ring.open(path)
+def go_on(loaded: Ring, origin: Origin | None, own: Ring | None) -> Ring:
+    """The ring that continues the loaded steps. `own` is that of the model which loaded them."""
+    if own is None:
+        if origin is None and loaded.home.is_temporary:
+            return loaded
+        return _loading.detached(loaded, "load it with load_replay_buffer, into a model that has a path")
+    if own.buffer._handle.is_closed:
+        own = Ring.open(own.home.path)
     try:
-        # This takes the writer's lock, so that no step slips in between the checkpoint and the restore.
-        despite_garbage(live.buffer.end_episode)
-        kept = None if _unchanged_since(live.buffer) else _checkpoint(live.buffer, "replaced")
-        live.buffer.restore(name)
-    except LockedError:
-        warnings.warn(
-            f"another buffer is writing to {path}, so the loaded replay buffer goes on in a temporary copy, "
-            "which a restart loses; close the other one first to go on in place",
-            stacklevel=4,
-        )
-        return copy.deepcopy(saved)
-    finally:
-        live.close()
-    if kept:
-        warnings.warn(
-            f"{path} goes back to the replay buffer that was loaded; "
-            f"what it held until now is kept as the checkpoint {kept!r}",
-            stacklevel=4,
-        )
-    return Ring.open(path)
-
-
-def despite_garbage(write: Callable[[], object]) -> None:
-    """`learn` leaves its model in a reference cycle, so one that was dropped may still hold the lock."""
-    try:
-        write()
-    except LockedError:
-        gc.collect()
-        write()
-
-
-def _unchanged_since(buffer: ReplayBuffer) -> str | None:
-    # The count of steps only grows, except in a restore, which brings back the note of its time as well.
-    note = buffer.info.get(_KEY)
-    if note and note["state"] == _state(buffer) and note["checkpoint"] in buffer.checkpoints:
-        return note["checkpoint"]
-    return None
-
-
-def _checkpoint(buffer: ReplayBuffer, kind: str) -> str:
-    # The random part keeps a pickle from finding other steps under its name, as in a store made anew.
-    name = f"{_PREFIX}{kind}-{buffer.total_added}-{uuid.uuid4().hex[:12]}"
-    buffer.info[_KEY] = {"checkpoint": name, "state": _state(buffer)}
-    buffer.checkpoint(name)
-    return name
-
-
-def _state(buffer: ReplayBuffer) -> list[int]:
-    return [buffer.total_added, len(buffer)]
+        _loading.check_fits(own, loaded)
+        _loading.despite_garbage(own.claim)
+    except (LockedError, SchemaError) as error:
+        return _loading.detached(loaded, error)
+    if not _loading.is_unchanged(own, origin):
+        if own.size:
+            if _REPLACED in own.buffer.checkpoints:
+                own.buffer.delete_checkpoint(_REPLACED)
+            own.buffer.checkpoint(_REPLACED)
+            warnings.warn(
+                f"{own.home.path} goes back to the replay buffer that was loaded; "
+                f"what it held until now is kept as the checkpoint {_REPLACED!r}",
+                stacklevel=4,
+            )
+        _loading.replace(own, loaded)
+    own.is_resumed = True
+    return own

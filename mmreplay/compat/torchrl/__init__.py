@@ -18,9 +18,9 @@ from tensordict import is_tensor_collection
 from torch.utils._pytree import tree_map
 from torchrl.data import PrioritizedSampler, RoundRobinWriter, TensorStorage
 
-from mmreplay.arguments import whole
-from mmreplay.compat import _snapshots
-from mmreplay.compat._home import Home, Location
+from mmreplay.arguments import local_path, whole
+from mmreplay.compat import _loading, _snapshots
+from mmreplay.compat._home import Location
 from mmreplay.compat._leaves import Keys, Leaf, Table, difference, name_of
 from mmreplay.compat.torchrl import _saving as saving
 from mmreplay.compat.torchrl import _trees as trees
@@ -50,7 +50,7 @@ class Storage(TensorStorage):  # type: ignore[misc]
         self._keeper: PriorityKeeper | None = None
         self._is_closed = False
         super().__init__(None, whole("max_size", max_size, 1), device=device, ndim=whole("ndim", ndim, 1))
-        self._path = None if path is None else Path(path).absolute()
+        self._path = None if path is None else local_path(path)
         if table := Table.open(self._path):
             self._check_fits(table)
             self._adopt(table)
@@ -237,7 +237,7 @@ class Storage(TensorStorage):  # type: ignore[misc]
             if views.is_for_writing(caller := sys._getframe(1)):
                 raise ReadOnlyError(_UNCHANGEABLE)
             if views.is_for_a_column(caller):
-                return views.Columns(self._written(), self._env_shape, self.device)
+                return views.Boundaries(self._written(), self._env_shape, self.device, caller)
         return self.get(index)
 
     def flatten(self) -> Any:
@@ -281,11 +281,11 @@ class Storage(TensorStorage):  # type: ignore[misc]
             raise SchemaError(
                 "the state dict is another storage's; load it there, and extend this one with it"
             )
+        saving.rehearse(sys._getframe(1))
         if not state_dict[_DUMP]:
             return self._empty()
-        home = Home(None)
+        home = _snapshots.unpack(state_dict[_DUMP])
         try:
-            _snapshots.unpack(state_dict[_DUMP], home.path)
             self._load(home.path)
         finally:
             home.release()
@@ -296,25 +296,27 @@ class Storage(TensorStorage):  # type: ignore[misc]
         saving.dump(table, target)
 
     def loads(self, path: Any) -> None:
+        saving.rehearse(sys._getframe(1))
         self._load(saving.find_dump(self._dump_in(path)))
 
     def _dump_in(self, path: Any) -> Path:
-        target = Path(path, _DUMP).resolve()
+        target = (local_path(path) / _DUMP).resolve()
         if self._path and (target.is_relative_to(own := self._path.resolve()) or own.is_relative_to(target)):
             raise SchemaError(f"a dump in {path} would overlap the storage's own path")
         return target
 
     def _load(self, folder: Path) -> None:
-        if (source := Table.open(folder)) is None:
+        if (source := Table.open(folder, "r")) is None:
             raise SchemaError(f"{folder.parent} holds no dump of this storage class")
         try:
             self._check_fits(source)
+            _loading.check_whole(source.ring)
             table = self._table or self._create(source.leaves, source.notes)
             if found := difference(table.leaves, source.leaves):
                 raise SchemaError(f"what is loaded does not match: {found}")
             if (shape := tuple(source.notes["env_shape"])) != self._env_shape:
                 raise SchemaError(f"what is loaded has environments of shape {shape}, not {self._env_shape}")
-            saving.replay(source, table)
+            _loading.replace(table.ring, source.ring)
             self._adopt(table)
         finally:
             source.ring.close()

@@ -1,27 +1,30 @@
-"""A storage's `dumps` and `state_dict` are copies of its store, with frames compressed as they are there."""
+"""A storage's `dumps` is a copy of its store, with frames compressed as they are there."""
 
-import shutil
-from collections.abc import Iterator
+import copy
+import json
 from pathlib import Path
+from types import FrameType
 
-import numpy as np
+from torchrl.data import ReplayBuffer
 
 from mmreplay.compat import _snapshots
 from mmreplay.compat._leaves import Table
-
-_BYTES_AT_ONCE = 1 << 25
+from mmreplay.storage import disk
 
 
 def dump(table: Table, target: Path) -> None:
     """The previous dump goes only once the new one is whole."""
     fresh, stale = target.with_suffix(".new"), target.with_suffix(".old")
-    shutil.rmtree(fresh, ignore_errors=True)
-    _snapshots.copy(table.ring.buffer, fresh)
-    if target.exists():
-        shutil.rmtree(stale, ignore_errors=True)
-        target.rename(stale)
-    fresh.rename(target)
-    shutil.rmtree(stale, ignore_errors=True)
+    disk.remove_tree(fresh)
+    try:
+        _snapshots.copy(table.ring.buffer, fresh)
+        if target.exists():
+            disk.remove_tree(stale)
+            disk.rename(target, stale)
+        disk.publish_tree(fresh, target)
+    finally:
+        disk.remove_tree(fresh)
+    disk.remove_tree(stale)
 
 
 def find_dump(target: Path) -> Path:
@@ -29,21 +32,16 @@ def find_dump(target: Path) -> Path:
     return target if target.exists() else target.with_suffix(".old")
 
 
-def replay(source: Table, target: Table) -> None:
-    """Gives `target` the same rows in the same slots, and the same cursor."""
-    numbers = {leaf.keys: number for number, leaf in enumerate(source.leaves)}
-    target.ring.clear()
-    for ids in _in_order_of_writing(source):
-        arrays = source.read(ids)
-        target.add([arrays[numbers[leaf.keys]] for leaf in target.leaves])
-    target.ring.flush()
-
-
-def _in_order_of_writing(table: Table) -> Iterator[np.ndarray]:
-    ring = table.ring
-    # Slots fill from 0, so those before a full ring's cursor are written twice to bring the cursor there.
-    slots = np.arange(ring.size + (ring.cursor if ring.size == ring.slots else 0)) % ring.slots
-    row = sum(array.nbytes for array in table.read(ring.ids(slots[:1]))) * ring.envs
-    step = max(1, _BYTES_AT_ONCE // max(row, 1))
-    for start in range(0, len(slots), step):
-        yield ring.ids(slots[start : start + step, None], np.arange(ring.envs)).reshape(-1)
+def rehearse(caller: FrameType) -> None:
+    """A buffer loads its storage first. If the rest is damaged, that must show before the rows change."""
+    buffer, path, state = map(caller.f_locals.get, ("self", "path", "state_dict"))
+    if not isinstance(buffer, ReplayBuffer):
+        return
+    for name in ("sampler", "writer"):
+        part = copy.deepcopy(getattr(buffer, name))
+        if isinstance(path, Path):
+            part.loads(path / name)
+        elif state is not None:
+            part.load_state_dict(copy.deepcopy(state[f"_{name}"]))
+    if isinstance(path, Path):
+        json.loads((path / "buffer_metadata.json").read_bytes())

@@ -14,13 +14,13 @@ from mmreplay.compat.torchrl import _trees as trees
 from mmreplay.compat.torchrl._indexing import ids_at
 
 _PACKAGE = "torchrl.data.replay_buffers"
-_SLICE_SAMPLERS = (f"{_PACKAGE}.samplers.slice", f"{_PACKAGE}.samplers._trajectory")
+_EPISODE_FINDERS = (f"{_PACKAGE}.samplers.slice", f"{_PACKAGE}.samplers._trajectory", f"{_PACKAGE}.her")
 _WRITES = ("__setitem__", "set_", "set_at_", "update_")
 
 
 def is_for_a_column(caller: FrameType) -> bool:
     """Slice samplers look for the ends of episodes at each draw, and must not read every frame for that."""
-    return caller.f_globals.get("__name__") in _SLICE_SAMPLERS
+    return caller.f_globals.get("__name__") in _EPISODE_FINDERS
 
 
 def is_for_writing(caller: FrameType | None) -> bool:
@@ -52,3 +52,27 @@ class Columns:
                 ids = np.asarray(ids_at(table.ring, self._env_shape, slice(None)))
                 return trees.to_torch(table.read_leaf(number, ids), leaf, self._device)
         return default
+
+
+class Boundaries(Columns):
+    """The columns in which a sampler looks for episodes: flags of their ends, or their numbers.
+
+    Here they also show each resume. It cut an episode short without a flag, and numbers began anew at it.
+    """
+
+    def __init__(
+        self, table: Table, env_shape: tuple[int, ...], device: torch.device, caller: FrameType
+    ) -> None:
+        super().__init__(table, env_shape, device)
+        self._are_numbers = getattr(caller.f_locals.get("self"), "_fetch_traj", False)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        column, ring = super().get(key), self._table.ring
+        if column is None or not ring.breaks:
+            return default if column is None else column
+        ids = np.asarray(ids_at(ring, self._env_shape, slice(None)))
+        ids = ids.reshape(ids.shape + (1,) * (column.ndim - ids.ndim))
+        if not self._are_numbers:
+            return column.logical_or(torch.as_tensor(ring.is_interrupted(ids), device=column.device))
+        ranks = column.unique(return_inverse=True)[1]
+        return ranks * (len(ring.breaks) + 1) + torch.as_tensor(ring.runs(ids), device=column.device)

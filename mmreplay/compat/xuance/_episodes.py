@@ -139,6 +139,7 @@ class Queue:
         for name, now in self._settings.items():
             if (before := buffer.info[_KEY].get(name)) != now:
                 raise SchemaError(f"{buffer.path} does not match: {name} is {before} in the store, not {now}")
+        _snapshots.sweep(buffer.path)
         buffer._handle.checks_loop = False
         self._home.closers.append(buffer._handle.close)
         self._buffer = buffer
@@ -147,8 +148,8 @@ class Queue:
         end, ids = buffer.total_added, buffer.ids()
         lasts = np.flatnonzero(buffer.get(ids, fields="is_last")["is_last"])
         notes = buffer.get(ids[lasts], fields=("extras/episode", "extras/dtypes"))["extras"]
+        self._count, self._end = 0, -1  # if this is interrupted, the next call scans again
         self._episodes.clear()
-        self._count = 0
         for last, (number, length), dtypes in zip(
             lasts, notes["episode"].tolist(), notes["dtypes"], strict=True
         ):
@@ -230,11 +231,11 @@ class Queue:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the episodes, and keeps them in a temporary folder of its own."""
         self._catch_up()
-        files = None if self._buffer is None else _snapshots.pack(self._buffer)
+        files = None if self._buffer is None else _snapshots.Snapshot(self._buffer)
         return Queue, (None, self._capacity, self._settings), files
 
-    def __setstate__(self, files: dict[str, bytes]) -> None:
-        _snapshots.unpack(files, self._home.path)
+    def __setstate__(self, packed: _snapshots.Packed) -> None:
+        self._home = _snapshots.unpack(packed)
 
 
 def _arrays(columns: Sequence[Any]) -> list[Any]:

@@ -21,6 +21,7 @@ class DummyOnPolicyBuffer(Buffer):
 
     _pixels = "float32"  # the dtype of observations
     start_ids: np.ndarray  # where each environment's open path begins
+    _has_old_lap = False  # whether the slots from `ptr` on hold a full rollout from before a resume
 
     def __init__(
         self,
@@ -56,6 +57,27 @@ class DummyOnPolicyBuffer(Buffer):
         self._rollout = Rollout(path, self.n_envs, self.n_size, layout)
         vars(self).update(self._columns())
 
+    def _end_interrupted_paths(self) -> None:
+        """After a resume the environments begin anew, so no return may run on into their steps.
+
+        The value that follows an open path is unknown. Its last step therefore only lends its own value to
+        the steps before it, and gets no advantage, unless it is a terminal.
+        """
+        self._rollout.claim()
+        end = self.ptr or self.size
+        for i in range(self.n_envs):
+            start = self.start_ids[i]
+            if self.full and start == self.ptr:  # either finished or a whole lap long, as the advantages tell
+                start = np.flatnonzero(np.append(1, self.advantages[i, :end]))[-1]
+            if start < end and self.terminals[i, end - 1]:
+                self._finish(i, slice(start, end), 0.0)
+            elif start < end:
+                value = self.values[i, end - 1]
+                self._finish(i, slice(start, end - 1), float(value))
+                self.returns[i, end - 1], self.advantages[i, end - 1] = value, 0
+            self.start_ids[i] = self.ptr
+        self._has_old_lap, self._rollout.is_resumed = self.full, False
+
     def _columns(self) -> dict[str, Any]:
         """The array attributes as they are before a caller replaces any. Those of objects are new."""
         mapped = self._rollout.columns
@@ -89,13 +111,19 @@ class DummyOnPolicyBuffer(Buffer):
             store_element(terminals, self.terminals, slot)
             store_element(aux_info, self.auxiliary_infos, slot)
 
+        if self._rollout.is_resumed:
+            self._end_interrupted_paths()
         self._rollout.add(write)
 
     def finish_path(self, val: Any, i: int) -> None:
         """Works out the returns and advantages of environment `i`'s open path, which ends at value `val`."""
         self._rollout.claim()
-        path = i, slice(self.start_ids[i], self.size)
-        gamma, last = float(self.gamma), float(val)
+        end = (self._has_old_lap and self.ptr) or self.size
+        self._finish(i, slice(self.start_ids[i], end), float(val))
+        self.start_ids[i] = self.ptr  # last, so that a path that a kill interrupted is still open
+
+    def _finish(self, i: int, slots: slice, last: float) -> None:
+        path, gamma = (i, slots), float(self.gamma)
         rewards, values = self.rewards[path].astype(float), np.append(self.values[path].astype(float), last)
         if self.use_gae:
             discounts = gamma * (1 - self.terminals[path].astype(float))
@@ -106,7 +134,6 @@ class DummyOnPolicyBuffer(Buffer):
             advantages = rewards + gamma * values[1:] - values[:-1]
             returns = _sums_to_end(rewards, np.full(len(rewards), gamma), last)
         self.returns[path], self.advantages[path] = returns, advantages
-        self.start_ids[i] = self.ptr  # last, so that a path that a kill interrupted is still open
 
     def sample(self, indexes: Any) -> dict[str, Any]:
         """Index k is step k % horizon_size of environment k // horizon_size."""
@@ -128,7 +155,7 @@ class DummyOnPolicyBuffer(Buffer):
 
     def clear(self) -> None:
         self._rollout.clear()
-        vars(self).update(self._columns())
+        vars(self).update(self._columns(), _has_old_lap=False)
 
     def flush(self) -> None:
         self._rollout.flush()

@@ -228,6 +228,8 @@ class SequentialReplayBuffer(RingBuffer):
             numbers += (numbers >= before) * (cursors - before)
         ids = ring.ids((numbers + np.arange(length)[:, None]) % self.n_size, envs)
         batch = ring.buffer.get(ids, fields=("obs", "action", "reward", "extras"))
+        if ring.breaks:  # after a resume, an episode begins whether or not the caller said so
+            batch["extras"]["is_first"][ring.is_interrupted(ids - ring.envs)] = 1
         return {
             "obs": batch["obs"],
             "acts": batch["action"],

@@ -1,16 +1,17 @@
 """A rollout on disk: a folder of mapped .npy files that change in place, and a cursor that moves last."""
 
+import contextlib
 import io
 import json
 import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from mmreplay.compat._home import Home, Location
+from mmreplay.compat._home import HeldFolder, Home, Location
 from mmreplay.errors import ClosedError, CorruptError, LockedError, SchemaError, StoreExistsError
 from mmreplay.storage import disk
 from mmreplay.storage.locks import Lock
@@ -33,6 +34,10 @@ class Rollout:
         self._home, self._owner, self._is_closed = Home(path), 0, False
         self._paths: list[Path] = []
         self._establish()
+        self._folder = HeldFolder(self._home.path)
+        self._lock: Lock | None = None
+        self._is_tidy = False
+        self.is_resumed = True  # until the owner has ended the paths that were open before
         self.columns, self._undo = {}, {}
         for number, (name, (shape, dtype)) in enumerate(sorted(layout.items())):
             stem = name if "/" not in name else f"{name.split('/')[0]}-{number}"  # a key may be any text
@@ -96,9 +101,12 @@ class Rollout:
         """Takes the right to write, and tidies up after the last process that had it."""
         if self._owner != os.getpid():
             self.check_open()
+            self._folder.check()
+            self._lock = None  # an interrupt may have left one here
             self._lock = Lock(self._home.path / _LOCK, f"another buffer is writing to {self._home.path}")
+            self._is_tidy, self._owner = False, os.getpid()
+        if not self._is_tidy:
             self._tidy()
-            self._owner = os.getpid()
 
     def _tidy(self) -> None:
         steps = self.steps
@@ -110,6 +118,7 @@ class Rollout:
             column[:, steps:] = 0
         if not steps:
             self.start_ids[:] = 0
+        self._is_tidy = True
 
     def add(self, write: Callable[[int], None]) -> None:
         """`write` fills the slot that it is given. If it raises, nothing has changed."""
@@ -117,35 +126,46 @@ class Rollout:
         steps = self.steps
         slot = steps % self._slots
         try:
+            self._is_tidy = False
             if steps >= self._slots:
                 for name, column in self.columns.items():
                     self._undo[name][...] = column[:, slot]
                 self._cursor[0] = 2 * steps + 1
             write(slot)
-        except BaseException:
-            self._tidy()
-            raise
-        self._cursor[0] = 2 * steps + 2
+            self._cursor[0] = 2 * steps + 2
+            self._is_tidy = True
+        finally:
+            self.claim()
 
     def clear(self) -> None:
         self.claim()
+        self._is_tidy = False
         self._cursor[0] = 0
         self._tidy()
 
     def flush(self) -> None:
         self.check_open()
         if not self._home.is_temporary:
+            self._folder.check()
             for path in self._paths:  # the cursor is the last
                 disk.sync(path)
 
     def close(self) -> None:
         try:
-            if self._owner == os.getpid():
-                with self._lock:
+            if self._lock and self._owner == os.getpid():
+                with self._lock, contextlib.suppress(FileNotFoundError):  # nothing is left to keep
                     self.flush()
         finally:
             self._owner, self._is_closed = 0, True
+            self._folder.release()
             self._home.release()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        _, arguments, state = self.__reduce__()
+        twin = type(self)(*arguments)
+        twin.__setstate__(state)
+        twin.is_resumed = self.is_resumed
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the values, and keeps them in a temporary folder of its own."""
