@@ -2,13 +2,10 @@
 
 import contextlib
 import os
-import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 from mmreplay.arguments import local_path
-from mmreplay.errors import NotAStoreError
 from mmreplay.storage import disk
 from mmreplay.temporary import Folder
 
@@ -30,22 +27,6 @@ class Home:
     def release(self) -> None:
         if self._folder is not None:
             self._folder.remove()
-
-
-class HeldFolder:
-    """A folder that is no store, and that its owner must not mistake for a later one at the same path."""
-
-    def __init__(self, path: Path) -> None:
-        descriptor = os.open(path, os.O_RDONLY)  # while it is open, no other folder gets its inode
-        self._path, self._status = path, os.fstat(descriptor)
-        self.release = weakref.finalize(self, os.close, descriptor)
-
-    def check(self) -> None:
-        """Comes before anything is written, renamed or deleted by name."""
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(self._status, self._path.stat()):
-                return
-        raise NotAStoreError(f"{self._path} was moved, deleted or replaced while this buffer had it open")
 
 
 @contextlib.contextmanager

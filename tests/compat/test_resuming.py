@@ -195,14 +195,15 @@ def test_a_load_that_is_interrupted_or_killed_leaves_the_old_steps(tmp_path, is_
 
 
 @pytest.mark.parametrize("full_save", [False, True])
-def test_a_loaded_memory_goes_on_in_its_store_from_any_working_folder(tmp_path, full_save):
+def test_a_loaded_memory_goes_on_in_its_store_from_any_working_folder(tmp_path, monkeypatch, full_save):
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "other").mkdir()
     with contextlib.chdir(tmp_path), contextlib.closing(memory_at("s")) as memory:
         memory.add(rows([1, 2]))
-        memory.save(tmp_path / "saved", full_save)
+        memory.save("~/saved", full_save)
     with contextlib.chdir(tmp_path / "other"):
         memory_at("s").close()  # another run's
-        with contextlib.closing(mushroom.ReplayMemory.load(tmp_path / "saved")) as loaded:
+        with contextlib.closing(mushroom.ReplayMemory.load("~/saved")) as loaded:
             loaded.add(rows([3]))
     assert (rewards(memory_at(tmp_path / "s")), rewards(memory_at(tmp_path / "other" / "s"))) == (
         [1, 2, 3],
@@ -254,6 +255,19 @@ def test_oakemu_loads_into_its_own_folder_again_and_again_but_not_into_another_r
     with pytest.raises(FileExistsError, match="another run's"):
         load(tmp_path / "a.npz", store_path=tmp_path / "b")
     assert [len(oak_at(tmp_path / name)) for name in "abc"] == [1, 2, 1]
+
+
+def test_an_old_oakemu_buffer_never_replaces_a_new_store_at_its_path(tmp_path, fingerprint):
+    old = oak_at(tmp_path / "s", [1])
+    old.save(tmp_path / "saved")
+    (tmp_path / "s").rename(tmp_path / "moved")
+    oak_at(tmp_path / "s", [2, 3]).close()
+    before = fingerprint(tmp_path / "s")
+    with pytest.raises(OSError, match="moved, deleted or replaced"):
+        old.load(tmp_path / "saved")
+    with contextlib.suppress(OSError):
+        old.close()
+    assert fingerprint(tmp_path / "s") == before
 
 
 # Saves
@@ -359,7 +373,7 @@ def test_an_old_deque_never_writes_to_a_new_one_at_its_path(tmp_path, fingerprin
     before = fingerprint(tmp_path / "s")
     old.append(bytes(2 << 20))
     if call != "close":
-        with pytest.raises(FileNotFoundError, match="moved, deleted or replaced"):
+        with pytest.raises(OSError, match="moved, deleted or replaced"):
             old.flush() if call == "flush" else old.append(1)
     with contextlib.suppress(OSError):
         old.close()
@@ -371,7 +385,7 @@ def test_an_old_rollout_neither_locks_nor_flushes_a_new_one_at_its_path(tmp_path
     shutil.rmtree(tmp_path / "s")
     rollout_at(tmp_path / "s").close()
     for call in (writer.flush, reader.clear):
-        with pytest.raises(FileNotFoundError, match="moved, deleted or replaced"):
+        with pytest.raises(OSError, match="moved, deleted or replaced"):
             call()
     writer.close()
 

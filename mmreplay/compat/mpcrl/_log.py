@@ -16,10 +16,17 @@ from pathlib import Path
 from zlib import crc32
 
 from mmreplay import forking
-from mmreplay.compat._home import HeldFolder
 from mmreplay.compat.mpcrl._index import APPEND, Index
-from mmreplay.errors import ClosedError, CorruptError, ReadOnlyError, SchemaError, StoreExistsError
+from mmreplay.errors import (
+    ClosedError,
+    CorruptError,
+    MovedError,
+    ReadOnlyError,
+    SchemaError,
+    StoreExistsError,
+)
 from mmreplay.storage import disk
+from mmreplay.storage.anchors import Anchor
 from mmreplay.storage.background import Background, is_background_thread
 from mmreplay.storage.journal import decoding
 from mmreplay.storage.locks import Lock
@@ -64,9 +71,10 @@ class Log:
         self._fold_after, self._is_folding = 0, False
         self._initial_path = folder / "initial.sha256"
         self._make_folder(folder)
-        self._folder = HeldFolder(folder)
         refusal = f"{folder} is locked: another ExperienceReplay has it open"
         self._lock = Lock(folder / "items.lock", refusal) if is_durable else None
+        self._anchor = Anchor(folder, "items.lock" if is_durable else ".")
+        self.path = self._anchor.root / self.path.name
         try:
             disk.remove(disk.unfinished(self.path))
             if not self.path.exists():
@@ -152,9 +160,8 @@ class Log:
         self._synced, self._next_mark = max(ends), ends.index(min(ends))
 
     def _adopt(self) -> None:
-        self._folder.check()
         self._checked: dict[int, bytes] = {}  # items that were read, by their offset in this file
-        old, self._descriptor = self._descriptor, os.open(self.path, os.O_RDWR)
+        old, self._descriptor = self._descriptor, disk.open_file(self.path, os.O_RDWR)
         if old >= 0:
             os.close(old)
 
@@ -257,24 +264,20 @@ class Log:
                     piece = bytearray()
             yield piece
 
-        self._folder.check()
         try:
             disk.write_new(twin, pieces())
-            self._folder.check()
             header = _HEADER.pack(_MAGIC, _VERSION, -1 if self.maxlen is None else self.maxlen)
             disk.write_at(twin, 0, [_sealed(header) + 2 * _sealed(_MARK.pack(end))])
             if self._is_durable:
                 disk.sync(twin)  # or a power cut could leave the name on an empty file
             disk.rename(twin, self.path)
         finally:
-            self._folder.check()
             disk.remove(twin)
         return index, end
 
     def _sync(self, path: Path) -> None:
         if self._is_durable:
             try:
-                self._folder.check()
                 disk.sync(path)
             except OSError as error:
                 self._failure = error
@@ -301,7 +304,7 @@ class Log:
         with self.reading, self._syncing:
             try:
                 if self._descriptor >= 0:
-                    with contextlib.suppress(FileNotFoundError):  # nothing is left to keep
+                    with contextlib.suppress(FileNotFoundError, MovedError):  # nothing is left to keep
                         self.flush()
             finally:
                 self._let_go()
@@ -314,7 +317,7 @@ class Log:
             os.close(descriptor)
         if self._lock is not None:
             self._lock.release()
-        self._folder.release()
+        self._anchor.close()
 
     def become_child(self) -> None:
         """Records are never overwritten, so the child goes on reading the items as they were."""

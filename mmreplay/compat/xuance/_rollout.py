@@ -11,9 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay.compat._home import HeldFolder, Home, Location
-from mmreplay.errors import ClosedError, CorruptError, LockedError, SchemaError, StoreExistsError
+from mmreplay.compat._home import Home, Location
+from mmreplay.errors import ClosedError, CorruptError, LockedError, MovedError, SchemaError, StoreExistsError
 from mmreplay.storage import disk
+from mmreplay.storage.anchors import Anchor
 from mmreplay.storage.locks import Lock
 from mmreplay.storage.mapping import Mapping
 
@@ -34,7 +35,7 @@ class Rollout:
         self._home, self._owner, self._is_closed = Home(path), 0, False
         self._paths: list[Path] = []
         self._establish()
-        self._folder = HeldFolder(self._home.path)
+        self._anchor = Anchor(self._home.path, _SETTINGS)
         self._lock: Lock | None = None
         self._is_tidy = False
         self.is_resumed = True  # until the owner has ended the paths that were open before
@@ -70,7 +71,7 @@ class Rollout:
                 raise SchemaError(f"{folder} does not match: {key} is {before} in the store, not {now}")
 
     def _map(self, stem: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-        path, text = self._home.path / f"{stem}.npy", io.BytesIO()
+        path, text = self._anchor.root / f"{stem}.npy", io.BytesIO()
         description = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(text, description)
         header = text.getvalue()
@@ -101,9 +102,8 @@ class Rollout:
         """Takes the right to write, and tidies up after the last process that had it."""
         if self._owner != os.getpid():
             self.check_open()
-            self._folder.check()
             self._lock = None  # an interrupt may have left one here
-            self._lock = Lock(self._home.path / _LOCK, f"another buffer is writing to {self._home.path}")
+            self._lock = Lock(self._anchor.root / _LOCK, f"another buffer is writing to {self._home.path}")
             self._is_tidy, self._owner = False, os.getpid()
         if not self._is_tidy:
             self._tidy()
@@ -146,18 +146,17 @@ class Rollout:
     def flush(self) -> None:
         self.check_open()
         if not self._home.is_temporary:
-            self._folder.check()
             for path in self._paths:  # the cursor is the last
                 disk.sync(path)
 
     def close(self) -> None:
         try:
             if self._lock and self._owner == os.getpid():
-                with self._lock, contextlib.suppress(FileNotFoundError):  # nothing is left to keep
+                with self._lock, contextlib.suppress(MovedError):  # nothing is left to keep
                     self.flush()
         finally:
             self._owner, self._is_closed = 0, True
-            self._folder.release()
+            self._anchor.close()
             self._home.release()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
