@@ -131,7 +131,7 @@ def test_a_write_that_fails_anywhere_loses_nothing(tmp_path, monkeypatch, error)
 
 def test_a_flush_from_a_signal_handler_amid_a_fold_is_harmless(tmp_path, monkeypatch):
     memory, rename = ExperienceReplay(maxlen=1, path=tmp_path), os.replace
-    monkeypatch.setattr("os.replace", lambda *paths: (rename(*paths), memory.flush()))
+    monkeypatch.setattr("os.replace", lambda *paths, **folders: (rename(*paths, **folders), memory.flush()))
     memory.extend([bytes(2 << 20), 1])
     memory.close()
     assert list(ExperienceReplay(maxlen=1, path=tmp_path)) == [1]
