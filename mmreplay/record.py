@@ -39,7 +39,7 @@ class Record:
         if cls is not Record:
             return object.__new__(cls)
         if isinstance(env, gym.Env):
-            return object.__new__(_SimulatorRecord if _is_batched(env) else _SingleRecord)
+            return object.__new__(_SimulatorRecord) if _is_batched(env) else object.__new__(_SingleRecord)
         if isinstance(env, VectorEnv):
             return object.__new__(_AtariRecord if hasattr(env.unwrapped, "ale") else _VectorRecord)
         raise SchemaError(f"Record needs a gymnasium.Env or VectorEnv, not {type(env).__name__}")

@@ -100,7 +100,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return self._counted[1]
 
     def _ids(self, size: int, shard: tuple[int, int], **order: Any) -> Iterator[np.ndarray]:
-        options = self._options | order | {"fields": ("id",)}
+        options: dict[str, Any] = self._options | order | {"fields": ("id",)}
         return (batch["id"] for batch in self.buffer.epoch(size, shard=shard, **options))
 
     def __iter__(self) -> Iterator[Any]:
