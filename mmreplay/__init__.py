@@ -5,23 +5,25 @@ numba takes longer than a command's `--help` may.
 """
 
 import importlib
+import sys
+import types
 from typing import TYPE_CHECKING, Any
 
 from mmreplay.errors import CorruptError, DatasetError, Error, LockedError, NotEnoughData, SchemaError
 
 if TYPE_CHECKING:
     from mmreplay.buffer import ReplayBuffer
-    from mmreplay.copying import copy
+    from mmreplay.formats.copying import copy
     from mmreplay.formats.exporting import export
     from mmreplay.formats.importing import import_dataset
     from mmreplay.maintenance.compact import compact
     from mmreplay.maintenance.inspect import inspect
     from mmreplay.maintenance.verify import verify
     from mmreplay.mirrors.syncing import sync
-    from mmreplay.opening import create, open
-    from mmreplay.pacing import Pace
-    from mmreplay.prefetching import prefetch
-    from mmreplay.record import Record
+    from mmreplay.buffer.opening import create, open
+    from mmreplay.training.pacing import Pace
+    from mmreplay.training.prefetching import prefetch
+    from mmreplay.training.record import Record
     from mmreplay.reporting.page import report
 
 __version__ = "0.1.0"
@@ -65,21 +67,38 @@ _MODULES = (
 )
 
 _HOMES = {
-    "Pace": "pacing",
-    "Record": "record",
+    "Pace": "training.pacing",
+    "Record": "training.record",
     "ReplayBuffer": "buffer",
     "compact": "maintenance.compact",
-    "copy": "copying",
-    "create": "opening",
+    "copy": "formats.copying",
+    "create": "buffer.opening",
     "export": "formats.exporting",
     "import_dataset": "formats.importing",
     "inspect": "maintenance.inspect",
-    "open": "opening",
-    "prefetch": "prefetching",
+    "open": "buffer.opening",
+    "prefetch": "training.prefetching",
     "report": "reporting.page",
     "sync": "mirrors.syncing",
     "verify": "maintenance.verify",
 }
+
+
+def _offer_to_pickles(module: str, home: str, *names: str) -> None:
+    """Users' pickles name the module in which a class was when they were written."""
+
+    def find(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(f"mmreplay.{home}"), name)
+
+    stand_in = sys.modules[f"mmreplay.{module}"] = types.ModuleType(f"mmreplay.{module}")
+    vars(stand_in)["__getattr__"] = find
+
+
+_offer_to_pickles("moments", "training.moments", "Statistics")
+_offer_to_pickles("pacing", "training.pacing", "Pace")
+_offer_to_pickles("record", "training.record", "Record", "_AtariRecord", "_SingleRecord", "_VectorRecord")
 
 
 def __getattr__(name: str) -> Any:

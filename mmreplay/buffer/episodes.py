@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay import trees
 from mmreplay.errors import GoneError
-from mmreplay.handle import Handle
+from mmreplay.engine import Engine
 from mmreplay.optional import require
 from mmreplay.sampling.draw import id_pieces
 from mmreplay.sampling.plan import Batch, look_up
@@ -33,10 +33,10 @@ class Episode:
     def ids(self) -> np.ndarray:
         if self._last - self._first + 1 == self._length:
             return np.arange(self._first, self._last + 1)
-        handle = self._episodes._handle
-        ids = handle.read(handle.reader.follow, self._first, self._length)
+        engine = self._episodes._engine
+        ids = engine.follow(self._first, self._length)
         if len(ids) < self._length:  # a repair took steps out of its middle
-            batches = _scan(handle, ("id", "episode"), self._first, self._last)
+            batches = _scan(engine, ("id", "episode"), self._first, self._last)
             ids = np.concatenate([batch["id"][batch["episode"] == self.id] for batch in batches])
         if len(ids) < self._length:
             raise GoneError(f"steps of episode {self.id} were evicted since the snapshot")
@@ -44,7 +44,7 @@ class Episode:
 
     @property
     def info(self) -> Any:
-        return self._episodes._handle.episode_info(self.id)
+        return self._episodes._engine.episode_info(self.id)
 
     def __repr__(self) -> str:
         return f"Episode(id={self.id}, length={self._length})"
@@ -53,18 +53,18 @@ class Episode:
 class Episodes(Sequence[Episode]):
     """The episodes that have live steps, in order of id."""
 
-    def __init__(self, buffer: object, handle: Handle) -> None:
-        self._buffer, self._handle = buffer, handle  # the buffer would close if nothing referred to it
-        schema = handle.manifest.layout.schema
+    def __init__(self, buffer: object, engine: Engine) -> None:
+        self._buffer, self._engine = buffer, engine  # the buffer would close if nothing referred to it
+        schema = engine.manifest.layout.schema
         self._reward_space = schema.spaces["reward"]
         self._rewards = [field for field in schema.fields if field.group == "reward"]
         fields = ("id", "episode", "t", "terminated", "is_last", *(field.path for field in self._rewards))
-        pieces = [_merge(self._as_episodes(batch)) for batch in _scan(handle, fields)]
-        pieces = pieces or [self._as_episodes(handle.read(self._nothing, fields))]
+        pieces = [_merge(self._as_episodes(batch)) for batch in _scan(engine, fields)]
+        pieces = pieces or [self._as_episodes(engine.read(self._nothing, fields))]
         self._columns = _merge({key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]})
 
     def _nothing(self, fields: tuple[Any, ...]) -> Batch:
-        reader = self._handle.reader
+        reader = self._engine.reader
         return reader.get(reader.plan(fields, ("is_cut",)), Rule(LOOKUP), np.zeros(0, np.int64), 1.0, None)
 
     def _as_episodes(self, batch: Batch) -> _Columns:
@@ -127,13 +127,13 @@ def surviving(read: Callable[[np.ndarray], Any], ids: np.ndarray) -> Iterator[An
         yield result
 
 
-def _scan(handle: Handle, fields: tuple[Any, ...], first: int = 0, last: int = 1 << 62) -> Iterator[Batch]:
-    reader = handle.reader
-    plan = handle.read(reader.plan, fields, ("is_cut",))
-    for ids in handle.read(id_pieces, reader.view):
+def _scan(engine: Engine, fields: tuple[Any, ...], first: int = 0, last: int = 1 << 62) -> Iterator[Batch]:
+    reader = engine.reader
+    plan = engine.read(reader.plan, fields, ("is_cut",))
+    for ids in engine.read(id_pieces, reader.view):
         if ids[-1] >= first and ids[0] <= last:
             ids = ids[(ids >= first) & (ids <= last)]
-            if batch := handle.read(reader.get_live, plan, Rule(LOOKUP), ids):
+            if batch := engine.read(reader.get_live, plan, Rule(LOOKUP), ids):
                 yield batch
 
 

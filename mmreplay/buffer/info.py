@@ -1,4 +1,4 @@
-"""`buffer.info`: a dict whose changes go to the store's notes."""
+"""`buffer.info`: a dict whose changes go to the store's infos."""
 
 import json
 import threading
@@ -7,7 +7,7 @@ from typing import Any
 
 from mmreplay.errors import SchemaError
 from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.notes import Notes, to_json
+from mmreplay.storage.infos import Notes, to_json
 
 
 class Info(dict[str, Any]):
@@ -16,7 +16,7 @@ class Info(dict[str, Any]):
     def __init__(self, before_change: Callable[[], None]) -> None:
         self._before_change = before_change
         self._guard = threading.RLock()
-        self._known: dict[str, str] = {}  # as JSON, what the notes had when this dict last agreed with them
+        self._known: dict[str, str] = {}  # as JSON, what the infos had when this dict last agreed with them
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
@@ -53,7 +53,7 @@ class Info(dict[str, Any]):
         with self._guard:
             return change(*arguments)
 
-    def _replace(self, values: Any) -> None:
+    def replace(self, values: Any) -> None:
         if not isinstance(values, Mapping):
             raise SchemaError(f"info must be a dict, not {type(values).__name__}")
         copy = json.loads(to_json("info", dict(values)))
@@ -61,8 +61,8 @@ class Info(dict[str, Any]):
         for key in self.keys() - copy.keys():
             self.pop(key)
 
-    def _exchange(self, notes: Notes, manifest: Manifest | None) -> SchemaError | None:
-        """Gives its changes to the notes. With a manifest, it then takes over the changes of other handles.
+    def exchange(self, infos: Notes, manifest: Manifest | None) -> SchemaError | None:
+        """Gives its changes to the infos. With a manifest, it then takes over the changes of other handles.
 
         Returns an error for a value that has stopped being JSON; the rest goes through.
         """
@@ -75,10 +75,10 @@ class Info(dict[str, Any]):
                 except SchemaError as refusal:
                     error = refusal
             changed = [key for key in self._known | texts if self._known.get(key) != texts.get(key)]
-            notes.set_info({key: texts.get(key) for key in changed})
+            infos.set_info({key: texts.get(key) for key in changed})
             self._known = texts
             if manifest is not None:
-                self._follow(notes.info(manifest))
+                self._follow(infos.info(manifest))
             return error
 
     def _follow(self, texts: dict[str, str]) -> None:

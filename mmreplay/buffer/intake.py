@@ -1,4 +1,4 @@
-"""The three ways to add: each checks the whole call, and then hands its rows to the writer."""
+"""Checks a whole call that adds steps, before anything is stored."""
 
 from typing import Any
 
@@ -6,9 +6,6 @@ import numpy as np
 
 from mmreplay import arguments
 from mmreplay.errors import SchemaError
-from mmreplay.handle import Handle
-from mmreplay.intake import Intake, convert, on_host
-from mmreplay.sampling import priorities
 from mmreplay.sampling.plan import look_up
 from mmreplay.schema import MAX_STREAMS
 from mmreplay.storage import casts
@@ -25,17 +22,27 @@ _ENDINGS = {
     for truncated in (False, True)
 }
 
+# The arrays, flags, stream and priority of one step. A named tuple would slow `add` by a tenth.
+Step = tuple[tuple[np.ndarray, ...], int, int, float | None]
 
-class Adder:
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
-        self._intake = Intake(handle.manifest.layout.schema)
-        self._alpha = handle.manifest.settings.alpha
+
+class Intake:
+    """Not for two threads at once: scalars pass through cells that are used again."""
+
+    def __init__(self, schema: Schema, alpha: float) -> None:
+        fields = {field.path: field for field in schema.fields}
+
+        def taker(group: str, name: str) -> Taker:
+            return make_taker(schema.spaces[group], (group,), name, fields)
+
+        self._obs, self._next_obs = taker("obs", "obs"), taker("obs", "next_obs")
+        self._action, self._reward = taker("action", "action"), taker("reward", "reward")
+        self._extras = taker("extras", "extras")
+        self._has_extras = schema.spaces["extras"] is not None
+        self._first_field, self._alpha = schema.fields[0], alpha
         self._usual_streams = np.arange(0)
-        self._cells = np.zeros(2, np.int64)  # the flags and the stream of a single step
-        self._cell_words, self._cell_address = self._cells.data, address(self._cells)
 
-    def add(
+    def step(
         self,
         obs: Any,
         action: Any,
@@ -48,25 +55,21 @@ class Adder:
         priority: Any,
         is_last: Any,
         has_next_obs: Any,
-    ) -> int:
-        handle = self._handle
-        with handle.adding:
-            arrays = self._intake.arrays((), obs, action, reward, next_obs, extras)
-            try:
-                flags = _ENDINGS[terminated, truncated] | (next_obs is not None) * HAS_NEXT_OBS
-                is_plain = is_last is None and has_next_obs is None
-            except (KeyError, TypeError):
-                is_plain = False
-            if not is_plain:
-                flags = int(_flags((), terminated, truncated, is_last, has_next_obs, next_obs))
-            if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
-                stream = arguments.whole("stream", stream, 0, MAX_STREAMS - 1)
-            given = None if priority is None else self._priorities(priority, (), None)
-            writer, cells = handle.writer or handle.claim_writer(), self._cell_address
-            self._cell_words[0], self._cell_words[1] = flags, stream
-            return writer.add(arrays, cells, cells + 8, 0 if given is None else address(given), 1) - 1
+    ) -> Step:
+        """Its arrays are good until the next call."""
+        arrays = self._arrays((), obs, action, reward, next_obs, extras)
+        try:
+            flags = _ENDINGS[terminated, truncated] | (next_obs is not None) * HAS_NEXT_OBS
+            is_plain = is_last is None and has_next_obs is None
+        except (KeyError, TypeError):
+            is_plain = False
+        if not is_plain:
+            flags = int(_flags((), terminated, truncated, is_last, has_next_obs, next_obs))
+        if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
+            stream = arguments.whole("stream", stream, 0, MAX_STREAMS - 1)
+        return arrays, flags, stream, None if priority is None else float(self._priorities(priority, (), None))
 
-    def add_rows(
+    def rows(
         self,
         obs: Any,
         action: Any,
@@ -82,7 +85,7 @@ class Adder:
         streams: Any = None,
         stream: Any = None,
         mask: Any = None,
-    ) -> np.ndarray:
+    ) -> Rows:
         """All rows go to `stream` if it is given, and otherwise each to its own."""
         rows = obs.shape[:1] if type(obs) is np.ndarray and obs.ndim else self._count_rows(obs)
         flags = _flags(rows, terminated, truncated, is_last, has_next_obs, next_obs)
@@ -96,18 +99,24 @@ class Adder:
         elif len(streams := self._usual_streams) != rows[0]:
             streams = self._usual_streams = _distinct_streams(None, rows, kept)
         given = None if priority is None else self._priorities(priority, rows, kept)
-        handle = self._handle
-        with handle.adding:
-            arrays = self._intake.arrays(rows, obs, action, reward, next_obs, extras)
-            end = (handle.writer or handle.claim_writer()).add_rows(arrays, flags, streams, given)
-        if kept is None:
-            return np.arange(end - rows[0], end)
-        ids = np.full(rows, -1)
-        ids[kept] = np.arange(end - np.count_nonzero(kept), end)
-        return ids
+        return Rows(self._arrays(rows, obs, action, reward, next_obs, extras), flags, streams, given)
+
+    def _arrays(
+        self, rows: Leading, obs: Any, action: Any, reward: Any, next_obs: Any, extras: Any
+    ) -> tuple[np.ndarray, ...]:
+        """The schema's fields in order, then those of `next_obs` if it is given."""
+        arrays: list[np.ndarray] = []
+        self._obs(obs, rows, arrays)
+        self._action(action, rows, arrays)
+        self._reward(reward, rows, arrays)
+        if extras is not None or self._has_extras:
+            self._extras(extras, rows, arrays)
+        if next_obs is not None:
+            self._next_obs(next_obs, rows, arrays)
+        return tuple(arrays)
 
     def _count_rows(self, obs: Any) -> tuple[int]:
-        field = self._handle.manifest.layout.schema.fields[0]
+        field = self._first_field
         try:
             value = look_up(obs, field.path[1:])
         except (LookupError, TypeError):
@@ -119,7 +128,7 @@ class Adder:
     def _priorities(self, priority: Any, rows: tuple[int, ...], kept: np.ndarray | None) -> np.ndarray:
         array = on_host("priority", priority)
         given = convert("priority", np.broadcast_to(array, rows) if array.ndim == 0 else array, _FLOAT, rows)
-        priorities.check("priority", given if kept is None else given[kept], self._alpha)
+        check_priorities("priority", given if kept is None else given[kept], self._alpha)
         return given
 
 

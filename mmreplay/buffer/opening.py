@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmreplay import arguments, spaces
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer.replay import ReplayBuffer
 from mmreplay.errors import SchemaError, StoreExistsError
-from mmreplay.handle import Handle
+from mmreplay.engine import Engine
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.schema import GROUPS, Schema
-from mmreplay.storage import layout, store
+from mmreplay.storage import store
 from mmreplay.storage.manifest import Manifest, Settings
 
 
@@ -46,7 +46,7 @@ def create(
     root = arguments.local_path(path)
     settings = Settings.checked(capacity, alpha, writers, frame_stack, compression, flush_seconds)
     schema = _schema(observation_space, action_space, reward_space, extras)
-    planned = layout.plan(schema, settings.partition_capacity, settings.frame_stack, compression)
+    planned = planning.plan(schema, settings.partition_capacity, settings.frame_stack, compression)
     wanted = Manifest(root, uuid.uuid4().hex, 0, settings, compression, planned)
     if not store.create(wanted, Randomness.seeded(seed).entry()):
         stored = Manifest.read(root)
@@ -54,9 +54,9 @@ def create(
             raise StoreExistsError(f"{root} already holds a store; pass exist_ok=True to resume it")
         if difference := _difference(stored, wanted):
             raise SchemaError(f"{root} does not match: {difference}")
-    handle = Handle(root, "a", None)
-    handle.flush_seconds = settings.flush_seconds
-    return ReplayBuffer(handle)
+    engine = Engine(root, "a", None)
+    engine.options.flush_seconds = settings.flush_seconds
+    return ReplayBuffer(engine)
 
 
 def open(
@@ -71,7 +71,7 @@ def open(
 
     Of a store at `s3://bucket/prefix`, it keeps up to `cache_bytes` of chunk files on the local disk.
     """
-    return ReplayBuffer(Handle.at(path, mode, checkpoint, seed, cache_bytes))
+    return ReplayBuffer(Engine.at(path, mode, checkpoint, seed, cache_bytes))
 
 
 def _schema(observation_space: Any, action_space: Any, reward_space: Any, extras: Any) -> Schema:

@@ -8,48 +8,44 @@ from typing import Any, Self
 import numpy as np
 
 from mmreplay import spaces
-from mmreplay.adding import Adder
 from mmreplay.arguments import as_array, integers, one_of, real, whole
 from mmreplay.episodes import Episodes
 from mmreplay.errors import NotAStoreError, SchemaError
-from mmreplay.handle import Handle
+from mmreplay.engine import Engine
 from mmreplay.intake import convert
-from mmreplay.sampling import priorities as priority_checks
+from mmreplay.buffer import history
+from mmreplay.sampling import requests
 from mmreplay.sampling.draw import id_pieces
-from mmreplay.sampling.epoch import in_batches, shard_ids
+from mmreplay.sampling.epoch import in_batches
 from mmreplay.sampling.plan import Batch, Plan
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.windows import CROSS, LOOKUP, PAD, TRANSITION, WITHIN, Rule
 from mmreplay.schema import MAX_STREAMS
 from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
 
-Fields = Iterable[str | tuple[str | int, ...]] | None
-
-_BOUNDARIES = {"within": WITHIN, "pad": PAD, "cross": CROSS}
 _FLOAT64 = np.dtype(np.float64)
-_MOST_ROWS = 1 << 31
 
 
 class ReplayBuffer:
     """Steps on disk. `mmreplay.create` and `mmreplay.open` make one. Threads may share it."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle, self._reader, self._adder = handle, handle.reader, Adder(handle)
-        self._settings = handle.manifest.settings
-        self._spaces = handle.manifest.layout.schema.spaces
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._reader = engine, engine.reader
+        self._settings = engine.manifest.settings
+        self._spaces = engine.manifest.layout.schema.spaces
         self._last_request: tuple[Any, Any] = None, None
-        weakref.finalize(self, handle.close_unasked)  # which also runs at exit
+        weakref.finalize(self, engine.close_unasked)  # which also runs at exit
 
     # What it is
 
     @property
     def path(self) -> Any:
         """A Path, or the address of a store in S3 as a string."""
-        return self._handle.location
+        return self._engine.location
 
     @property
     def mode(self) -> str:
-        return self._handle.mode
+        return self._engine.mode
 
     @property
     def capacity(self) -> int | None:
@@ -80,24 +76,24 @@ class ReplayBuffer:
         return dict(spaces.build(self._spaces["extras"]) or {})
 
     def __len__(self) -> int:
-        return self._handle.read(self._reader.view.count)
+        return self._engine.read(self._reader.view.count)
 
     @property
     def total_added(self) -> int:
         """The steps ever added, evicted ones included."""
-        return self._handle.read(lambda: int(self._reader.view.parts["end"].sum()))
+        return self._engine.read(self._reader.view.total_added)
 
     @property
     def info(self) -> dict[str, Any]:
         """JSON metadata of the caller's own, saved with commits."""
-        return self._handle.info()
+        return self._engine.info()
 
     @info.setter
     def info(self, values: Mapping[str, Any]) -> None:
-        self._handle.info()._replace(values)
+        self._engine.info().replace(values)
 
     def __repr__(self) -> str:
-        state = "closed" if self._handle.is_closed else f"{len(self):,} steps, mode {self.mode!r}"
+        state = "closed" if self._engine.is_closed else f"{len(self):,} steps, mode {self.mode!r}"
         return f"<ReplayBuffer at {str(self.path)!r}: {state}>"
 
     def _repr_html_(self) -> str:
@@ -106,9 +102,9 @@ class ReplayBuffer:
         return summary_html(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        handle = self._handle
-        place = (handle.cache.url, handle.cache.most_bytes) if handle.cache else (str(handle.root), 0)
-        return _reopen, (*place, handle.manifest.store_id)
+        engine = self._engine
+        place = (engine.cache.url, engine.cache.most_bytes) if engine.cache else (str(engine.root), 0)
+        return _reopen, (*place, engine.manifest.store_id)
 
     # Adding
 
@@ -128,19 +124,12 @@ class ReplayBuffer:
         has_next_obs: Any = None,
     ) -> int:
         """Stores one step, and returns its id."""
-        return self._adder.add(
-            obs,
-            action,
-            reward,
-            next_obs,
-            terminated,
-            truncated,
-            extras,
-            stream,
-            priority,
-            is_last,
-            has_next_obs,
-        )
+        engine = self._engine
+        with engine.adding:
+            step = engine.intake.step(
+                obs, action, reward, next_obs, terminated, truncated, extras, stream, priority, is_last, has_next_obs
+            )  # fmt: skip
+            return (engine.committer.writer or engine.claim_writer()).add(*step)
 
     def add_vector(
         self,
@@ -160,9 +149,14 @@ class ReplayBuffer:
     ) -> np.ndarray:
         """Stores a step for each of several streams. Returns their ids, with -1 where `mask` is false."""
         step = (obs, action, reward, next_obs, terminated, truncated)
-        return self._adder.add_rows(
-            *step, extras, priority, is_last, has_next_obs, streams=streams, mask=mask
-        )
+        with self._engine.adding:
+            rows = self._engine.intake.rows(*step, extras, priority, is_last, has_next_obs, streams=streams, mask=mask)
+            end = self._engine.append(rows)
+        if mask is None:
+            return np.arange(end - len(rows.flags), end)
+        ids, kept = np.full(len(rows.flags), -1), rows.flags & SKIPPED == 0
+        ids[kept] = np.arange(end - np.count_nonzero(kept), end)
+        return ids
 
     def extend(
         self,
@@ -181,16 +175,19 @@ class ReplayBuffer:
     ) -> np.ndarray:
         """Stores consecutive steps of one stream, and returns their ids."""
         step, stream = (obs, action, reward, next_obs, terminated, truncated), whole("stream", stream, 0)
-        return self._adder.add_rows(*step, extras, priority, is_last, has_next_obs, stream=stream)
+        with self._engine.adding:
+            rows = self._engine.intake.rows(*step, extras, priority, is_last, has_next_obs, stream=stream)
+            end = self._engine.append(rows)
+        return np.arange(end - len(rows.flags), end)
 
     def end_episode(self, stream: int = 0) -> None:
         """Cuts the stream's open episode, if it has one."""
         stream = whole("stream", stream, 0, MAX_STREAMS - 1)
-        with self._handle.adding:
-            self._handle.claim_writer().appender.cut(stream)
+        with self._engine.adding:
+            self._engine.claim_writer().cut(stream)
 
     def set_episode_info(self, episode_id: int, info: Any) -> None:
-        self._handle.set_episode_info(self._id("episode_id", episode_id, 1 << 62), info)
+        self._engine.set_episode_info(self._id("episode_id", episode_id, 1 << 62), info)
 
     # Sampling
 
@@ -207,9 +204,9 @@ class ReplayBuffer:
         rng: np.random.Generator | None = None,
     ) -> Batch:
         """Draws transitions with replacement. `gamma` adds `discount`, and `prioritized` adds `weight`."""
-        added = ("weight",) if prioritized else ()
-        plan, rule, gamma = self._transitions(TRANSITION, n_step, gamma, fields, added)
-        return self._draw(plan, rule, batch_size, gamma, beta, out, rng)
+        plan, rule, gamma = self._transitions(TRANSITION, n_step, gamma, fields, prioritized)
+        count = whole("batch_size", batch_size, 1, MOST_ROWS)
+        return self._engine.draw(plan, rule, gamma, count, real("beta", beta, 0), out, rng)
 
     def sample_sequences(
         self,
@@ -226,61 +223,34 @@ class ReplayBuffer:
         rng: np.random.Generator | None = None,
     ) -> Batch:
         """Draws arrays of shape [batch_size, length, ...], each row from one stream."""
-        kind = _BOUNDARIES[one_of("boundary", boundary, tuple(_BOUNDARIES))]
-        observations = one_of("layout", layout, ("transitions", "observations")) == "observations"
-        rule = Rule(
-            kind, whole("length", length, 1, _MOST_ROWS), whole("stride", stride, 1), int(observations)
-        )
-        added = ("is_first", "valid", "weight") if prioritized else ("is_first", "valid")
-        plan = self._reader.plan(_field_names(fields), added, False, observations)
-        return self._draw(plan, rule, batch_size, 1.0, beta, out, rng)
+        keys, rule, gamma = requests.sequences(length, boundary, stride, layout, fields, prioritized)
+        plan, count = self._engine.plan(*keys), whole("batch_size", batch_size, 1, MOST_ROWS // rule.rows)
+        return self._engine.draw(plan, rule, gamma, count, real("beta", beta, 0), out, rng)
 
     def _transitions(
-        self, kind: int, n_step: int, gamma: float | None, fields: Fields, added: tuple[str, ...] = ()
+        self, kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False
     ) -> tuple[Plan, Rule, float]:
-        request, (last, resolved) = (kind, n_step, gamma, fields, added), self._last_request
+        given, (last, resolved) = (kind, n_step, gamma, fields, prioritized), self._last_request
         # A training loop asks the same again and again. Only what cannot change in place is remembered.
         is_plain = (
             (fields is None or type(fields) is tuple)
             and type(n_step) is int
             and (gamma is None or type(gamma) is float)
         )
-        if is_plain and request == last:
+        if is_plain and given == last:
             return resolved
-        n_step = whole("n_step", n_step, 1)
-        if gamma is not None:
-            gamma, added = real("gamma", gamma, 0, 1), ("discount", *added)
-        elif n_step > 1:
-            raise SchemaError("gamma is required when n_step is above 1")
-        plan = self._reader.plan(_field_names(fields), added, n_step > 1)
-        resolved = plan, Rule(kind, n_step), gamma or 0.0
+        keys, rule, discount = requests.transitions(*given)
+        resolved = self._engine.plan(*keys), rule, discount
         if is_plain:
-            self._last_request = request, resolved
+            self._last_request = given, resolved
         return resolved
-
-    def _draw(
-        self, plan: Plan, rule: Rule, count: int, gamma: float, beta: float, out: Batch | None, rng: Any
-    ) -> Batch:
-        handle, reader = self._handle, self._reader
-        count, beta = whole("batch_size", count, 1, _MOST_ROWS // rule.rows), real("beta", beta, 0)
-        with handle.reading:
-            handle.check_open()
-            seed = handle.random.seed(rng)
-            batch = reader.view.read(reader.sample, plan, rule, count, seed, gamma, beta, out)
-            if rng is None:
-                handle.count_draw()
-        return batch
 
     def update_priorities(self, ids: Any, priorities: Any) -> int:
         """Sets the priorities of steps, and returns how many ids were skipped because their step is gone."""
-        ids, handle = self._ids(ids), self._handle
+        ids = self._ids(ids)
         values = convert("priorities", priorities, _FLOAT64, ids.shape)
-        priority_checks.check("priorities", values, self._settings.alpha)
-        with handle.reading:
-            if handle.mode == "a":
-                handle.claim_priorities()
-            handle.check_open()
-            return self._reader.view.read(self._reader.priorities.update, ids, values)
+        check_priorities("priorities", values, self._settings.alpha)
+        return self._engine.update_priorities(ids, values)
 
     def _id(self, name: str, value: Any, largest: int) -> int:
         if hasattr(value, "dtype"):
@@ -297,13 +267,13 @@ class ReplayBuffer:
         return integers("ids", array)
 
     def priorities(self, ids: Any) -> np.ndarray:
-        return self._handle.read(self._reader.look_up_priorities, self._ids(ids))
+        return self._engine.read(self._reader.look_up_priorities, self._ids(ids))
 
     # Reading by id
 
     def ids(self) -> np.ndarray:
         """The live ids, oldest first. With several writers, they come a partition at a time."""
-        pieces = self._handle.read(id_pieces, self._reader.view, STEP_MASK)
+        pieces = self._engine.read(id_pieces, self._reader.view, STEP_MASK)
         return np.concatenate([np.zeros(0, np.int64), *pieces])
 
     def get(
@@ -317,7 +287,7 @@ class ReplayBuffer:
     ) -> Batch:
         """The transitions that start at ids of any shape. Raises KeyError if one is gone."""
         plan, rule, gamma = self._transitions(LOOKUP, n_step, gamma, fields)
-        return self._handle.read(self._reader.get, plan, rule, self._ids(ids), gamma, out)
+        return self._engine.read(self._reader.get, plan, rule, self._ids(ids), gamma, out)
 
     def shift(self, ids: Any, offsets: Any) -> tuple[np.ndarray, np.ndarray]:
         """Moves ids within their episodes' live steps. Returns them, and whether each went the whole way."""
@@ -328,7 +298,7 @@ class ReplayBuffer:
             raise SchemaError(
                 f"ids of shape {pair[0].shape} and offsets of {pair[1].shape} do not broadcast"
             ) from None
-        return self._handle.read(self._reader.shift, ids, offsets.clip(-STEP_MASK, STEP_MASK, out=offsets))
+        return self._engine.read(self._reader.shift, ids, offsets.clip(-STEP_MASK, STEP_MASK, out=offsets))
 
     def epoch(
         self,
@@ -349,24 +319,19 @@ class ReplayBuffer:
         """
         kind = LOOKUP if gamma is None else TRANSITION
         plan, rule, discount = self._transitions(kind, n_step, gamma, fields)
-        size, handle = whole("batch_size", batch_size, 1, _MOST_ROWS), self._handle
-        if not isinstance(shard, tuple | list) or len(shard) not in (2, 4):
-            raise SchemaError(f"shard must be a pair (index, count) or two such pairs in one, not {shard!r}")
-        checked: tuple[int, ...] = ()
-        for index, count in zip(shard[::2], shard[1::2], strict=True):
-            count = whole("shard's count", count, 1, 1 << 24)
-            checked += whole("shard's index", index, 0, count - 1), count
-        with handle.reading:
+        size, engine = whole("batch_size", batch_size, 1, MOST_ROWS), self._engine
+        share = requests.share(shard)
+        with engine.reading:
             order = (
-                (handle.random if seed is None else Randomness.seeded(seed)).seed(rng) if shuffle else None
+                (engine.random if seed is None else Randomness.seeded(seed)).seed(rng) if shuffle else None
             )
-            pieces = handle.read(shard_ids, self._reader.view, order, checked)
+            pieces = engine.read(share_of_ids, self._reader.view, order, share)
             if shuffle and seed is None and rng is None:
-                handle.count_draw()
+                engine.count_draw()
         if kind == TRANSITION:  # before they are cut into batches, so that those are full
-            pieces = (handle.read(self._reader.eligible, rule, ids) for ids in pieces)
+            pieces = (engine.read(self._reader.eligible, rule, ids) for ids in pieces)
         batches = (
-            self._handle.read(self._reader.get_live, plan, rule, ids, discount, out, size)
+            self._engine.read(self._reader.get_live, plan, rule, ids, discount, out, size)
             for ids in in_batches(pieces, size)
         )
         return (batch for batch in batches if batch is not None)
@@ -374,42 +339,42 @@ class ReplayBuffer:
     @property
     def episodes(self) -> Episodes:
         """A snapshot. Taking it reads every live step's flags and reward."""
-        return Episodes(self, self._handle)
+        return Episodes(self, self._engine)
 
     # Upkeep
 
     def flush(self) -> None:
         """Commits now: what was added or set so far will survive a power cut."""
-        self._handle.flush()
+        self._engine.flush()
 
     def clear(self) -> None:
         """Evicts every step. Ids go on counting, and new steps get the priority 1 again."""
-        self._handle.evict(self._handle.manifest.partitions, lambda writer: writer.clear())
+        history.evict(self._engine, self._engine.manifest.partitions, Writer.clear)
 
     def trim(self, before_id: int) -> None:
         """Evicts the steps below `before_id`, in that id's partition."""
         before_id = self._id("before_id", before_id, (self.writers << PARTITION_SHIFT) - 1)
-        self._handle.evict([before_id >> PARTITION_SHIFT], lambda writer: writer.trim(before_id & STEP_MASK))
+        history.evict(self._engine, [before_id >> PARTITION_SHIFT], lambda writer: writer.trim(before_id & STEP_MASK))
 
     def checkpoint(self, name: str) -> None:
         """Keeps the steps, priorities, random state and info as they are now. It copies almost nothing."""
-        self._handle.checkpoint(name)
+        history.checkpoint(self._engine, name)
 
     def restore(self, name: str) -> None:
         """Goes back to a checkpoint. What was added since is lost, and its ids are issued again."""
-        self._handle.restore(name)
+        history.restore(self._engine, name)
 
     @property
     def checkpoints(self) -> list[str]:
         """Their names, oldest first."""
-        return self._handle.checkpoint_names()
+        return history.checkpoint_names(self._engine)
 
     def delete_checkpoint(self, name: str) -> None:
-        self._handle.delete_checkpoint(name)
+        history.delete_checkpoint(self._engine, name)
 
     def close(self) -> None:
         """Commits, seals the newest frames and gives up the locks. Closing twice is harmless."""
-        self._handle.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -418,21 +383,18 @@ class ReplayBuffer:
         self.close()
 
 
+def engine_of(buffer: ReplayBuffer) -> Engine:
+    """The way in for the rest of the package. The engine closes once nothing refers to its buffer."""
+    return buffer._engine
+
+
 def _reopen(location: str, cache_bytes: int, store_id: str | None = None) -> ReplayBuffer:
-    """Pickles name this function."""
-    handle = Handle.at(location, "r", None, None, cache_bytes)
-    if store_id not in (None, handle.manifest.store_id):
-        handle.close()
+    """Pickles name this function, as `mmreplay.buffer._reopen`."""
+    engine = Engine.at(location, "r", None, None, cache_bytes)
+    if store_id not in (None, engine.manifest.store_id):
+        engine.close()
         raise NotAStoreError(f"{location} was replaced by another store since this buffer was pickled")
-    return ReplayBuffer(handle)
+    return ReplayBuffer(engine)
 
 
-def _field_names(fields: Any) -> tuple[Any, ...] | None:
-    if fields is None:
-        return None
-    try:
-        names = (fields,) if isinstance(fields, str) else tuple(fields)
-        hash(names)
-    except TypeError:
-        raise SchemaError(f"fields must be a list of names, not {fields!r}") from None
-    return names
+_reopen.__module__ = "mmreplay.buffer"

@@ -1,4 +1,4 @@
-"""Checks what a caller adds, and turns it into one array for each field, whose rows are C-ordered."""
+"""Checks a caller's values, and turns them into one array for each field, whose rows are C-ordered."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -13,40 +13,11 @@ from mmreplay.storage import casts
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
-Rows = tuple[int, ...]  # the leading shape: () for one step, (n,) for several
-_Taker = Callable[[Any, Rows, list[np.ndarray]], None]  # appends a value's arrays to the list
+Leading = tuple[int, ...]  # the leading shape: () for one step, (n,) for several
+Taker = Callable[[Any, Leading, list[np.ndarray]], None]  # appends a value's arrays to the list
 
 
-class Intake:
-    """Not for two threads at once: scalars pass through cells that are used again."""
-
-    def __init__(self, schema: Schema) -> None:
-        fields = {field.path: field for field in schema.fields}
-
-        def taker(group: str, name: str) -> _Taker:
-            return _taker(schema.spaces[group], (group,), name, fields)
-
-        self._obs, self._next_obs = taker("obs", "obs"), taker("obs", "next_obs")
-        self._action, self._reward = taker("action", "action"), taker("reward", "reward")
-        self._extras = taker("extras", "extras")
-        self._has_extras = schema.spaces["extras"] is not None
-
-    def arrays(
-        self, rows: Rows, obs: Any, action: Any, reward: Any, next_obs: Any, extras: Any
-    ) -> tuple[np.ndarray, ...]:
-        """The schema's fields in order, then those of `next_obs` if it is given."""
-        arrays: list[np.ndarray] = []
-        self._obs(obs, rows, arrays)
-        self._action(action, rows, arrays)
-        self._reward(reward, rows, arrays)
-        if extras is not None or self._has_extras:
-            self._extras(extras, rows, arrays)
-        if next_obs is not None:
-            self._next_obs(next_obs, rows, arrays)
-        return tuple(arrays)
-
-
-def _taker(space: Description | None, path: FieldPath, name: str, fields: dict[FieldPath, Field]) -> _Taker:
+def make_taker(space: Description | None, path: FieldPath, name: str, fields: dict[FieldPath, Field]) -> Taker:
     if space is None:
         return _nothing_taker(name)
     if "members" not in space:
@@ -54,20 +25,20 @@ def _taker(space: Description | None, path: FieldPath, name: str, fields: dict[F
         if field.is_text:
             return lambda value, rows, arrays: arrays.append(_encode(name, value, rows, field))
         return _array_taker(name, field) if field.shape else _scalar_taker(name, field)
-    members = {key: _taker(part, (*path, key), f"{name}/{key}", fields) for key, part in space["members"]}
+    members = {key: make_taker(part, (*path, key), f"{name}/{key}", fields) for key, part in space["members"]}
     return _dict_taker(name, members) if space["type"] == "Dict" else _tuple_taker(name, members)
 
 
-def _nothing_taker(name: str) -> _Taker:
-    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+def _nothing_taker(name: str) -> Taker:
+    def take(value: Any, rows: Leading, arrays: list[np.ndarray]) -> None:
         if value is not None and not (isinstance(value, Mapping) and not value):
             raise SchemaError(f"{name} was given, but the store was created without it; pass None")
 
     return take
 
 
-def _dict_taker(name: str, members: dict[Any, _Taker]) -> _Taker:
-    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+def _dict_taker(name: str, members: dict[Any, Taker]) -> Taker:
+    def take(value: Any, rows: Leading, arrays: list[np.ndarray]) -> None:
         if not isinstance(value, Mapping):
             raise SchemaError(
                 f"{name} must be a dict with the keys {list(members)}, not {type(value).__name__}"
@@ -83,8 +54,8 @@ def _dict_taker(name: str, members: dict[Any, _Taker]) -> _Taker:
     return take
 
 
-def _tuple_taker(name: str, members: dict[Any, _Taker]) -> _Taker:
-    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+def _tuple_taker(name: str, members: dict[Any, Taker]) -> Taker:
+    def take(value: Any, rows: Leading, arrays: list[np.ndarray]) -> None:
         # A batch given as a list would more likely hold rows than members.
         if not isinstance(value, tuple if rows else tuple | list) or len(value) != len(members):
             raise SchemaError(f"{name} must be a tuple of {len(members)} members")
@@ -94,12 +65,12 @@ def _tuple_taker(name: str, members: dict[Any, _Taker]) -> _Taker:
     return take
 
 
-def _array_taker(name: str, field: Field) -> _Taker:
+def _array_taker(name: str, field: Field) -> Taker:
     dtype, shape, ndarray = field.dtype, field.shape, np.ndarray
 
-    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+    def take(value: Any, rows: Leading, arrays: list[np.ndarray]) -> None:
         if type(value) is ndarray and value.dtype is dtype and value.shape == rows + shape:
-            # Rows may lie apart or overlap, as in a sliding window over frames.
+            # Leading may lie apart or overlap, as in a sliding window over frames.
             is_usable = value.flags.c_contiguous or (rows and value[0].flags.c_contiguous)
             arrays.append(value if is_usable else value.copy())
         else:
@@ -108,7 +79,7 @@ def _array_taker(name: str, field: Field) -> _Taker:
     return take
 
 
-def _scalar_taker(name: str, field: Field) -> _Taker:
+def _scalar_taker(name: str, field: Field) -> Taker:
     dtype, cell = field.dtype, np.zeros(1, field.dtype)
     # For each common type of scalar, the range that surely survives the cast. `convert` judges the rest.
     safe: dict[type, tuple[float, float]] = {}
@@ -120,7 +91,7 @@ def _scalar_taker(name: str, field: Field) -> _Taker:
         safe = {int: (np.iinfo(dtype).min, np.iinfo(dtype).max)}
     own = bool if dtype.kind == "b" else dtype.type
 
-    def take(value: Any, rows: Rows, arrays: list[np.ndarray]) -> None:
+    def take(value: Any, rows: Leading, arrays: list[np.ndarray]) -> None:
         kind = type(value)
         if not rows and (kind is own or (kind in safe and safe[kind][0] <= value <= safe[kind][1])):
             cell[0] = value
@@ -183,7 +154,7 @@ def _cast_objects(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-def _encode(name: str, value: Any, rows: Rows, field: Field) -> np.ndarray:
+def _encode(name: str, value: Any, rows: Leading, field: Field) -> np.ndarray:
     texts = np.array(value, object)
     if texts.shape != rows:
         raise SchemaError(

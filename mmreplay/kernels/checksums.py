@@ -6,9 +6,6 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from mmreplay.storage import native
-from mmreplay.storage.compiling import cpu_features, inner, kernel
-from mmreplay.storage.native import I8, I32, I64, emit_call, load, load_u8, load_u32, store_32
 
 _POLYNOMIAL = 0x82F63B78
 
@@ -52,12 +49,12 @@ def _emit_byte(builder: Any, state: Any, byte: Any) -> Any:
     return builder.zext(emit_call(builder, name, I32, builder.trunc(state, I32), byte), I64)
 
 
-_add_word = native.operation(types.int64(types.int64, types.int64), _emit_word)
-_add_byte = native.operation(types.int64(types.int64, types.int64), _emit_byte)
+_add_word = operation(types.int64(types.int64, types.int64), _emit_word)
+_add_byte = operation(types.int64(types.int64, types.int64), _emit_byte)
 
 
 @inner
-def crc32c(at: int, size: int, so_far: int) -> int:
+def crc32c(at: Address, size: int, so_far: int) -> int:
     state = so_far ^ 0xFFFFFFFF
     for word in range(size >> 3):
         state = _add_word(state, load(at + 8 * word))
@@ -67,7 +64,7 @@ def crc32c(at: int, size: int, so_far: int) -> int:
 
 
 @kernel
-def _continue_sums(at: int, size: int, span: int, into_span: int, sums: int) -> None:
+def _continue_sums(at: Address, size: int, span: int, into_span: int, sums: Address) -> None:
     done = 0
     while done < size:
         piece = min(span - into_span, size - done)
@@ -81,7 +78,7 @@ def continue_sums(data: np.ndarray, span: int, into_span: int, sums: np.ndarray)
     """Runs bytes through `sums`, one uint32 for each `span` bytes; the first has seen `into_span` already."""
     if len(sums) * span < into_span + data.nbytes:
         raise IndexError("too few checksums for the data")
-    _continue_sums(native.address(data), data.nbytes, span, into_span, native.address(sums))
+    _continue_sums(address(data), data.nbytes, span, into_span, address(sums))
 
 
 def checksum(data: Any, so_far: int = 0) -> int:

@@ -119,8 +119,8 @@ class _Cache:
 @functools.cache
 def _shared_sources() -> bytes:
     """A digest of the files whose functions and constants a kernel may contain."""
-    package = Path(__file__).parent.parent
-    sources = sorted([*package.glob("storage/*.py"), *package.glob("sampling/*.py")])
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.rglob("*.py")), folder.parent / "layout" / "rows.py"]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
 
 

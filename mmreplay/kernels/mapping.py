@@ -28,16 +28,15 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _POPULATE_WRITE, _PIECE = 23, 2 << 20
 
 
-def libc_function(name: str) -> int:
-    """An address for kernels to `call`."""
-    return ctypes.cast(getattr(_libc, name), ctypes.c_void_p).value or 0
+def libc_function(name: str) -> CFunction:
+    return function_address(getattr(_libc, name))
 
 
 class Mapping:
     """A whole file in memory, until the last reference to this object or to its arrays is gone."""
 
-    alive: set[int] = set()  # noqa: RUF012 - the addresses of all maps in this process
-    address = 0
+    alive: set[Address] = set()  # noqa: RUF012 - the addresses of all maps in this process
+    address = NULL
 
     def __init__(self, path: Path | str, least: int = 1, *, writable: bool = False) -> None:
         descriptor = disk.open_file(path, os.O_RDWR if writable else os.O_RDONLY)

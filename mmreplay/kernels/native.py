@@ -1,8 +1,4 @@
-"""What kernels are made of: records, and operations on raw addresses.
-
-Kernels take addresses as plain integers. So one compilation serves every dtype, and a call costs a
-fraction of a microsecond. Whoever passes an address keeps its owner alive during the call.
-"""
+"""Operations on raw memory, which kernels are made of. Each is a few LLVM instructions."""
 
 import ctypes
 import sys
@@ -17,13 +13,10 @@ from numba.extending import intrinsic
 
 from mmreplay.storage.compiling import inline
 
-if sys.byteorder != "little" or sys.maxsize < 1 << 62:
-    raise ImportError("mmreplay needs a 64-bit little-endian machine")
-
-
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
 _NOT_VOLATILE = ir.IntType(1)(0)
+_Struct = TypeVar("_Struct", bound=Struct)
 _INT, _FLOAT = types.int64, types.float64
 
 
@@ -44,27 +37,10 @@ def operation(signature: Any, emit: Callable[..., Any]) -> Any:
     return intrinsic(typers[len(signature.args)])
 
 
-def record(names: str, floats: str = "") -> np.dtype:
-    """The dtype of a record of int64 and float64 members that Python fills and kernels read."""
-    members = [(name, "i8") for name in names.split()] + [(name, "f8") for name in floats.split()]
-    return np.dtype(members, align=True)
-
-
-def accessor(dtype: np.dtype) -> Any:
-    """A function for kernels that gives the record at an address."""
-    pointer = ir.ArrayType(I8, dtype.itemsize).as_pointer()
-    return operation(numba.from_dtype(dtype)(_INT), lambda builder, at: builder.inttoptr(at, pointer))
-
-
-_ARRAY_DATA = object.__basicsize__  # an array object begins with the pointer to its data
-_word_at = ctypes.c_int64.from_address
-
-
-def address(array: np.ndarray) -> int:
-    """`array.ctypes.data`, which takes five times as long."""
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"{type(array).__name__} is no array")
-    return _word_at(id(array) + _ARRAY_DATA).value
+def accessor(kind: type[_Struct]) -> Callable[[Pointer[_Struct]], _Struct]:
+    """A function for kernels that gives the struct at a pointer."""
+    target = ir.ArrayType(I8, kind.dtype.itemsize).as_pointer()
+    return operation(numba.from_dtype(kind.dtype)(_INT), lambda builder, at: builder.inttoptr(at, target))
 
 
 def _pointer(builder: Any, at: Any, kind: Any = I8) -> Any:
@@ -87,12 +63,17 @@ def _storer(kind: Any, given: Any, narrow: str | None = None) -> Any:
     return operation(types.void(_INT, given), emit)
 
 
-load, store = _loader(I64, _INT), _storer(I64, _INT)
-load_u8, store_8 = _loader(I8, _INT, "zext"), _storer(I8, _INT, "trunc")
-load_u32, store_32 = _loader(I32, _INT, "zext"), _storer(I32, _INT, "trunc")
-load_i32 = _loader(I32, _INT, "sext")
-load_f32, store_f32 = _loader(_F32, _FLOAT, "fpext"), _storer(_F32, _FLOAT, "fptrunc")
-load_f64, store_f64 = _loader(_F64, _FLOAT), _storer(_F64, _FLOAT)
+load: Callable[[Address], int] = _loader(I64, _INT)
+load_u8: Callable[[Address], int] = _loader(I8, _INT, "zext")
+load_u32: Callable[[Address], int] = _loader(I32, _INT, "zext")
+load_i32: Callable[[Address], int] = _loader(I32, _INT, "sext")
+load_f32: Callable[[Address], float] = _loader(_F32, _FLOAT, "fpext")
+load_f64: Callable[[Address], float] = _loader(_F64, _FLOAT)
+store: Callable[[Address, int], None] = _storer(I64, _INT)
+store_8: Callable[[Address, int], None] = _storer(I8, _INT, "trunc")
+store_32: Callable[[Address, int], None] = _storer(I32, _INT, "trunc")
+store_f32: Callable[[Address, float], None] = _storer(_F32, _FLOAT, "fptrunc")
+store_f64: Callable[[Address, float], None] = _storer(_F64, _FLOAT)
 
 
 def _indexed(kind: Any, value_type: Any) -> tuple[Any, Any]:
@@ -108,25 +89,36 @@ def _indexed(kind: Any, value_type: Any) -> tuple[Any, Any]:
 
 
 # Items of an array, as `get(base, index)`. LLVM vectorises loops over these, but not over plain addresses.
+get: Callable[[Address, int], int]
+get_u8: Callable[[Address, int], int]
+get_u32: Callable[[Address, int], int]
+get_f64: Callable[[Address, int], float]
+get_address: Callable[[Address, int], Address]
+put: Callable[[Address, int, int], None]
+put_8: Callable[[Address, int, int], None]
+put_32: Callable[[Address, int, int], None]
+put_f64: Callable[[Address, int, float], None]
+put_address: Callable[[Address, int, Address], None]
 get, put = _indexed(I64, _INT)
+get_address, put_address = _indexed(I64, _INT)
 get_u8, put_8 = _indexed(I8, _INT)
 get_u32, put_32 = _indexed(I32, _INT)
 get_f64, put_f64 = _indexed(_F64, _FLOAT)
 
-float_bits = operation(_INT(_FLOAT), lambda builder, value: builder.bitcast(value, I64))
-bits_float = operation(_FLOAT(_INT), lambda builder, value: builder.bitcast(value, _F64))
-shift_down = operation(_INT(_INT, _INT), lambda builder, value, bits: builder.lshr(value, bits))
+float_bits: Callable[[float], int] = operation(_INT(_FLOAT), lambda builder, value: builder.bitcast(value, I64))
+bits_float: Callable[[int], float] = operation(_FLOAT(_INT), lambda builder, value: builder.bitcast(value, _F64))
+shift_down: Callable[[int, int], int] = operation(_INT(_INT, _INT), lambda builder, value, bits: builder.lshr(value, bits))
 
-multiply_add = operation(
+multiply_add: Callable[[float, float, float], float] = operation(
     _FLOAT(_FLOAT, _FLOAT, _FLOAT), lambda b, *terms: emit_call(b, "llvm.fmuladd.f64", _F64, *terms)
 )
 
 # Whoever sees a value through `acquire` also sees all that was written before its `release`.
-acquire = operation(_INT(_INT), lambda b, at: b.load_atomic(_pointer(b, at, I64), "acquire", 8))
-release = operation(
+acquire: Callable[[Address], int] = operation(_INT(_INT), lambda b, at: b.load_atomic(_pointer(b, at, I64), "acquire", 8))
+release: Callable[[Address, int], None] = operation(
     types.void(_INT, _INT), lambda b, at, value: b.store_atomic(value, _pointer(b, at, I64), "release", 8)
 )
-fetch_add = operation(
+fetch_add: Callable[[Address, int], int] = operation(
     _INT(_INT, _INT), lambda b, at, value: b.atomic_rmw("add", _pointer(b, at, I64), value, "seq_cst")
 )
 
@@ -174,58 +166,54 @@ def _emit_below(builder: Any, bits: Any, bound: Any) -> Any:
     return builder.trunc(builder.lshr(product, wide(64)), I64)
 
 
-copy = operation(types.void(_INT, _INT, _INT), _emit_copy)
-fill = operation(types.void(_INT, _INT, _INT), _emit_fill)
-equal = operation(types.boolean(_INT, _INT, _INT), _emit_equal)
-prefetch = operation(types.void(_INT), _emit_prefetch)
+copy_bytes: Callable[[Address, Address, int], None] = operation(types.void(_INT, _INT, _INT), _emit_copy)
+fill: Callable[[Address, int, int], None] = operation(types.void(_INT, _INT, _INT), _emit_fill)
+equal: Callable[[Address, Address, int], bool] = operation(types.boolean(_INT, _INT, _INT), _emit_equal)
+prefetch: Callable[[Address], None] = operation(types.void(_INT), _emit_prefetch)
 
+_Word = int | Address
 # A C function of up to six integers or pointers. Surplus arguments lie in registers that it ignores.
-call = operation(_INT(*[_INT] * 7), _emit_indirect_call)
-as_c_int = operation(_INT(_INT), lambda builder, value: builder.sext(builder.trunc(value, I32), I64))
+call: Callable[[CFunction, _Word, _Word, _Word, _Word, _Word, _Word], int] = operation(_INT(*[_INT] * 7), _emit_indirect_call)
+as_c_int: Callable[[int], int] = operation(_INT(_INT), lambda builder, value: builder.sext(builder.trunc(value, I32), I64))
 
 # Output `index` of the SplitMix64 generator that starts at `seed`, and 64 such bits scaled to [0, bound).
-random_bits = operation(_INT(_INT, _INT), _emit_random)
-below = operation(_INT(_INT, _INT), _emit_below)
-
-# Asking numpy for an array's address takes time. So kernels are given `id(a_tuple_of_arrays)`
-# and follow the two pointers themselves, as the C macros PyTuple_GET_ITEM and PyArray_DATA do.
-_TUPLE_ITEMS = tuple.__basicsize__
-
+random_bits: Callable[[int, int], int] = operation(_INT(_INT, _INT), _emit_random)
+below: Callable[[int, int], int] = operation(_INT(_INT, _INT), _emit_below)
 
 def _emit_array_data(builder: Any, arrays: Any, index: Any) -> Any:
-    item = builder.gep(_pointer(builder, builder.add(arrays, I64(_TUPLE_ITEMS)), I64), [index])
-    return builder.load(_pointer(builder, builder.add(builder.load(item), I64(_ARRAY_DATA)), I64))
+    item = builder.gep(_pointer(builder, builder.add(arrays, I64(TUPLE_ITEMS)), I64), [index])
+    return builder.load(_pointer(builder, builder.add(builder.load(item), I64(ARRAY_DATA)), I64))
 
 
-array_data = operation(_INT(_INT, _INT), _emit_array_data)
-_ARRAY_STRIDES = _ARRAY_DATA + 24  # after the number of axes and the pointer to the shape
+array_data: Callable[[Arrays, int], Address] = operation(_INT(_INT, _INT), _emit_array_data)
+
 
 
 @inline
-def row_data(arrays: int, index: int, row: int) -> int:
+def row_data(arrays: Arrays, index: int, row: int) -> Address:
     """The address of one row of an array. Row 0 is also that of an array without axes."""
-    stride = load(load(get(arrays + _TUPLE_ITEMS, index) + _ARRAY_STRIDES)) if row else 0
-    return int(array_data(arrays, index) + row * stride)
+    stride = load(get_address(get_address(arrays + TUPLE_ITEMS, index) + ARRAY_STRIDES, 0)) if row else 0
+    return array_data(arrays, index) + row * stride
 
 
 @inline
-def copy_value(target: int, source: int, size: int) -> None:
-    """Like `copy`, but without a call for small sizes."""
+def copy_value(target: Address, source: Address, size: int) -> None:
+    """Like `copy_bytes`, but without a call for small sizes."""
     if size == 4:
-        copy(target, source, 4)
+        copy_bytes(target, source, 4)
     elif 8 <= size <= 16:
-        copy(target, source, 8)
-        copy(target + size - 8, source + size - 8, 8)
+        copy_bytes(target, source, 8)
+        copy_bytes(target + size - 8, source + size - 8, 8)
     elif 16 < size <= 32:
-        copy(target, source, 16)
-        copy(target + size - 16, source + size - 16, 16)
+        copy_bytes(target, source, 16)
+        copy_bytes(target + size - 16, source + size - 16, 16)
     elif 32 < size <= 96:
         middle = (size >> 1) - 16
-        copy(target, source, 32)
-        copy(target + middle, source + middle, 32)
-        copy(target + size - 32, source + size - 32, 32)
+        copy_bytes(target, source, 32)
+        copy_bytes(target + middle, source + middle, 32)
+        copy_bytes(target + size - 32, source + size - 32, 32)
     else:
-        copy(target, source, size)
+        copy_bytes(target, source, size)
 
 
 def _emit_stream_line(builder: Any, target: Any, source: Any) -> None:
@@ -239,21 +227,13 @@ _stream_line = operation(types.void(_INT, _INT), _emit_stream_line)
 
 
 @inline
-def copy_past_cache(target: int, source: int, size: int) -> None:
-    """Like `copy`, but it does not read the target first. Other threads see it after the next `fetch_add`."""
-    start = min(size, -target & 63)
+def copy_past_cache(target: Address, source: Address, size: int) -> None:
+    """Like `copy_bytes`, but it does not read the target first. Other threads see it after the next `fetch_add`."""
+    start = min(size, -(target & 63) & 63)
     end = start + ((size - start) & ~63)
-    copy(target, source, start)
+    copy_bytes(target, source, start)
     for offset in range(start, end, 64):
         _stream_line(target + offset, source + offset)
-    copy(target + end, source + end, size - end)
+    copy_bytes(target + end, source + end, size - end)
 
 
-def _check_object_layout() -> None:
-    arrays = (np.zeros(1),)
-    item = ctypes.c_int64.from_address(id(arrays) + _TUPLE_ITEMS).value
-    if item != id(arrays[0]) or ctypes.c_int64.from_address(item + _ARRAY_DATA).value != address(arrays[0]):
-        raise ImportError("mmreplay needs the object layout of CPython and numpy")
-
-
-_check_object_layout()

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from mmreplay.storage.compiling import inline, inner
-from mmreplay.storage.native import equal, get_u8, get_u32, put_8, put_32
 
 
 @inline
-def _is_four_bytes(field: Any) -> bool:
+def _is_four_bytes(field: FieldState) -> bool:
     """Atari with channels last, which is common enough for loops that LLVM can vectorise."""
     return bool(field.unit == 1 and field.stack == 4)
 
 
 @inner
-def is_shifted(field: Any, before: int, after: int) -> bool:
+def is_shifted(field: FieldState, before: Address, after: Address) -> bool:
     """Whether `after` is `before` without its oldest frame, and with a new one."""
     if not field.unit:
         return bool(equal(before + field.frame_bytes, after, field.size - field.frame_bytes))
@@ -30,7 +28,7 @@ def is_shifted(field: Any, before: int, after: int) -> bool:
 
 
 @inner
-def extract_frame(field: Any, target: int, value: int, frame: int) -> None:
+def extract_frame(field: FieldState, target: Address, value: Address, frame: int) -> None:
     """Of an interleaved stack."""
     if _is_four_bytes(field):
         for pixel in range(field.frame_bytes):
@@ -43,7 +41,7 @@ def extract_frame(field: Any, target: int, value: int, frame: int) -> None:
 
 
 @inner
-def interleave(field: Any, target: int, frames: int) -> None:
+def interleave(field: FieldState, target: Address, frames: Address) -> None:
     """Writes frames that lie one after another as a value whose last axis runs over them."""
     size, unit, stack = field.frame_bytes, field.unit, field.stack
     if _is_four_bytes(field):

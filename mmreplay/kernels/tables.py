@@ -1,90 +1,128 @@
-"""The table through which kernels find mapped files: an address is a shift and a look-up.
-
-A kernel that needs a file which is not mapped notes it as a fault and returns. Python maps the file and
-calls again, so results never depend on what happened to be mapped.
-"""
+"""The table through which kernels find mapped files. Finding a row takes a shift and a look-up."""
 
 from typing import Any
 
 import numpy as np
 
-from mmreplay.storage.compiling import inline, inner
-from mmreplay.storage.layout import CODECS, PARTITION_SHIFT, STEP_MASK, Layout
-from mmreplay.storage.mapping import Mapping
-from mmreplay.storage.native import accessor, address, get, prefetch, put, record
 
-UNMAPPED, DAMAGED = 1, 2  # faults
+UNMAPPED, DAMAGED = 1, 2  # why a kernel stopped
 
-# The members that a record needs for `locate` to work on it.
-TABLE_MEMBERS = "columns column_count fields field_count fault fault_column fault_chunk"
 
-_COLUMN = record("slots mask shift row_bytes")
-_SLOT = record("chunk address sealed_bytes unused")
-FIELD = record(
-    "column link reference paired size frame_bytes stack unit lease_shift block_shift file_shift codec"
-    " margin cursor kept end room floor relation"  # the last line is the writer's
-)
-_COLUMN_BYTES, _SLOT_BYTES, FIELD_BYTES = _COLUMN.itemsize, _SLOT.itemsize, FIELD.itemsize
-_column_at, slot_at, field_at = accessor(_COLUMN), accessor(_SLOT), accessor(FIELD)
+@struct
+class FileState(Struct):
+    chunk: int  # or -1
+    address: Address
+    sealed_bytes: int  # or 0 if its rows lie as they are
+    padding: int
+
+
+@struct
+class ColumnState(Struct):
+    files: Pointer[FileState]  # a ring, in which a chunk's place is `chunk & mask`
+    mask: int
+    shift: int  # from a row to its chunk
+    row_bytes: int
+
+
+@struct
+class FieldState(Struct):
+    """A field's `Placement` and `Geometry`."""
+
+    column: int
+    link: int
+    reference: int
+    paired: int  # whether `next_obs` has it too
+    size: int
+    frame_bytes: int
+    stack: int
+    unit: int  # the bytes of a number if the frames of a stack are interleaved, or else 0
+    lease_shift: int
+    block_shift: int
+    file_shift: int
+    codec: int  # its place in `codecs.TABLE`, or -1
+    margin: int
+    # The rest is for adding.
+    cursor: int  # where in a stream's memory the row of its newest frame is
+    kept: int  # and where its last value is
+    end: int  # of the rows that were leased
+    room: int  # the end of the mapped rows
+    floor: int  # the first row that a new step may refer to
+    relation: int  # of the value in hand to the one before
+
+
+@struct
+class TableState(Struct):
+    columns: Pointer[ColumnState]  # for each partition in turn
+    column_count: int
+    fields: Pointer[FieldState]
+    field_count: int
+    stop: int  # 0, UNMAPPED or DAMAGED
+    stop_column: int
+    stop_chunk: int
+
+
+_COLUMN_BYTES, _FILE_BYTES, FIELD_BYTES = (kind.dtype.itemsize for kind in (ColumnState, FileState, FieldState))
+_column_at, file_at, field_at = accessor(ColumnState), accessor(FileState), accessor(FieldState)
+_NO_FILE: Pointer[FileState] = cast(Any, NULL)
 
 
 @inline
-def _column_number(table: Any, column: int, row: int) -> int:
+def _column_number(table: TableState, column: int, row: int) -> int:
     return (row >> PARTITION_SHIFT) * table.column_count + column
 
 
 @inline
-def report(table: Any, fault: int, column: int, row: int) -> None:
-    if not table.fault:
-        table.fault, table.fault_column = fault, _column_number(table, column, row)
-        table.fault_chunk = (row & STEP_MASK) >> _column_at(table.columns + column * _COLUMN_BYTES).shift
+def stop_for(table: TableState, reason: int, column: int, row: int) -> None:
+    if not table.stop:
+        table.stop, table.stop_column = reason, _column_number(table, column, row)
+        table.stop_chunk = (row & STEP_MASK) >> _column_at(table.columns + column * _COLUMN_BYTES).shift
 
 
 @inline
-def find_slot(table: Any, column: int, row: int) -> int:
-    """The slot of the file that holds a row, or 0. Like an id, `row` has its partition in the high bits."""
+def find_file(table: TableState, column: int, row: int) -> Pointer[FileState]:
+    """The file that holds a row, if it is mapped. Like an id, `row` has its partition in the high bits."""
     entry = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
     chunk = (row & STEP_MASK) >> entry.shift
-    slot = entry.slots + (chunk & entry.mask) * _SLOT_BYTES
-    if slot_at(slot).chunk != chunk:
-        report(table, UNMAPPED, column, row)
-        return 0
-    return slot
+    file = entry.files + (chunk & entry.mask) * _FILE_BYTES
+    if file_at(file).chunk != chunk:
+        stop_for(table, UNMAPPED, column, row)
+        return _NO_FILE
+    return file
 
 
 @inline
-def locate(table: Any, column: int, row: int) -> int:
-    """The address of a row in an uncompressed file, or 0."""
-    slot = find_slot(table, column, row)
-    if not slot:
-        return 0
+def locate(table: TableState, column: int, row: int) -> Address:
+    """A row in an uncompressed file, if that is mapped."""
+    file = find_file(table, column, row)
+    if not file:
+        return NULL
     entry = _column_at(table.columns + column * _COLUMN_BYTES)
-    return slot_at(slot).address + (row & ((1 << entry.shift) - 1)) * entry.row_bytes
+    return file_at(file).address + (row & ((1 << entry.shift) - 1)) * entry.row_bytes
 
 
 @inner
-def locate_rows(table: Any, column: int, rows: int, count: int, addresses: int) -> int:
-    """`locate` for many rows, which also prefetches them. A negative row gives 0. Returns a row's size."""
+def locate_rows(table: TableState, column: int, rows: Address, count: int, addresses: Address) -> int:
+    """`locate` for many rows, which also prefetches them. A negative row gives NULL. Returns a row's size."""
     entry = _column_at(table.columns + column * _COLUMN_BYTES)
-    shift, row_bytes, slots, mask, partition = entry.shift, entry.row_bytes, entry.slots, entry.mask, 0
+    shift, row_bytes, files, mask, partition = entry.shift, entry.row_bytes, entry.files, entry.mask, 0
     in_file, middle, last = (1 << shift) - 1, min(row_bytes, 192) >> 1, min(row_bytes, 192) - 1
     for index in range(count):
-        row, at = get(rows, index), 0
+        row, at = get(rows, index), NULL
         if row >= 0:
             if row >> PARTITION_SHIFT != partition:
                 entry = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
-                slots, mask, partition = entry.slots, entry.mask, row >> PARTITION_SHIFT
+                files, mask, partition = entry.files, entry.mask, row >> PARTITION_SHIFT
             chunk = (row & STEP_MASK) >> shift
-            slot = slot_at(slots + (chunk & mask) * _SLOT_BYTES)
-            if slot.chunk == chunk:
-                at = slot.address + (row & in_file) * row_bytes
+            file = file_at(files + (chunk & mask) * _FILE_BYTES)
+            if file.chunk == chunk:
+                at = file.address + (row & in_file) * row_bytes
                 prefetch(at)
                 if last > 7:
                     prefetch(at + middle)
                     prefetch(at + last)
             else:
-                report(table, UNMAPPED, column, row)
-        put(addresses, index, at)
+                stop_for(table, UNMAPPED, column, row)
+        put_address(addresses, index, at)
     return row_bytes
 
 
@@ -92,65 +130,77 @@ def _shift(power: int) -> int:
     return power.bit_length() - 1
 
 
-def _empty_slots(count: int) -> np.ndarray:
-    slots = np.zeros(count, _SLOT)
-    slots["chunk"] = -1
-    return slots
+def _no_files(count: int) -> np.ndarray:
+    files, _ = structs(FileState, count)
+    files["chunk"] = -1
+    return files
 
 
-class ChunkTable:
-    """Columns are numbered through all partitions: `partition * len(layout.columns) + column`."""
+class FileTable:
+    """Keeps the mapped files. Columns are numbered through all partitions, one partition after the other."""
 
     def __init__(self, layout: Layout, partitions: int) -> None:
-        self._nothing = _empty_slots(1)
-        entries = [(address(self._nothing), 0, _shift(c.rows), c.row_bytes) for c in layout.columns]
-        self._columns = np.tile(np.array(entries, _COLUMN), partitions)
-        self._slots: dict[int, np.ndarray] = {}
-        self._column_count = len(layout.columns)
+        self._nothing, self._column_count = _no_files(1), len(layout.columns)
+        self._columns, self._first_column = structs(ColumnState, partitions * len(layout.columns))
+        self._columns[:] = partitions * [
+            (address(self._nothing), 0, _shift(column.rows), column.row_bytes) for column in layout.columns
+        ]
+        self._files: dict[int, np.ndarray] = {}
         self.held: dict[tuple[int, int], Mapping] = {}  # by column and chunk, oldest first
-        self.fields = np.zeros(len(layout.placements), FIELD)
+        self._fields, self._first_field = structs(FieldState, len(layout.placements))
+        self.fields = [members(FieldState, self._fields, row) for row in range(len(layout.placements))]
         for entry, placement in zip(self.fields, layout.placements, strict=True):
             field, geometry = placement.field, placement.geometry
-            entry["column"], entry["link"] = placement.column, placement.link
-            entry["reference"], entry["paired"] = placement.reference, placement.is_paired
-            entry["size"], entry["frame_bytes"] = field.size, field.size // geometry.stack
-            entry["stack"], entry["unit"] = geometry.stack, field.dtype.itemsize * geometry.last_axis
-            entry["lease_shift"], entry["block_shift"] = _shift(geometry.lease), _shift(geometry.block)
-            entry["file_shift"], entry["codec"] = _shift(geometry.rows), CODECS.index(geometry.codec)
-            entry["margin"] = geometry.margin
+            entry.column, entry.link = placement.column, placement.link
+            entry.reference, entry.paired = placement.reference, placement.is_paired
+            entry.size, entry.frame_bytes = field.size, field.size // geometry.stack
+            entry.stack, entry.unit = geometry.stack, field.dtype.itemsize * geometry.last_axis
+            entry.lease_shift, entry.block_shift = _shift(geometry.lease), _shift(geometry.block)
+            entry.file_shift, entry.margin = _shift(geometry.rows), geometry.margin
+            entry.codec = ["none", *codecs.TABLE].index(geometry.codec) - 1
 
-    def attach(self, table: np.ndarray) -> None:
-        """Fills the TABLE_MEMBERS of a record."""
-        table["columns"], table["column_count"] = address(self._columns), self._column_count
-        table["fields"], table["field_count"] = address(self.fields), len(self.fields)
+    def attach(self, table: TableState) -> None:
+        """Whoever has the struct must keep this object too."""
+        table.columns, table.column_count = self._first_column, self._column_count
+        table.fields, table.field_count = self._first_field, len(self._fields)
 
     # Ctrl-C strikes at calls. So each change below works everything out first, and then only assigns.
 
     def put(self, column: int, chunk: int, mapping: Mapping, *, sealed: bool = False) -> None:
         self.drop(column, chunk)
-        slots = self._slots.get(column)
-        if slots is None or slots["chunk"][chunk % len(slots)] >= 0:
-            slots = self._grow(column, chunk)
-        position = chunk % len(slots)
-        self.held[column, chunk], slots[position] = (
+        files = self._files.get(column)
+        if files is None or files["chunk"][chunk % len(files)] >= 0:
+            files = self._grow(column, chunk)
+        position = chunk % len(files)
+        self.held[column, chunk], files[position] = (
             mapping,
             (chunk, mapping.address, mapping.size * sealed, 0),
         )
 
     def _grow(self, column: int, chunk: int) -> np.ndarray:
-        old = self._slots.get(column, self._nothing)
+        old = self._files.get(column, self._nothing)
         used = old[old["chunk"] >= 0]
         chunks = [chunk, *used["chunk"].tolist()]
-        slots = _empty_slots(2 << (max(chunks) - min(chunks)).bit_length())
-        slots[used["chunk"] % len(slots)] = used
-        entry = (address(slots), len(slots) - 1, *self._columns[column].item()[2:])
-        self._slots[column], self._columns[column] = slots, entry
-        return slots
+        files = _no_files(2 << (max(chunks) - min(chunks)).bit_length())
+        files[used["chunk"] % len(files)] = used
+        entry = (address(files), len(files) - 1, *self._columns[column].item()[2:])
+        self._files[column], self._columns[column] = files, entry
+        return files
 
     def drop(self, column: int, chunk: int) -> Mapping | None:
         mapping = self.held.get((column, chunk))
         if mapping is not None:
-            slots = self._slots[column]
-            slots["chunk"][chunk % len(slots)] = -1
+            files = self._files[column]
+            files["chunk"][chunk % len(files)] = -1
             del self.held[column, chunk]
         return mapping
+
+    def drop_all(self) -> None:
+        for key in list(self.held):
+            self.drop(*key)
+
+
+def take_stop(table: TableState) -> tuple[int, int, int]:
+    """Why a kernel stopped, or 0, and for which column and chunk."""
+    reason, table.stop = table.stop, 0
+    return reason, table.stop_column, table.stop_chunk

@@ -1,6 +1,6 @@
-"""The table of codecs, and their C functions for kernels to call.
+"""The table of codecs.
 
-The functions are those inside numcodecs' extension modules. It does not promise to export them, so
+Their C functions are those inside numcodecs' extension modules. It does not promise to export them, so
 pyproject.toml bounds the versions that were tested.
 """
 
@@ -30,6 +30,7 @@ class Codec:
     encode: Function  # while steps are added
     encode_hard: Function  # in `compact`
     in_blosc: bool = False  # a block is LZ4 behind Blosc's header; otherwise it is called as Zstandard is
+    feature: str | None = None  # what a release must know to open a store that uses it
 
 
 _ZSTD_ENCODING = "ZSTD_createCCtx", "ZSTD_freeCCtx"
@@ -60,35 +61,4 @@ TABLE = {
 }
 
 
-@functools.cache
-def _address(module: str, symbol: str) -> int:
-    library = ctypes.CDLL(importlib.import_module(f"numcodecs.{module}").__file__)
-    if not hasattr(library, symbol):
-        version = importlib.import_module("numcodecs").__version__
-        raise MissingLibraryError(
-            f"mmreplay does not work with this build of numcodecs {version}, whose module {module} lacks"
-            f" {symbol}; install mmreplay again, so that pip picks a numcodecs that it supports"
-        )
-    return ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
-
-
-_Make, _Free = ctypes.CFUNCTYPE(ctypes.c_void_p), ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-
-
-class Loaded:
-    """A function's address, and one thread's working memory for it."""
-
-    context = 0
-
-    def __init__(self, function: Function) -> None:
-        self.address = _address(function.module, function.symbol)
-        if function.context:
-            make, free = (_address(function.module, symbol) for symbol in function.context)
-            self._free = _Free(free)
-            self.context = _Make(make)()
-            if not self.context:
-                raise MemoryError(f"no memory for {function.symbol}")
-
-    def __del__(self) -> None:
-        if self.context:
-            self._free(self.context)
+COMPRESSIONS = ("auto", *TABLE, "none")  # what users may ask for

@@ -47,7 +47,7 @@ def compact(
             store.close_abandoned(old, Control(old, writable=True), partition)
         view = View(root)
         compression = compression or old.compression
-        layout = old.layout.with_compression(compression)
+        layout = with_compression(old.layout, compression)
         wanted = replace(old, compression=compression, layout=layout)
         with contextlib.suppress(_NoGain), generation.building(wanted) as new:
             examinations = [Examination(old, p, view.standings[p].commit) for p in old.partitions]
@@ -147,9 +147,7 @@ def _read_checked(files: Files, number: int, chunk: int, extent: Extent) -> tupl
         rows, present, is_sound = shards.decode(column, path)
     else:
         rows, present = files.plain_bytes(number, chunk).copy(), np.ones(column.rows // column.block, bool)
-        start = chunk * column.rows
-        sums = span_sums(column, rows, extent.settled - start)
-        is_sound = np.array_equal(sums, extent.sums[start // column.span - extent.first_sum :][: len(sums)])
+        is_sound = has_sound_rows(column, rows, chunk, extent)
     if not is_sound:
         raise _damaged(path, "fails its checksums")
     return rows, present

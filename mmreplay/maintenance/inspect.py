@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from mmreplay import opening
-from mmreplay.handle import Handle
+from mmreplay.engine import Engine
 from mmreplay.storage.manifest import FORMAT, JOURNAL, Manifest
 
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Describes a store as JSON. It writes nothing, reads no observation, and works beside a live writer."""
     with opening.open(path) as buffer:
-        handle = buffer._handle
-        view = handle.reader.view
-        steps, total_added = handle.read(lambda: (view.count(), int(view.parts["end"].sum())))
+        engine = engine_of(buffer)
+        view = engine.reader.view
+        steps, total_added, _ = engine.state()
         manifest = view.manifest
         return {
             "path": str(buffer.path),
@@ -32,12 +32,12 @@ def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
             "writers": manifest.settings.writers,
             "alpha": manifest.settings.alpha,
             "compression": manifest.compression,
-            "info": dict(handle.info()),
+            "info": dict(engine.info()),
             "checkpoints": buffer.checkpoints,
             "fields": _fields(manifest),
             "episodes": _episodes(buffer.episodes.table()),
-            "priorities": handle.read(_priorities, handle),
-            "bytes": _bytes(manifest, steps, handle.cache.sizes if handle.cache else None),
+            "priorities": engine.read(_priorities, engine),
+            "bytes": _bytes(manifest, steps, engine.cache.sizes if engine.cache else None),
         }
 
 
@@ -79,11 +79,11 @@ def _episodes(table: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _priorities(handle: Handle) -> dict[str, float] | None:
-    view = handle.reader.view
-    if not view.manifest.journal("priorities").read()[-1].body and (view.parts["priorities_from"] < 0).all():
+def _priorities(engine: Engine) -> dict[str, float] | None:
+    view = engine.reader.view
+    if engine.reader.priorities.are_all_one():
         return None
-    tree = handle.reader.priorities.current()
+    tree = engine.reader.priorities.current()
     runs = (
         run for p in view.manifest.partitions for live in view.live_ranges(p) for run in tree.runs(p, *live)
     )

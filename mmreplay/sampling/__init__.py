@@ -1,1 +1,1 @@
-"""Internal: choosing ids, walking windows over them, and gathering batches."""
+"""Turning a request into a batch."""

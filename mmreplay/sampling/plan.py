@@ -9,29 +9,26 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import SchemaError
-from mmreplay.sampling import gather
+from mmreplay.kernels.reading import items
 from mmreplay.schema import TEXT_FILL, Description, FieldPath
-from mmreplay.storage import layout
 from mmreplay.storage.layout import Layout, Placement
 from mmreplay.storage.native import address
 
-Batch = dict[str, Any]
-
 _DERIVED = {
-    "terminated": (gather.FLAG, layout.TERMINATED),
-    "truncated": (gather.FLAG, layout.TRUNCATED),
-    "id": (gather.ID, 0),
-    "episode": (gather.EPISODE, 0),
-    "stream": (gather.STREAM, 0),
-    "t": (gather.TIME, 0),
-    "has_next_obs": (gather.FLAG, layout.HAS_NEXT_OBS),
-    "is_last": (gather.FLAG, layout.IS_LAST),
-    "is_first": (gather.IS_FIRST, 0),
-    "valid": (gather.VALID, 0),
-    "is_cut": (gather.IS_CUT, 0),
+    "terminated": (items.FLAG, TERMINATED),
+    "truncated": (items.FLAG, TRUNCATED),
+    "id": (items.ID, 0),
+    "episode": (items.EPISODE, 0),
+    "stream": (items.STREAM, 0),
+    "t": (items.TIME, 0),
+    "has_next_obs": (items.FLAG, HAS_NEXT_OBS),
+    "is_last": (items.FLAG, IS_LAST),
+    "is_first": (items.IS_FIRST, 0),
+    "valid": (items.VALID, 0),
+    "is_cut": (items.IS_CUT, 0),
 }
 # In Dreamer's layout a row is an observation, and these keys speak of the row rather than of a step.
-_OF_OBSERVATIONS = {"has_obs": (gather.HAS_OBS, 0), "is_last": (gather.IS_LAST_ROW, 0)}
+_OF_OBSERVATIONS = {"has_obs": (items.HAS_OBS, 0), "is_last": (items.IS_LAST_ROW, 0)}
 _KEYS = (
     "obs", "action", "reward", "next_obs", "terminated", "truncated", "id", "extras",
     "episode", "stream", "t", "has_next_obs", "has_obs", "is_first", "is_last",
@@ -57,11 +54,13 @@ class Plan:
     def __init__(
         self,
         stored: Layout,
+        memory: BatchMemory,
         fields: tuple[Any, ...] | None,
         added: tuple[str, ...],
         summed: bool,
         observations: bool,
     ) -> None:
+        self._memory = memory
         self._spaces = {**stored.schema.spaces, "next_obs": stored.schema.spaces["obs"]}
         absent = ("next_obs", "has_next_obs") if observations else ("has_obs",)
         self._derived = _DERIVED | _OF_OBSERVATIONS if observations else _DERIVED
@@ -100,8 +99,7 @@ class Plan:
                 self._add_stored(stored, key)
             else:
                 self._add_derived(key)
-        self._records = np.array([(*key, *outs) for key, outs in self._items.items()], gather.ITEM)
-        self.items, self.item_count, self.layout = address(self._records), len(self._records), stored
+        self.items, self.layout = items.Items([(*key, *outs) for key, outs in self._items.items()]), stored
 
     def _add_stored(self, stored: Layout, key: str) -> None:
         for number, placement in enumerate(stored.placements):
@@ -114,7 +112,7 @@ class Plan:
                 self.summed.append((placement, len(self.outputs)))
             else:
                 kind = _kind(placement, key)
-                is_second = kind == gather.STACKED and key == "next_obs"
+                is_second = kind == items.STACKED and key == "next_obs"
                 self._items.setdefault((kind, number), [-1, -1])[is_second] = len(self.outputs)
             self.outputs.append(Output(path, field.shape, dtype, field.is_text))
 
@@ -122,7 +120,7 @@ class Plan:
         dtype = "float32"
         if item := self._derived.get(key):
             self._items[item] = [len(self.outputs), -1]
-            dtype = "int64" if item[0] <= gather.TIME else "bool"
+            dtype = "int64" if item[0] <= items.TIME else "bool"
         self.outputs.append(Output((key,), (), np.dtype(dtype)))
 
     def _shapes(self, rows: tuple[int, ...]) -> list[tuple[tuple[int, ...], np.dtype]]:
@@ -132,19 +130,20 @@ class Plan:
                 (rows[:1] if position == self.weight else rows + output.shape, output.dtype)
                 for position, output in enumerate(self.outputs)
             ]
-            _keep_heap(self.row_bytes * math.prod(rows))
+            is_large = self.row_bytes * math.prod(rows) >= LEAST_BATCH_BYTES
+            self._empty: Callable[..., np.ndarray] = self._memory.empty if is_large else np.empty
             self._shapes_for = rows
         return self._known_shapes
 
     def arrays(self, rows: tuple[int, ...], out: Batch | None) -> tuple[np.ndarray, ...]:
         """The memory for kernels to fill: fresh, or the caller's once it is checked."""
-        empty = np.empty
+        shapes = self._shapes(rows)
         if out is None:
-            return tuple(starmap(empty, self._shapes(rows)))
+            return tuple(starmap(self._empty, shapes))
         arrays = []
-        for output, (shape, dtype) in zip(self.outputs, self._shapes(rows), strict=True):
+        for output, (shape, dtype) in zip(self.outputs, shapes, strict=True):
             given = _checked(out, output, *((rows, np.dtype(object)) if output.is_text else (shape, dtype)))
-            arrays.append(empty(shape, dtype) if output.is_text else given)
+            arrays.append(np.empty(shape, dtype) if output.is_text else given)
         if len({id(array) for array in arrays}) < len(arrays):
             raise SchemaError("out holds the same array under two keys")
         return tuple(arrays)
@@ -180,19 +179,10 @@ class Plan:
 def _kind(placement: Placement, key: str) -> int:
     geometry = placement.geometry
     if not geometry.framed:
-        return gather.OF_TAIL if key == "reward" else gather.OF_HEAD
+        return items.OF_OUTCOME if key == "reward" else items.OF_ORIGIN
     if geometry.stack > 1 or geometry.codec != "none":
-        return gather.STACKED
-    return gather.NEXT_REFERENCED if key == "next_obs" else gather.REFERENCED
-
-
-def _keep_heap(batch_bytes: int) -> None:
-    """Spares fresh batches their page faults, which cost several times more than filling them.
-
-    glibc hands freed memory back to the system once there is twice as much as the largest block that was
-    ever freed, counting blocks of up to 32 MiB. So this frees one that is larger than a few batches.
-    """
-    np.empty(min(3 * batch_bytes, (32 << 20) - (1 << 16)), np.uint8)
+        return items.STACKED
+    return items.NEXT_REFERENCED if key == "next_obs" else items.REFERENCED
 
 
 def _paths(space: Description | None, path: FieldPath) -> Iterator[FieldPath]:
@@ -212,14 +202,6 @@ def _find(field: Any, known: list[FieldPath]) -> FieldPath:
         names = ", ".join("/".join(map(str, path)) for path in known)
         raise SchemaError(f"there is no field {field!r} here; there are {names:.400}")
     return found[0]
-
-
-def look_up(batch: Any, path: FieldPath) -> Any:
-    for key in path:
-        if type(batch) is not dict and not isinstance(batch, Mapping | tuple | list):  # the first is quicker
-            raise KeyError(key)
-        batch = batch[key]  # type: ignore[index]
-    return batch
 
 
 def _checked(out: Batch, output: Output, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The priorities of a view's steps: catching up with the writers, updating, and weighing a batch."""
+"""The priorities of a view's steps: loading them, following the writers, and saving them."""
 
 import numpy as np
 
@@ -36,106 +36,13 @@ from mmreplay.storage.native import (
 )
 from mmreplay.storage.view import PART_BYTES, View, part_at, view_at
 
-_CAUGHT_UP, _STOPPED = 0, -1
-
-
-@inner
-def _fitting_ring(view_address: int) -> int:
-    """It depends on nothing but the live steps, so that a reopened buffer draws as the old one would have."""
-    view, ring = view_at(view_address), 64
-    for partition in range(view.part_count):
-        part = part_at(view.parts + partition * PART_BYTES)
-        while ring < part.end - part.first:
-            ring *= 2
-    return int(min(ring, (view.capacity + 7) & ~7))
-
-
-@kernel
-def _catch_up(view_address: int, tree_address: int) -> int:
-    """Empties the leaves of evicted steps and fills those of new ones. Returns a ring if it needs another."""
-    view, ring = view_at(view_address), _fitting_ring(view_address)
-    if not tree_address or ring != tree_at(tree_address).ring:
-        return ring
-    tree = tree_at(tree_address)
-    for partition in range(view.part_count):
-        part, base = part_at(view.parts + partition * PART_BYTES), partition << PARTITION_SHIFT
-        first, end = get(tree.bounds, 2 * partition), get(tree.bounds, 2 * partition + 1)
-        for step in range(first, min(end, part.first)):
-            put_f64(tree.leaves, slot_of(tree, base | step), 0.0)
-        sum_steps(tree, partition, first, min(end, part.first))
-        start = end = max(end, part.first)
-        while end < part.end:
-            priority = tree.top
-            if 0 <= part.priorities_from <= end:
-                given = locate(view, PRIORITY, base | end)
-                if not given:
-                    break
-                tree.top = max(tree.top, abs(load_f64(given)))
-                priority = tree.top if float_bits(load_f64(given)) < 0 else load_f64(given)
-            put_f64(tree.leaves, slot_of(tree, base | end), -priority)
-            end += 1
-        sum_steps(tree, partition, start, end)
-        put(tree.bounds, 2 * partition, part.first)
-        put(tree.bounds, 2 * partition + 1, end)
-        if view.fault:
-            return _STOPPED
-    return _CAUGHT_UP
-
-
-@kernel
-def _update(view_address: int, tree_address: int, arrays: int, count: int) -> int:
-    """Takes ids, their priorities, and as much scratch memory. Returns how many ids were skipped."""
-    view, tree = view_at(view_address), tree_at(tree_address)
-    ids, priorities, slots = array_data(arrays, 0), array_data(arrays, 1), array_data(arrays, 2)
-    applied = skipped = 0
-    for index in range(count):
-        step = get(ids, index)
-        if is_live(view, step):
-            slot = slot_of(tree, step)
-            put_f64(tree.leaves, slot, -abs(get_f64(priorities, index)))
-            put_8(tree.changed, slot >> 3, get_u8(tree.changed, slot >> 3) | 1 << (slot & 7))
-            prefetch(tree.nodes + (slot & ~7))
-            put(slots, applied, slot)
-            applied += 1
-        elif step != -1:
-            skipped += 1
-    for index in range(applied):
-        tree.top = max(tree.top, -get_f64(tree.leaves, get(slots, index)))
-    sum_slots(tree, slots, applied)
-    return skipped
-
-
-@kernel
-def _first_unfit(arrays: int, count: int, largest: float) -> int:
-    for index in range(count):
-        if not 0.0 <= get_f64(array_data(arrays, 0), index) <= largest:
-            return index
-    return -1
-
-
-@kernel
-def _weigh(tree_address: int, ids: int, count: int, beta: float, scratch: int, arrays: int) -> None:
-    find_weights(tree_at(tree_address), ids, count, beta, scratch)
-    for index in range(count):
-        store_f32(array_data(arrays, 0) + 4 * index, get_f64(scratch, index))
-
-
-def check(name: str, priorities: np.ndarray, alpha: float) -> None:
-    """Takes C-ordered float64."""
-    arrays = (priorities,)
-    if (unfit := _first_unfit(id(arrays), priorities.size, largest_priority(alpha))) >= 0:
-        value = priorities.flat[unfit]
-        limit = f" and at most {largest_priority(alpha):.3g}" if 0 < value < np.inf else ""
-        raise SchemaError(f"{name} must be finite and not negative{limit}, not {value}")
-
-
 class Priorities:
     """Loaded on first use. Until its first update, it follows what the owner saves."""
 
     def __init__(self, view: View) -> None:
         self._view = view
         self.tree: SumTree | None = None
-        self.has_updates = False  # of its own, so that it must not load another's
+        self.has_updates = False  # then the journal is this handle's, and has nothing newer
         self.is_unsaved = False
         self._history = -1
         self._seen: object = None
@@ -157,12 +64,9 @@ class Priorities:
         return word if word != control.UNDER_WAY else self._view.manifest.journal("priorities").status()
 
     def _caught_up(self, tree: SumTree) -> SumTree:
-        while need := _catch_up(self._view.address, tree.address):
-            if need == _STOPPED:
-                self._view.resolve(int(tree.bounds.sum()))
-            else:
-                self._saved_ends = None
-                self.tree = tree = self._resized(tree, need)
+        while ring := catch_up(self._view, tree):
+            self._saved_ends = None
+            self.tree = tree = self._resized(tree, ring)
         return tree
 
     def _load(self) -> SumTree:
@@ -170,7 +74,7 @@ class Priorities:
         self.tree, self._saved_ends, seen = None, None, self._last_save()
         self._journal = view.manifest.journal("priorities")
         self._standings = view.standings
-        tree = self._caught_up(saved_priorities.load(self._journal, view, _catch_up(view.address, 0)))
+        tree = self._caught_up(saved_priorities.load(self._journal, view, catch_up(view, None)))
         if view.has_holes:
             for partition, standing in enumerate(view.standings):
                 first, end = tree.bounds[partition].tolist()
@@ -193,14 +97,14 @@ class Priorities:
         return new
 
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> int:
-        tree, arrays = self.current(), (ids, priorities, np.empty(ids.size))
-        self.has_updates = self.is_unsaved = True
-        return _update(self._view.address, tree.address, id(arrays), ids.size)
-
-    def look_up(self, ids: np.ndarray) -> np.ndarray:
-        """The ids must be live."""
         tree = self.current()
-        return np.asarray(-tree.leaves[tree.slots(ids)])
+        self.has_updates = self.is_unsaved = True
+        return update_leaves(self._view, tree, ids, priorities)
+
+    def are_all_one(self) -> bool:
+        """Whether none was ever given. It does not load the tree, which takes memory for each step."""
+        were_added = (self._view.parts["priorities_from"] >= 0).any()
+        return not (were_added or self._view.manifest.journal("priorities").read()[-1].body)
 
     def stage(self, shared: Control, *, closing: bool) -> Journal | None:
         """Writes what changed to the journal, which the caller then syncs without holding up the samplers."""
@@ -210,7 +114,7 @@ class Priorities:
         if not (self.is_unsaved or journal.torn or (closing and journal.has_changes)):
             return None
         stamp = saved_priorities.stamp_of(self._standings)
-        shared.words[control.PRIORITIES] = control.UNDER_WAY  # its owner may die before it can announce
+        shared.words[control.PRIORITIES] = control.UNDER_WAY  # readers must notice even if this process dies now
         ends, self._saved_ends = self._saved_ends, None
         changes = None if ends is None or closing else saved_priorities.changes(tree, stamp, ends)
         whole = changes is None or journal.is_due(changes.blob_size)
@@ -221,13 +125,3 @@ class Priorities:
         tree.changed[tree.changed.nonzero()] = 0
         self._saved_ends, self.is_unsaved = tree.bounds[:, 1].tolist(), False
         return journal
-
-
-def masses(tree: SumTree, ids: np.ndarray) -> np.ndarray:
-    """The ids must be live."""
-    return (EPSILON - tree.leaves[tree.slots(ids)]) ** tree.alpha
-
-
-def weigh(tree: SumTree, ids: int, count: int, beta: float, scratch: int, out: np.ndarray) -> None:
-    arrays = (out,)
-    _weigh(tree.address, ids, count, beta, scratch, id(arrays))

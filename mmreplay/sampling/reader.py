@@ -26,7 +26,7 @@ class Reader:
         self.view = view
         self.priorities = Priorities(view)
         self.gatherer = Gatherer(view)
-        self._drawer, self._selection = Drawer(view), Selection(view)
+        self._selection, self._memory = Selection(view), BatchMemory()
         self._warmth = Warmth(view)
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
@@ -42,7 +42,7 @@ class Reader:
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = Plan(self.view.manifest.layout, *key)
+            plan = self._plans[key] = Plan(self.view.manifest.layout, self._memory, *key)
         return plan
 
     def sample(
@@ -51,14 +51,10 @@ class Reader:
         """Prioritized if the plan has a weight."""
         began = perf_counter()
         tree = self.priorities.current() if plan.weight >= 0 else None
-        self._drawer.draw(self._selection, rule, count, tree, seed)
-        arrays = self._fill(
-            plan, (count, rule.length) if rule.kind >= WITHIN else (count,), gamma, out, began
-        )
+        draw(self.view, self._selection, rule, count, tree, seed)
+        arrays = self._fill(plan, rule.shape(count), gamma, out, began)
         if tree is not None:
-            priorities.weigh(
-                tree, self._selection.starts, count, beta, self._drawer.scratch, arrays[plan.weight]
-            )
+            self._selection.weigh(tree, beta, arrays[plan.weight])
         return plan.batch(arrays, out)
 
     def get(self, plan: Plan, rule: Rule, ids: np.ndarray, gamma: float, out: Batch | None) -> Batch:
@@ -67,10 +63,10 @@ class Reader:
             self.require_live(ids)
         return plan.batch(self._fill(plan, ids.shape, gamma, out, began), out)
 
-    def stored_arrays(self, plan: Plan, ids: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The plan's outputs for live ids, with text as it is stored."""
-        self._select(Rule(windows.LOOKUP), ids)
-        return self._fill(plan, ids.shape, 1.0, None, perf_counter())
+    def arrays(self, plan: Plan, rule: Rule, ids: np.ndarray, gamma: float = 1.0) -> tuple[np.ndarray, ...]:
+        """The plan's outputs for a flat array of eligible ids, with text as it is stored."""
+        began = perf_counter()
+        return self._fill(plan, rule.shape(self._select(rule, ids)), gamma, None, began)
 
     def get_live(
         self,
@@ -91,13 +87,11 @@ class Reader:
 
     def eligible(self, rule: Rule, ids: np.ndarray) -> np.ndarray:
         """Those of the ids at which the rule lets a window start, in their order."""
-        self._selection.begin(rule, len(ids), 0)
-        self._selection.offer(address(ids), len(ids))
-        return self._selection.start_ids().copy()
+        return eligible(self._selection, rule, ids).copy()
 
     def _select(self, rule: Rule, ids: np.ndarray) -> int:
         self._selection.begin(rule, ids.size, rule.rows)
-        self._selection.offer(address(ids), ids.size)
+        self._selection.offer(ids)
         return self._selection.kept
 
     def _fill(
@@ -106,37 +100,38 @@ class Reader:
         view, selection = self.view, self._selection
         if plan.layout is not view.manifest.layout:
             plan.adopt(view.manifest.layout)
-        arrays, total = plan.arrays(rows, out), selection.kept * selection.rule.rows
-        self.gatherer.gather(plan, arrays, selection.heads, selection.tails, total)
+        arrays = plan.arrays(rows, out)
+        self.gatherer.gather(plan.layout, plan.items, plan.row_bytes, selection, arrays)
         if view.is_cold or perf_counter() - began > SLOW_SECONDS:
             self._warmth.note_batch(selection.kept)
         for placement, position in plan.summed:
-            returns.sum_rewards(self.view, placement, selection, gamma, arrays[position])
+            selection.sum_rewards(placement, gamma, arrays[position])
         if plan.discount >= 0:
-            returns.discounts(self.view, selection, gamma, arrays[plan.discount])
+            selection.discount(gamma, arrays[plan.discount])
         return arrays
 
     def close(self) -> None:
         self.gatherer.close()
         self.view.close()
         self.priorities.tree = None
+        self._memory.close()
 
     def require_live(self, ids: np.ndarray) -> None:
-        if (gone := windows.first_gone(self.view, ids)) is not None:
+        if (gone := first_gone(self.view, ids)) is not None:
             raise GoneError(f"step {gone} is not in the buffer: it was evicted, or never added")
 
     def shift(self, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.require_live(ids)
-        return windows.shift(self.view, ids, offsets)
+        return shift(self.view, ids, offsets)
 
     def look_up_priorities(self, ids: np.ndarray) -> np.ndarray:
         self.require_live(ids)
-        return self.priorities.look_up(ids)
+        return self.priorities.current().priorities(ids)
 
     def follow(self, first: int, length: int) -> np.ndarray:
         """Up to `length` steps of an episode from `first` on."""
         start = np.array([first])
         self.require_live(start)
-        self._select(Rule(windows.PAD, length), start)
-        ids = self._selection.head_ids()
+        self._select(Rule(PAD, length), start)
+        ids = self._selection.origin_ids()
         return ids[ids >= 0]

@@ -34,10 +34,10 @@ def changes(tree: SumTree, stamp: Stamp, saved_ends: list[int]) -> Entry | None:
     if 16 * len(groups) > 8 * np.diff(tree.bounds).sum():
         return None
     rows, bits = np.unpackbits(tree.changed[groups, None], axis=1, bitorder="little").nonzero()
-    slots = 8 * groups[rows] + bits
-    partitions = slots // tree.ring
+    positions = 8 * groups[rows] + bits
+    partitions = positions // tree.ring
     firsts, ends = tree.bounds[partitions, 0], np.array(saved_ends)[partitions]
-    steps = firsts + (slots - firsts) % tree.ring
+    steps = firsts + (positions - firsts) % tree.ring
     ranges = [
         [max(first, saved), end] for (first, end), saved in zip(tree.bounds.tolist(), saved_ends, strict=True)
     ]
@@ -48,7 +48,7 @@ def _entry(tree: SumTree, stamp: Stamp, ranges: list[list[int]], ids: np.ndarray
     def blob() -> Iterator[np.ndarray]:
         for partition, (first, end) in enumerate(ranges):
             yield from (-leaves for _, leaves in tree.runs(partition, first, end))
-        yield from (ids, -tree.leaves[tree.slots(ids)])
+        yield from (ids, -tree.leaves[tree.positions(ids)])
 
     size = 8 * sum(end - first for first, end in ranges) + 16 * len(ids)
     return Entry({"top": tree.top, **stamp, "ranges": ranges}, blob(), size)
@@ -83,8 +83,8 @@ def load(journal: Journal, view: View, ring: int) -> SumTree:
 def _limits(record: Record, view: View) -> list[int]:
     """For each partition, the step below which ids still mean what they meant to this record."""
     return [
-        min([end, *(step for step, _ in standing.commit.rollbacks[epoch:])])
-        for standing, epoch, end in zip(
+        min([end, *(step for step, _ in standing.commit.rollbacks[known:])])
+        for standing, known, end in zip(
             view.standings, record.body["epochs"], view.parts["end"].tolist(), strict=True
         )
     ]
@@ -100,7 +100,7 @@ def _apply(tree: SumTree, record: Record, limits: np.ndarray) -> None:
     ids, priorities = values[offset:].reshape(2, -1)
     partitions, steps = ids.view(np.int64) >> PARTITION_SHIFT, ids.view(np.int64) & STEP_MASK
     is_live = (steps >= tree.bounds[partitions, 0]) & (steps < limits[partitions])
-    tree.leaves[tree.slots(ids.view(np.int64)[is_live])] = _leaves(priorities[is_live], tree)
+    tree.leaves[tree.positions(ids.view(np.int64)[is_live])] = _leaves(priorities[is_live], tree)
 
 
 def _leaves(priorities: np.ndarray, tree: SumTree) -> np.ndarray:

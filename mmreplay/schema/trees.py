@@ -5,6 +5,8 @@ from typing import Any
 
 from mmreplay.schema import FieldPath
 
+Batch = dict[str, Any]
+
 
 def items(tree: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
     """Each leaf with the keys and positions that lead to it. Dict and Tuple spaces count as nests too."""
@@ -51,3 +53,13 @@ def nested(pairs: Iterable[tuple[Sequence[Any], Any]]) -> dict[Any, Any]:
 
 def name(path: FieldPath) -> str:
     return "/".join(str(key) for key in path)
+
+
+def look_up(batch: Any, path: FieldPath) -> Any:
+    for key in path:
+        if type(batch) is not dict and not isinstance(batch, Mapping | tuple | list):  # the first is quicker
+            raise KeyError(key)
+        batch = batch[key]  # type: ignore[index]
+    return batch
+
+

@@ -1,1 +1,1 @@
-"""Internal: the files of a store, and the processes that write and read them."""
+"""A store on disk: its files, its locks, and the protocols that keep it whole."""

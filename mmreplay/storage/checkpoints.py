@@ -196,8 +196,10 @@ def _copy_partition(source: Manifest, target: Manifest, partition: int) -> store
         raise LockedError(
             f"the writer of {source.folder(partition)} evicts faster than a checkpoint can follow"
         )
+    check_raw_files(old, standing.commit)
     if not is_one(source.root):
-        # Its writer may not have synced this commit. Were it lost, recovery would change shared files.
+        # Its writer may not have synced this commit yet. If a power cut lost it, recovery would go back to
+        # an older one, and rewrite files that the checkpoint shares.
         disk.sync(standing.journal.path)
         disk.sync(standing.journal.path.parent)
     for (number, chunk), mapping in changing.items():

@@ -1,4 +1,4 @@
-"""A thread that does one chore whenever it is woken, and keeps its failure for the caller."""
+"""A thread that does one chore whenever it is woken."""
 
 import threading
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from queue import Empty, SimpleQueue
 
 class Background:
     def __init__(self, name: str, chore: Callable[[], None], every: float | None = None) -> None:
-        self.failure: BaseException | None = None
         self._chore, self._every = chore, every and min(every, 1e6)
         self._wakes: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe against interrupts
         self._is_stopping = False
@@ -15,17 +14,14 @@ class Background:
         self._thread.start()
 
     def _run(self) -> None:
-        try:
-            while not self._is_stopping:
-                try:
-                    self._wakes.get(timeout=self._every)
-                    while True:
-                        self._wakes.get_nowait()
-                except Empty:
-                    if not self._is_stopping:
-                        self._chore()
-        except BaseException as error:
-            self.failure = error
+        while not self._is_stopping:
+            try:
+                self._wakes.get(timeout=self._every)
+                while True:
+                    self._wakes.get_nowait()
+            except Empty:
+                if not self._is_stopping:
+                    self._chore()
 
     def wake(self) -> None:
         self._wakes.put(None)
@@ -39,3 +35,11 @@ class Background:
 
 def is_background_thread() -> bool:
     return threading.current_thread().name.startswith("mmreplay-")
+
+
+def off_background(function: Callable[[], None]) -> None:
+    """For finalizers, which run on any thread. A background thread could not wait for its own end."""
+    if is_background_thread():
+        threading.Thread(target=function, daemon=False).start()
+    else:
+        function()

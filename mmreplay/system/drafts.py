@@ -7,8 +7,16 @@ from pathlib import Path
 
 from mmreplay.arguments import local_path
 from mmreplay.errors import MovedError, StoreExistsError
-from mmreplay.storage import disk, manifest
+from mmreplay.storage import disk
 from mmreplay.workshops import Workshop
+
+DRAFT = ".mmreplay-draft"  # the suffix of the hidden folder
+_own: set[Path] = set()  # the drafts that this process is filling
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether it is the draft of another process, and so may be half done."""
+    return path.parent.name.endswith(DRAFT) and path not in _own
 
 
 @contextlib.contextmanager
@@ -16,10 +24,10 @@ def drafting(path: Path) -> Iterator[Path]:
     """Gives a path that does not exist yet. What a kill leaves goes with the next draft in that folder."""
     path = Path(os.path.realpath(local_path(path)))
     _check_vacant(path)
-    hidden = path.with_name(f".{path.name}{manifest.DRAFT}")
-    workshop = Workshop(hidden, manifest.DRAFT, f"another process is already writing {path}")
+    hidden = path.with_name(f".{path.name}{DRAFT}")
+    workshop = Workshop(hidden, DRAFT, f"another process is already writing {path}")
     draft = hidden / f"new{path.suffix}"  # some writers go by the suffix
-    manifest.own_drafts.add(draft)
+    _own.add(draft)
     try:
         disk.remove_tree(draft)
         yield draft
@@ -28,7 +36,7 @@ def drafting(path: Path) -> Iterator[Path]:
         _check_vacant(path)
         disk.publish_tree(draft, path)
     finally:
-        manifest.own_drafts.discard(draft)
+        _own.discard(draft)
         workshop.remove()
 
 

@@ -27,15 +27,15 @@ class Folder:
 
 
 def _remove(workshop: Workshop, owner: int, closers: list[Callable[[], None]]) -> None:
-    if os.getpid() != owner:  # a forked child inherits the finalizer, but not the folder
-        return
-    if is_background_thread():  # the garbage collector runs anywhere, and a store waits for its threads
-        return threading.Thread(target=_remove, args=(workshop, owner, closers), daemon=False).start()
-    try:
-        for close in closers:
-            close()
-    finally:
-        workshop.remove()
+    def remove() -> None:
+        try:
+            for close in closers:
+                close()
+        finally:
+            workshop.remove()
+
+    if os.getpid() == owner:  # a forked child inherits the finalizer, but not the folder
+        off_background(remove)
 
 
 def _folder_on_disk() -> str:

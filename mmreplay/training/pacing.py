@@ -19,20 +19,6 @@ _SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.005
 _USUAL_SAMPLES, _USUAL_STEPS = 1024, 256
 
 
-@kernel
-def _count(word: int, samples: int) -> None:
-    fetch_add(word, samples)
-
-
-@kernel
-def _replace(word: int, seen: int, value: int) -> bool:
-    """A store rather than an addition, so that two processes which rebase at once do not do it twice."""
-    if acquire(word) != seen:
-        return False
-    release(word, value)
-    return True
-
-
 class Pace:
     """Makes a learner wait for `min_steps`, and both sides wait to keep to `samples_per_insert`.
 
@@ -62,8 +48,7 @@ class Pace:
             usual = max(_USUAL_SAMPLES, _USUAL_STEPS * self._ratio)
             self._tolerance = real("tolerance", usual if tolerance is None else tolerance, 1)
             self._check_fits("one step earns", self._ratio)
-            buffer._handle.prepare_to_save()
-            self._word = Control(buffer._handle.manifest, writable=True).words[SAMPLED:]
+            self._word = engine_of(buffer).shared_counter()
         elif tolerance is not None:
             raise SchemaError("tolerance has no meaning without samples_per_insert")
 
@@ -84,7 +69,7 @@ class Pace:
 
         self._wait(obstacle, timeout)
         if self._ratio:
-            _count(address(self._word), count)
+            add_to_word(self._word, count)
 
     def wait_to_add(self, count: int = 1, *, timeout: float | None = None) -> None:
         """Returns once `count` steps may be added. They count when they are in the store."""
@@ -120,20 +105,18 @@ class Pace:
         """The live steps and the balance, rid of any history that paced calls cannot have made."""
         if not self._ratio:
             return len(self._buffer), 0.0
-        self._buffer._handle.prepare_to_save()  # a fork or a pickle may have made the buffer read-only
+        engine = engine_of(self._buffer)
+        engine.check_writable()  # a fork or a pickle may have made the buffer read-only
         while True:
             # The word is read first: if it is unchanged when it is replaced, the heads were read meanwhile.
             seen = sampled = int(self._word[0])
-            steps, added, history = self._buffer._handle.read(self._heads)
+            steps, added, history = engine.state()
             earned = self._ratio * (added - self._min_steps)
             if steps < self._min_steps:
                 sampled = round(self._ratio * (added - steps))  # the balance will be 0 at `min_steps`
             elif history != self._history and abs(earned - seen) > 2 * self._tolerance:
                 sampled = round(earned)
-            if sampled == seen or _replace(address(self._word), seen, sampled):
+            # It is set rather than added to, so that two processes which rebase at once do not do it twice.
+            if sampled == seen or replace_word(self._word, seen, sampled):
                 self._history = history
                 return steps, earned - sampled
-
-    def _heads(self) -> tuple[int, int, int]:
-        view = self._buffer._handle.reader.view
-        return view.count(), sum(view.parts["end"].tolist()), view.history

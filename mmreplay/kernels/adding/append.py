@@ -2,63 +2,60 @@
 
 from typing import Any
 
-from mmreplay.storage import control
-from mmreplay.storage.chunks import FIELD_BYTES, TABLE_MEMBERS, field_at, locate
-from mmreplay.storage.compiling import inline, inner, kernel
-from mmreplay.storage.layout import (
-    EPISODE,
-    FLAGS,
-    HAS_NEXT_OBS,
-    IS_LAST,
-    MAX_LINK,
-    NEXT,
-    PREVIOUS,
-    PRIORITY,
-    STEPS,
-    STREAM_SHIFT,
-    TIME,
-    WRITTEN,
-)
-from mmreplay.storage.native import (
-    accessor,
-    copy_value,
-    equal,
-    get,
-    get_f64,
-    get_u8,
-    get_u32,
-    load,
-    put,
-    put_32,
-    put_f64,
-    record,
-    release,
-    row_data,
-    store,
-    store_32,
-    store_f64,
-)
-from mmreplay.storage.stacks import extract_frame, is_shifted
+from mmreplay.kernels import control
 
 SKIPPED = 64  # among the flags given to the kernel: the row is masked out
 
-WRITER = record(
-    f"{TABLE_MEMBERS} slot step_bytes capacity end room episodes touched done running_sum"
-    " places streams stream_bytes stream_count stream_room"
-    " added cuts starts stale_starts has_warned"
-)
-# In memory, a stream's record is followed by a cursor for each framed field and by its last observation.
-STREAM = record("number step episode time is_open has_obs has_next_obs has_moved")
-_writer_at, _stream_at = accessor(WRITER), accessor(STREAM)
 
-# What `append` returns in place of a step.
+@struct
+class StreamState(Struct):
+    """In memory, a cursor for each framed field follows it, and then the stream's last observation."""
+
+    number: int
+    step: int  # its newest, or -1
+    episode: int
+    time: int
+    is_open: int
+    has_obs: int  # its last observation is kept
+    has_next_obs: int
+    has_moved: int  # the `next_obs` of its newest step differs from the `obs`
+
+
+@struct
+class WriterState(TableState):
+    head: Address  # the partition's words in the control file
+    step_bytes: int
+    capacity: int
+    end: int
+    room: int  # the end of the steps whose files are mapped
+    episodes: int
+    touched: int  # the oldest step whose `next` has changed
+    done: int  # the rows of the call in hand that were added
+    running_sum: int
+    places: Address  # from a stream's number to its place in `streams`, plus 1
+    streams: Address
+    stream_bytes: int
+    stream_count: int
+    stream_room: int
+    # These count the signs of a mistake in the caller's loop.
+    added: int
+    cuts: int
+    starts: int
+    stale_starts: int
+    has_warned: int
+
+
+_writer_at = accessor(WriterState)
+_stream_at: Callable[[Address], StreamState] = cast(Any, accessor(StreamState))
+
+# What `append_steps` returns in place of a step.
 STOPPED, MOSTLY_CUT, STALE_STARTS = -1, -2, -3
 
 _NEW, _SHIFTED, _SAME = range(3)  # how an observation relates to the one before
 
 
 @inner
-def _add_to_sum(writer: Any, at: int, size: int) -> None:
+def _add_to_sum(writer: WriterState, at: Address, size: int) -> None:
     """Counts a row that was written. `uncommitted` must come to the same sum."""
     total = 0
     for word in range(size >> 2):
@@ -71,14 +68,14 @@ def _add_to_sum(writer: Any, at: int, size: int) -> None:
 
 
 @inline
-def _relate(field: Any, before: int, after: int) -> int:
+def _relate(field: FieldState, before: Address, after: Address) -> int:
     if (field.size < 8 or load(before) == load(after)) and equal(before, after, field.size):
         return _SAME
     return _SHIFTED if field.stack > 1 and is_shifted(field, before, after) else _NEW
 
 
 @inner
-def _is_in_reach(writer: Any, field: Any, row: int, frames: int) -> bool:
+def _is_in_reach(writer: WriterState, field: FieldState, row: int, frames: Address) -> bool:
     """Whether the frames that end at `row` are recent enough to share. Older ones would pin their files."""
     for _ in range(frames - 1):
         if row < field.floor:
@@ -89,7 +86,7 @@ def _is_in_reach(writer: Any, field: Any, row: int, frames: int) -> bool:
 
 
 @inline
-def _store_frames(writer: Any, field: Any, stream: int, value: int, relation: int) -> int:
+def _store_frames(writer: WriterState, field: FieldState, stream: Address, value: Address, relation: int) -> int:
     """Stores the frames of `value` that the stream does not have, and returns the row of the newest."""
     row = load(stream + field.cursor)
     shared = field.stack if relation == _SAME else field.stack - 1 if relation == _SHIFTED else 0
@@ -118,7 +115,7 @@ def _store_frames(writer: Any, field: Any, stream: int, value: int, relation: in
 
 
 @inline
-def _room(writer: Any) -> int:
+def _room(writer: WriterState) -> int:
     """How many steps surely fit into the mapped files."""
     steps = writer.room - writer.end
     for number in range(writer.field_count):
@@ -129,28 +126,27 @@ def _room(writer: Any) -> int:
 
 
 @inline
-def _find_stream(writer: Any, number: int) -> int:
-    """The address of a stream's record, or 0 if the stream is new and there is no room for it."""
+def _find_stream(writer: WriterState, number: int) -> Address:
+    """NULL if the stream is new and there is no room for it."""
     place = get_u32(writer.places, number)
     if not place:
         if writer.stream_count == writer.stream_room:
-            return 0
+            return NULL
         writer.stream_count += 1
         place = writer.stream_count
         put_32(writer.places, number, place)
         _stream_at(writer.streams + (place - 1) * writer.stream_bytes).number = number
-    return int(writer.streams + (place - 1) * writer.stream_bytes)
+    return writer.streams + (place - 1) * writer.stream_bytes
 
 
 @inline
-def _link(writer: Any, stream: Any) -> int:
+def _link(writer: WriterState, stream: StreamState) -> int:
     """Points the stream's last step at the coming one, and returns their distance, or 0."""
     distance = writer.end - stream.step
     if stream.step < 0 or distance > MAX_LINK:
         return 0
-    if distance <= writer.capacity and stream.step >= get(
-        writer.slot, control.FLOOR
-    ):  # else its file may be gone
+    # An evicted step needs no link, and its file may be gone.
+    if distance <= writer.capacity and stream.step >= get(writer.head, control.FLOOR):
         link = locate(writer, NEXT, stream.step)
         if link:
             store_32(link, distance)
@@ -159,7 +155,7 @@ def _link(writer: Any, stream: Any) -> int:
 
 
 @inline
-def _compare(writer: Any, stream_address: int, arrays: int, row: int) -> bool:
+def _compare(writer: WriterState, stream_address: Address, arrays: Arrays, row: int) -> bool:
     """Notes how each field of `obs` relates to what the stream saw last. Returns whether all are equal."""
     is_same = True
     for number in range(writer.field_count):
@@ -174,7 +170,7 @@ def _compare(writer: Any, stream_address: int, arrays: int, row: int) -> bool:
 
 
 @inline
-def _advance(writer: Any, stream: Any, is_same: bool, distance: int) -> None:
+def _advance(writer: WriterState, stream: StreamState, is_same: bool, distance: int) -> None:
     """Continues the stream's episode, or begins another."""
     is_cut = stream.is_open and stream.has_next_obs and not is_same
     if stream.is_open and distance and not is_cut:
@@ -191,7 +187,7 @@ def _advance(writer: Any, stream: Any, is_same: bool, distance: int) -> None:
 
 
 @inline
-def _store_fields(writer: Any, stream: int, step: int, arrays: int, row: int, has_next_obs: bool) -> bool:
+def _store_fields(writer: WriterState, stream: Address, step: Address, arrays: Arrays, row: int, has_next_obs: bool) -> bool:
     """Returns whether `next_obs` differs from `obs`."""
     has_moved = False
     for number in range(writer.field_count):
@@ -215,34 +211,35 @@ def _store_fields(writer: Any, stream: int, step: int, arrays: int, row: int, ha
 
 
 @inline
-def _store_priority(writer: Any, priorities: int, row: int) -> None:
-    # A step without one notes the largest given so far, negated: the step that had it may be evicted unseen.
-    top = get_f64(writer.slot, control.TOP_PRIORITY)
+def _store_priority(writer: WriterState, priorities: Address, row: int) -> None:
+    # A step without a priority stores the largest given so far, negated. The owner of the priorities learns
+    # of it that way even if the step that was given it is evicted before the owner looks.
+    top = get_f64(writer.head, control.TOP_PRIORITY)
     priority = abs(get_f64(priorities, row)) if priorities else -top
     target = locate(writer, PRIORITY, writer.end)
     store_f64(target, priority)
     _add_to_sum(writer, target, 8)
-    put_f64(writer.slot, control.TOP_PRIORITY, max(top, priority))
+    put_f64(writer.head, control.TOP_PRIORITY, max(top, priority))
 
 
 @inline
-def _publish(writer: Any) -> None:
+def _publish(writer: WriterState) -> None:
     word = control.FRAMES
     for number in range(writer.field_count):
         field = field_at(writer.fields + number * FIELD_BYTES)
         if field.reference >= 0:
-            put(writer.slot, word, field.end)
+            put(writer.head, word, field.end)
             word += 2
-    put(writer.slot, control.EPISODES, writer.episodes)
-    release(writer.slot + 8 * control.SUM_BEFORE, get(writer.slot, control.SUM))
+    put(writer.head, control.EPISODES, writer.episodes)
+    release(writer.head + 8 * control.SUM_BEFORE, get(writer.head, control.SUM))
     release(
-        writer.slot + 8 * control.SUM, writer.running_sum + writer.end * control.END_FACTOR & control.SUM_MASK
+        writer.head + 8 * control.SUM, writer.running_sum + writer.end * control.END_FACTOR & control.SUM_MASK
     )
-    release(writer.slot + 8 * control.END, writer.end)
+    release(writer.head + 8 * control.END, writer.end)
 
 
 @inline
-def _suspicion(writer: Any) -> int:
+def _suspicion(writer: WriterState) -> int:
     if writer.cuts >= 32 and 2 * writer.cuts > writer.added and not writer.has_warned & 1:
         writer.has_warned |= 1
         return MOSTLY_CUT
@@ -257,8 +254,8 @@ def _suspicion(writer: Any) -> int:
 
 
 @kernel
-def append(
-    writer_address: int, arrays: int, flags: int, streams: int, priorities: int, done: int, count: int
+def append_steps(
+    writer_address: Pointer[WriterState], arrays: Arrays, flags: Address, streams: Address, priorities: Address, done: int, count: int
 ) -> int:
     """Adds the rows from `done` to `count`, and returns the partition's new end.
 
@@ -276,7 +273,7 @@ def append(
             room -= 1
             stream = _stream_at(stream_address)
             distance = _link(writer, stream)
-            if writer.fault:
+            if writer.stop:
                 break
             _advance(writer, stream, _compare(writer, stream_address, arrays, done), distance)
             step = locate(writer, STEPS, writer.end)
@@ -287,7 +284,7 @@ def append(
             store_32(step + TIME, stream.time)
             store(step + EPISODE, stream.episode)
             _add_to_sum(writer, step, writer.step_bytes)
-            if get(writer.slot, control.PRIORITIES_FROM) >= 0:
+            if get(writer.head, control.PRIORITIES_FROM) >= 0:
                 _store_priority(writer, priorities, done)
             stream.step, stream.has_obs, stream.has_next_obs = writer.end, 1, has_next_obs
             stream.is_open = not given & IS_LAST

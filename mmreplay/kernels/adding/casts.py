@@ -2,9 +2,6 @@
 
 import numpy as np
 
-from mmreplay.storage.compiling import kernel
-from mmreplay.storage.layout import IS_LAST, TERMINATED, TRUNCATED
-from mmreplay.storage.native import array_data, get_f64, get_u8, put_8, store_f32
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -12,18 +9,18 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 def ending_flags(terminated: np.ndarray, truncated: np.ndarray, shared: int) -> np.ndarray:
     """Takes flat, contiguous bool arrays of one length. Every row also gets the flags `shared`."""
     arrays = terminated, truncated, np.empty(len(terminated), np.uint8)
-    _pack_endings(id(arrays), len(terminated), shared)
+    _pack_endings(arrays_of(arrays), len(terminated), shared)
     return arrays[2]
 
 
 def narrowed(values: np.ndarray) -> np.ndarray | None:
     """Contiguous float64 as float32, unless a value is NaN or too large."""
     arrays = values, np.empty(values.shape, np.float32)
-    return arrays[1] if _narrow(id(arrays), values.size) == values.size else None
+    return arrays[1] if _narrow(arrays_of(arrays), values.size) == values.size else None
 
 
 @kernel
-def _pack_endings(arrays: int, count: int, shared: int) -> int:
+def _pack_endings(arrays: Arrays, count: int, shared: int) -> int:
     for row in range(count):
         terminated = (TERMINATED | IS_LAST) * (get_u8(array_data(arrays, 0), row) != 0)
         truncated = (TRUNCATED | IS_LAST) * (get_u8(array_data(arrays, 1), row) != 0)
@@ -32,7 +29,7 @@ def _pack_endings(arrays: int, count: int, shared: int) -> int:
 
 
 @kernel
-def _narrow(arrays: int, count: int) -> int:
+def _narrow(arrays: Arrays, count: int) -> int:
     source, target = array_data(arrays, 0), array_data(arrays, 1)
     for index in range(count):
         if not abs(get_f64(source, index)) <= _LARGEST_FLOAT32:

@@ -10,22 +10,6 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from mmreplay.storage.compiling import inline, inner
-from mmreplay.storage.native import (
-    I8,
-    I32,
-    I64,
-    copy,
-    fill,
-    get_u32,
-    load,
-    load_u8,
-    operation,
-    put_32,
-    random_bits,
-    store_8,
-    store_32,
-)
 
 LARGEST_BLOCK = 1 << 16  # so that every match is within LZ4's reach
 _HASHES = 4096
@@ -44,11 +28,12 @@ def _emit_same_bytes(builder: Any, one: Any, other: Any) -> Any:
     return builder.zext(builder.cttz(differences, ir.IntType(1)(0)), I64)
 
 
-_same_bytes = operation(types.int64(types.int64, types.int64), _emit_same_bytes)  # leading ones, of 32
+# How many of 32 bytes are equal before the first that differs.
+_same_bytes: Callable[[Address, Address], int] = operation(types.int64(types.int64, types.int64), _emit_same_bytes)
 
 
 @inline
-def _match_length(at: int, earlier: int, end: int) -> int:
+def _match_length(at: Address, earlier: Address, end: Address) -> int:
     length = 0
     while at + length + 32 <= end:
         same = _same_bytes(at + length, earlier + length)
@@ -61,7 +46,7 @@ def _match_length(at: int, earlier: int, end: int) -> int:
 
 
 @inline
-def _put_length(out: int, length: int) -> int:
+def _put_length(out: Address, length: int) -> Address:
     """Writes what a token's four bits cannot hold."""
     if length < 15:
         return out
@@ -72,7 +57,7 @@ def _put_length(out: int, length: int) -> int:
 
 
 @inner
-def encode_frames(source: int, size: int, frame_bytes: int, target: int, most: int, scratch: int) -> int:
+def encode_frames(source: Address, size: int, frame_bytes: int, target: Address, most: int, scratch: Address) -> int:
     """Returns the size of the result, or 0 if that would exceed `most`."""
     newest, older = scratch, scratch + 4 * _HASHES  # chains of the positions that were tried, by hash
     fill(newest, 0, 4 * _HASHES)
@@ -110,7 +95,7 @@ def encode_frames(source: int, size: int, frame_bytes: int, target: int, most: i
             continue
         store_8(out, min(literals, 15) << 4 | (min(length - _SHORTEST, 15) if length else 0))
         out = _put_length(out + 1, literals)
-        copy(out, source + done, literals)
+        copy_bytes(out, source + done, literals)
         out += literals
         if not length:
             return out - target

@@ -2,68 +2,74 @@
 
 from typing import Any
 
-from mmreplay.sampling.steps import touch
-from mmreplay.storage.chunks import DAMAGED, find_slot, locate, report, slot_at
-from mmreplay.storage.compiling import inline, inner
-from mmreplay.storage.layout import FLAGS, HAS_NEXT_OBS, STEP_MASK, STEPS
-from mmreplay.storage.native import (
-    accessor,
-    copy,
-    copy_past_cache,
-    fill,
-    get,
-    load,
-    load_u8,
-    load_u32,
-    record,
-)
-from mmreplay.storage.shards import decode_block, find_block
-from mmreplay.storage.stacks import interleave
 
-# One thread's working memory. It keeps two decoded blocks, since a stack mostly lies in one or two.
-DECODED = record("memory column block size")
-WORKSPACE = record("unfinished own_view coders rows stacks recent decoded is_huge")
-_DECODED_BYTES = DECODED.itemsize
-_decoded_at, workspace_at = accessor(DECODED), accessor(WORKSPACE)
+
+@struct
+class DecodedState(Struct):
+    """A block that was decoded."""
+
+    memory: Address
+    column: int  # or -1
+    block: int
+    size: int  # the bytes that were decoded so far
+
+
+@struct
+class WorkspaceState(Struct):
+    """One thread's working memory."""
+
+    unfinished: int  # the start of a tile that a helper had to leave to the caller, or -1
+    view: Pointer[ViewState]  # a helper has a copy, so that it can note a stop of its own
+    coders: Address  # a pointer for each entry of `codecs.TABLE`
+    rows: Address  # the addresses that each item of a tile needs
+    stacks: Address  # two stacks, before they are interleaved
+    decoded: Pointer[DecodedState]  # two, since a stack mostly lies in one block or two
+    recent: int  # which of those was used last
+    is_huge: int  # the batch would not fit the cache
+
+
+_DECODED_BYTES = DecodedState.dtype.itemsize
+_decoded_at, workspace_at = accessor(DecodedState), accessor(WorkspaceState)
+_get_coder: Callable[[Address, int], Pointer[CoderState]] = cast(Any, get)
 
 
 @inline
-def newest_frame(view: Any, field: Any, step: int, row: int, is_next: bool) -> int:
+def newest_frame(view: ViewState, field: FieldState, step: int, row: Address, is_next: bool) -> int:
     """The frame row that ends a step's value, or its `next_obs`. It is -1 if there is none."""
     if not row or (is_next and not load_u8(row + FLAGS) & HAS_NEXT_OBS):
         return -1
     frame = load(row + field.reference)
     if frame < 0 or frame > STEP_MASK >> 1:
-        report(view, DAMAGED, STEPS, step)
+        stop_for(view, DAMAGED, STEPS, step)
         return -1
     return int(step & ~STEP_MASK | frame + (load_u32(row + field.reference + 8) if is_next else 0))
 
 
 @inline
-def _link_row(field: Any, frame: int) -> int:
+def _link_row(field: FieldState, frame: int) -> int:
     return int(frame & ~STEP_MASK | (frame & STEP_MASK) >> field.lease_shift)
 
 
 @inner
-def _frame_before(view: Any, field: Any, frame: int) -> int:
+def _frame_before(view: ViewState, field: FieldState, frame: int) -> int:
     if frame & ((1 << field.lease_shift) - 1):
         return frame - 1
     link = locate(view, field.link, _link_row(field, frame))
     if not link:
         return -1
     if not 0 <= load(link) < frame & STEP_MASK:
-        report(view, DAMAGED, field.link, _link_row(field, frame))
+        stop_for(view, DAMAGED, field.link, _link_row(field, frame))
         return -1
     return int(frame & ~STEP_MASK | load(link))
 
 
 @inline
-def _in_file(field: Any, frame: int) -> int:
+def _in_file(field: FieldState, frame: int) -> int:
     return int(frame & ((1 << field.file_shift) - 1))
 
 
 @inner
-def touch_stack(view: Any, field: Any, frame: int, depth: int) -> None:
+def touch_stack(view: ViewState, field: FieldState, frame: int, depth: int) -> None:
     """Asks for one more level of what a stack needs: the link, then frames or index entries, then blocks."""
     if depth == 0:
         if frame >= 0 and frame & ((1 << field.lease_shift) - 1) < field.stack - 1:
@@ -72,19 +78,19 @@ def touch_stack(view: Any, field: Any, frame: int, depth: int) -> None:
     left = field.stack
     while frame >= 0:
         run = min(left, (frame & ((1 << field.lease_shift) - 1)) + 1)
-        slot_address = find_slot(view, field.column, frame)
-        if not slot_address:
+        file_address = find_file(view, field.column, frame)
+        if not file_address:
             return
-        slot, block = slot_at(slot_address), _in_file(field, frame) >> field.block_shift
-        if slot.sealed_bytes and depth == 1:
-            touch(view, slot.address + 16 * block, 16)
-        elif slot.sealed_bytes:
-            source, size = find_block(slot.address, slot.sealed_bytes, block)
+        file, block = file_at(file_address), _in_file(field, frame) >> field.block_shift
+        if file.sealed_bytes and depth == 1:
+            touch(view, file.address + 16 * block, 16)
+        elif file.sealed_bytes:
+            source, size = find_block(file.address, file.sealed_bytes, block)
             touch(view, source, size)
         elif depth == 1:
             touch(
                 view,
-                slot.address + (_in_file(field, frame) - run + 1) * field.frame_bytes,
+                file.address + (_in_file(field, frame) - run + 1) * field.frame_bytes,
                 run * field.frame_bytes,
             )
         left -= run
@@ -92,18 +98,18 @@ def touch_stack(view: Any, field: Any, frame: int, depth: int) -> None:
 
 
 @inline
-def forget_blocks(workspace: Any) -> None:
+def forget_blocks(workspace: WorkspaceState) -> None:
     _decoded_at(workspace.decoded).column = _decoded_at(workspace.decoded + _DECODED_BYTES).column = -1
 
 
 @inner
-def _frame_address(view: Any, workspace: Any, field: Any, frame: int) -> int:
-    slot_address = find_slot(view, field.column, frame)
-    if not slot_address:
-        return 0
-    slot = slot_at(slot_address)
-    if not slot.sealed_bytes:
-        return int(slot.address + _in_file(field, frame) * field.frame_bytes)
+def _frame_address(view: ViewState, workspace: WorkspaceState, field: FieldState, frame: int) -> Address:
+    file_address = find_file(view, field.column, frame)
+    if not file_address:
+        return NULL
+    file = file_at(file_address)
+    if not file.sealed_bytes:
+        return file.address + _in_file(field, frame) * field.frame_bytes
     block, whole = frame >> field.block_shift, field.frame_bytes << field.block_shift
     offset = (frame & ((1 << field.block_shift) - 1)) * field.frame_bytes
     wanted = offset + field.frame_bytes  # LZ4 can stop early, and a stack is read from its newest frame down
@@ -113,26 +119,26 @@ def _frame_address(view: Any, workspace: Any, field: Any, frame: int) -> int:
         decoded = _decoded_at(workspace.decoded + workspace.recent * _DECODED_BYTES)
     if decoded.column == field.column and decoded.block == block:
         if decoded.size >= wanted:
-            return int(decoded.memory + offset)
+            return decoded.memory + offset
         wanted = whole  # a sequence, which will want the rest too
-    source, size = find_block(slot.address, slot.sealed_bytes, _in_file(field, frame) >> field.block_shift)
+    source, size = find_block(file.address, file.sealed_bytes, _in_file(field, frame) >> field.block_shift)
     decoded.column, decoded.block = field.column, block
     decoded.size = decode_block(
-        get(workspace.coders, field.codec), source, size, decoded.memory, wanted, whole
+        _get_coder(workspace.coders, field.codec), source, size, decoded.memory, wanted, whole
     )
     if not decoded.size:
-        report(view, DAMAGED, field.column, frame)
-        return 0
-    return int(decoded.memory + offset)
+        stop_for(view, DAMAGED, field.column, frame)
+        return NULL
+    return decoded.memory + offset
 
 
 @inner
-def _copy_run(view: Any, workspace: Any, field: Any, frame: int, target: int, left: int) -> tuple[int, int]:
+def _copy_run(view: ViewState, workspace: WorkspaceState, field: FieldState, frame: int, target: Address, left: int) -> tuple[int, int]:
     """Copies the newest of the `left` frames that a stack lacks, as many as lie together.
 
     Returns the row of the frame before them, and how many are left then.
     """
-    source = _frame_address(view, workspace, field, frame) if frame >= 0 else 0
+    source = _frame_address(view, workspace, field, frame) if frame >= 0 else NULL
     if not source:
         fill(target, 0, left * field.frame_bytes)
         return -1, 0
@@ -142,13 +148,13 @@ def _copy_run(view: Any, workspace: Any, field: Any, frame: int, target: int, le
     if workspace.is_huge and not field.unit:
         copy_past_cache(target, source, run * field.frame_bytes)
     else:
-        copy(target, source, run * field.frame_bytes)
+        copy_bytes(target, source, run * field.frame_bytes)
     return _frame_before(view, field, frame - run + 1) if left else -1, left
 
 
 @inner
 def copy_stacks(
-    view: Any, workspace: Any, field: Any, frame: int, target: int, next_frame: int, next_target: int
+    view: ViewState, workspace: WorkspaceState, field: FieldState, frame: int, target: Address, next_frame: int, next_target: Address
 ) -> None:
     """Fills a value and its `next_obs`, newest frames first, so that each block is decoded once."""
     frames = workspace.stacks if field.unit else target

@@ -178,3 +178,18 @@ def _check(commit: Commit, layout: Layout) -> None:
     )
     if not sound:
         raise ValueError("its pointers contradict each other")
+
+
+def column_ranges(layout: Layout, head: Head, first_frames: list[int]) -> Ranges:
+    """The rows that each column has at a head."""
+    ranges = [(head.first, head.end)] * len(layout.columns)
+    ranges[PRIORITY] = (
+        (max(head.first, head.priorities_from), head.end) if head.priorities_from >= 0 else (0, 0)
+    )
+    for placement, first, end in zip(layout.framed, first_frames, head.frame_ends, strict=True):
+        ranges[placement.column] = (first, end)
+        if placement.link >= 0:
+            ranges[placement.link] = (first // placement.geometry.lease, end // placement.geometry.lease)
+    return ranges
+
+

@@ -20,20 +20,6 @@ from mmreplay.storage.commits import Commit, Head
 from mmreplay.storage.manifest import JOURNAL, Manifest
 from mmreplay.storage.mapping import Mapping
 
-# The words of the header. The first three take a fresh random value to say that something changed.
-WRITERS, FILES, PRIORITIES, GENERATION, SAMPLED = range(5)
-UNDER_WAY = -1  # in PRIORITIES: a save has begun, so only the journal itself can tell
-_HEADER_WORDS = 8
-
-# The words of a partition's slot. Each framed field then has two: its end, and its first row.
-END, FLOOR, EPISODES, TOP_PRIORITY, PRIORITIES_FROM, SUM, _HOST, SUM_BEFORE, FRAMES = range(9)
-
-# SUM holds the writer's running sum plus END times this, so it fits no other end. A writer may be killed
-# between setting the two, and therefore SUM_BEFORE keeps what SUM held until then.
-END_FACTOR = 0x1E3779B97F4A7C15
-SUM_MASK = (1 << 63) - 1
-
-
 def slot_words(manifest: Manifest) -> int:
     return -(-(FRAMES + 2 * len(manifest.layout.framed)) // 8) * 8  # whole cache lines
 
@@ -63,7 +49,7 @@ class Control:
     def __init__(self, manifest: Manifest, *, writable: bool) -> None:
         self._path = manifest.root / JOURNAL / "control"
         self._slot_words = slot_words(manifest)
-        size = 8 * (_HEADER_WORDS + manifest.settings.writers * self._slot_words)
+        size = 8 * (HEADER_WORDS + manifest.settings.writers * self._slot_words)
         if writable:
             disk.allocate(self._path, size)  # also mends one that is missing or short
         self.is_shared, self._identity = True, (0, 0)
@@ -81,7 +67,7 @@ class Control:
             return False
 
     def slot(self, partition: int) -> np.ndarray:
-        return self.words[_HEADER_WORDS + partition * self._slot_words :][: self._slot_words]
+        return self.words[HEADER_WORDS + partition * self._slot_words :][: self._slot_words]
 
     def announce(self, word: int) -> None:
         self.words[word] = int.from_bytes(os.urandom(7))
@@ -90,14 +76,14 @@ class Control:
         return _digest(boot_id(), self._identity, manifest.store_id, manifest.generation)
 
     def sign(self, manifest: Manifest, partition: int) -> None:
-        self.slot(partition)[_HOST] = self._signature(manifest)
+        self.slot(partition)[HOST] = self._signature(manifest)
 
     def revoke(self, partition: int) -> None:
-        self.slot(partition)[_HOST] = 0
+        self.slot(partition)[HOST] = 0
 
     def is_signed(self, manifest: Manifest, partition: int) -> bool:
         """Whether the slot was written on this host, since it booted, and in this file rather than a copy."""
-        return bool(self.slot(partition)[_HOST] == self._signature(manifest))
+        return bool(self.slot(partition)[HOST] == self._signature(manifest))
 
 
 def _digest(*parts: object) -> int:

@@ -66,7 +66,7 @@ class Notes:
                 json.loads(text)  # here, where nonsense counts as damage
             self._info = _changed(self._info, record.body.get("info", {}))
             self._episodes |= {
-                int(key): (int(epoch), text) for key, epoch, text in record.body.get("episodes", [])
+                int(key): (int(rollbacks), text) for key, rollbacks, text in record.body.get("episodes", [])
             }
 
     def info(self, manifest: Manifest) -> dict[str, str]:
@@ -82,14 +82,19 @@ class Notes:
     def episode(self, manifest: Manifest, commit: Commit, episode_id: int) -> Any:
         with self._guard:
             self._load(manifest)
-            epoch, text = self._new_episodes.get(episode_id) or self._episodes.get(episode_id, (0, "{}"))
-        is_reissued = any(episode_id & STEP_MASK >= episode for _, episode in commit.rollbacks[epoch:])
+            rollbacks, text = self._new_episodes.get(episode_id) or self._episodes.get(episode_id, (0, "{}"))
+        is_reissued = any(episode_id & STEP_MASK >= episode for _, episode in commit.rollbacks[rollbacks:])
         with decoding(manifest.journal("notes").path):
             return {} if is_reissued else json.loads(text)
 
     def set_episode(self, commit: Commit, episode_id: int, text: str) -> None:
         with self._guard:
             self._new_episodes[episode_id] = (len(commit.rollbacks), text)
+
+    def saved_episodes(self, manifest: Manifest) -> dict[int, str]:
+        with self._guard:
+            self._load(manifest)
+            return {episode: text for episode, (_, text) in self._episodes.items()}
 
     def needs_saving(self, *, closing: bool) -> bool:
         has_changes = self._has_written and self._journal is not None and self._journal.has_changes
@@ -111,11 +116,11 @@ class Notes:
             self._journal, self._status, self._has_written = journal, journal.status(), True
 
     def folded(self, manifest: Manifest, oldest_episodes: list[int]) -> Entry:
-        """All the notes, without those of episodes below each partition's oldest."""
+        """All the infos, without those of episodes below each partition's oldest."""
         info = self.info(manifest)
         episodes = {
-            key: note
-            for key, note in self._episodes.items()
+            key: saved
+            for key, saved in self._episodes.items()
             if key & STEP_MASK >= oldest_episodes[key >> PARTITION_SHIFT]
         }
         return _entry(dict(info), episodes)
@@ -126,4 +131,4 @@ def _changed(info: dict[str, str], changes: dict[str, str | None]) -> dict[str, 
 
 
 def _entry(info: dict[str, str | None], episodes: dict[int, tuple[int, str]]) -> Entry:
-    return Entry({"info": info, "episodes": [[key, *note] for key, note in episodes.items()]})
+    return Entry({"info": info, "episodes": [[key, *saved] for key, saved in episodes.items()]})

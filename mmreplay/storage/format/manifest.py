@@ -18,10 +18,6 @@ METADATA = "zarr.json"
 JOURNAL = "journal"
 SHARED_JOURNALS = ("priorities", "notes", "random")
 SPARE = "manifest"
-_FEATURES: frozenset[str] = frozenset()  # required features that this release knows
-
-DRAFT = ".mmreplay-draft"  # the suffix of a folder in which a store is being filled
-own_drafts: set[Path] = set()  # the stores that this process is filling; it opens no other's
 
 
 @dataclass(frozen=True)
@@ -83,7 +79,7 @@ class Manifest:
     def encode(self) -> bytes:
         content = {
             "format": FORMAT,
-            "features": [],
+            "features": self.layout.features,
             "id": self.store_id,
             "generation": self.generation,
             "restores": self.restores,
@@ -102,26 +98,29 @@ class Manifest:
         finally:
             anchors.check(root)  # afterwards, so that what was read is surely this store's
         with decoding(root / METADATA):
-            version, unknown = content["format"] + 0, sorted(set(content["features"]) - _FEATURES)
+            version, unknown = content["format"] + 0, sorted(set(content["features"]) - known_features())
         if version > FORMAT or unknown:
             need = f"has format {version}" if version > FORMAT else f"needs the features {unknown}"
             raise SchemaError(f"{root} {need}, which this mmreplay (format {FORMAT}) cannot read; upgrade it")
         with decoding(root / METADATA):
             if content.pop("checksum") != _checksum(content):
                 raise CorruptError(f"{root / METADATA} is damaged: its checksum does not match")
+            layout = Layout.from_json(content)
+            if lacking := sorted(set(layout.features) - set(content["features"])):
+                raise ValueError(f"it uses the features {lacking} without naming them")
             return cls(
                 root,
                 str(content["id"]),
                 arguments.whole("generation", content["generation"], 0),
                 Settings.checked(**content["settings"]),
                 arguments.one_of("compression", content["compression"], COMPRESSIONS),
-                Layout.from_json(content),
+                layout,
                 arguments.whole("restores", content.get("restores", 0), 0),
             )
 
 
 def _read_content(root: Path, path: Path) -> Any:
-    if root.parent.name.endswith(DRAFT) and root not in own_drafts:
+    if drafts.is_foreign(root):
         raise NotAStoreError(f"{root} is not a store: it is the draft of one that was never finished")
     is_partition = (root / JOURNAL / "commits").exists() if root.is_dir() else False
     looks_like_store = root.is_dir() and (root / JOURNAL / METADATA).exists() and not is_partition

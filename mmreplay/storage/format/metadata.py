@@ -42,7 +42,7 @@ def _sharding(column: Column) -> dict[str, Any]:
 
 
 # Zarr warns about every file in a group that is no node, but never looks into an array's folder.
-JOURNAL_FOLDER = array(Column("journal", np.dtype("uint8"), (), 1), 0, 0)
+JOURNAL_FOLDER = array(Column("journal", KINDS["values"], np.dtype("uint8"), (), 1), 0, 0)
 
 
 def matches(folder: Path, document: dict[str, Any]) -> bool:

@@ -14,6 +14,8 @@ from mmreplay.storage.manifest import Manifest
 from mmreplay.storage.mapping import Mapping
 from mmreplay.storage.ranges import Ranges, without
 
+ADVICE = "`mmreplay verify` names the steps, and with --repair keeps all the others"
+
 
 class Files:
     def __init__(self, manifest: Manifest, partition: int, *, pads: bool = False) -> None:
@@ -104,3 +106,50 @@ def _int64_at(steps: np.ndarray, offset: int) -> np.ndarray:
 def references(steps: np.ndarray, placement: Placement) -> np.ndarray:
     """From rows of `steps`, the row of the newest frame of a field's value."""
     return _int64_at(steps, placement.reference)
+
+
+def span_sums(column: Column, data: np.ndarray, settled: int) -> np.ndarray:
+    """The checksums of a file's first `settled` rows. `data` may lack some of them."""
+    settled = min(column.rows, max(0, settled))
+    sums = np.zeros(-(-settled // column.span), np.uint32)
+    continue_sums(data[: settled * column.row_bytes], column.span * column.row_bytes, 0, sums)
+    return sums
+
+
+def frame_rows(
+    files: Files, placement: Placement, steps: np.ndarray, links: Ranges
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of each step's frames and of the links between them, or -1. Only `links` are followed."""
+    newest = references(steps, placement)
+    if placement.is_paired:
+        newest = np.stack([newest, newest + steps[:, placement.reference // 4 + 2]], axis=1)
+    frames, lease = [newest.reshape(len(steps), -1)], placement.geometry.lease
+    followed = [np.full_like(frames[0], -1)]
+    for _ in range(placement.geometry.stack - 1):
+        link = np.where((frames[-1] % lease == 0) & (frames[-1] >= 0), frames[-1] // lease, -1)
+        before, is_readable = np.where(link < 0, np.maximum(frames[-1] - 1, -1), -1), within(link, links)
+        before[is_readable] = files.take(placement.link, link[is_readable])
+        frames.append(before)
+        followed.append(link)
+    return np.concatenate(frames, axis=1), np.concatenate(followed, axis=1)
+
+
+def has_sound_rows(column: Column, data: np.ndarray, chunk: int, extent: Extent) -> bool:
+    """Whether an uncompressed file matches a commit's checksums. Rows that were added since have none."""
+    start, unsettled = chunk * column.rows, dict(extent.open_sums).get(chunk)
+    if not column.kind.is_final or chunk not in column.chunks(extent.first, extent.end):
+        return True
+    sums = span_sums(column, data, extent.settled - start)
+    expected = extent.sums[max(0, start // column.span - extent.first_sum) :][: len(sums)]
+    return np.array_equal(sums, expected) and (unsettled is None or unsettled == open_sum(column, data, chunk, extent))
+
+
+def check_raw_files(files: Files, commit: Commit) -> None:
+    """Comes before sealing them, which gives their rows new checksums and so would hide any damage."""
+    for number, (column, extent) in enumerate(zip(files.columns, commit.extents, strict=True)):
+        summed = column.chunks(extent.first_sum * column.span, extent.end) if column.is_compressed else ()
+        for chunk in summed if not commit.closed else ():
+            with contextlib.suppress(FileNotFoundError):  # a live writer has evicted it
+                mapping, is_sealed = files.map(number, chunk)
+                if not is_sealed and not has_sound_rows(column, mapping.bytes(), chunk, extent):
+                    raise CorruptError(f"{files.plain_path(number, chunk)} fails its checksums; {ADVICE}")

@@ -46,32 +46,6 @@ def check_shared_files(manifest: Manifest) -> list[Fault]:
     return faults
 
 
-def span_sums(column: Column, data: np.ndarray, settled: int) -> np.ndarray:
-    """The checksums of a file's first `settled` rows. `data` may lack some of them."""
-    settled = min(column.rows, max(0, settled))
-    sums = np.zeros(-(-settled // column.span), np.uint32)
-    continue_sums(data[: settled * column.row_bytes], column.span * column.row_bytes, 0, sums)
-    return sums
-
-
-def frame_rows(
-    files: Files, placement: Placement, steps: np.ndarray, links: Ranges
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of each step's frames and of the links between them, or -1. Only `links` are followed."""
-    newest = references(steps, placement)
-    if placement.is_paired:
-        newest = np.stack([newest, newest + steps[:, placement.reference // 4 + 2]], axis=1)
-    frames, lease = [newest.reshape(len(steps), -1)], placement.geometry.lease
-    followed = [np.full_like(frames[0], -1)]
-    for _ in range(placement.geometry.stack - 1):
-        link = np.where((frames[-1] % lease == 0) & (frames[-1] >= 0), frames[-1] // lease, -1)
-        before, is_readable = np.where(link < 0, np.maximum(frames[-1] - 1, -1), -1), within(link, links)
-        before[is_readable] = files.take(placement.link, link[is_readable])
-        frames.append(before)
-        followed.append(link)
-    return np.concatenate(frames, axis=1), np.concatenate(followed, axis=1)
-
-
 class Examination:
     """Checks what a commit lists. A writer may go on meanwhile."""
 
@@ -159,7 +133,7 @@ class Examination:
         column, extent = self._layout.columns[number], self._commit.extents[number]
         data, start = np.fromfile(self._files.plain_path(number, chunk), np.uint8), chunk * column.rows
         present = min(column.rows, len(data) // column.row_bytes)
-        sums = span_sums(column, data, 0 if number == NEXT else extent.settled - start)
+        sums = span_sums(column, data, extent.settled - start if column.kind.is_final else 0)
         expected = extent.sums[max(0, start // column.span - extent.first_sum) :][: len(sums)]
         is_bad = np.ones(len(sums), bool)
         is_bad[: len(expected)] = sums[: len(expected)] != expected
@@ -186,11 +160,10 @@ class Examination:
         def bad_rows(number: int) -> Ranges:
             return [rows for fault in of(number) for rows in fault.rows]
 
-        by_step = {STEPS, PRIORITY, *(p.column for p in self._layout.placements if not p.geometry.framed)}
         for fault in faults:
-            # Links and priorities can be made anew, and so cost no step.
-            is_fatal = fault.column in by_step and fault.column != PRIORITY
-            fault.steps = without(fault.rows, without(fault.rows, self._live)) if is_fatal else []
+            kind = self._layout.columns[fault.column].kind
+            costs_steps = kind.is_by_step and kind.is_vital
+            fault.steps = without(fault.rows, without(fault.rows, self._live)) if costs_steps else []
         readable, found = without(self._live, bad_rows(STEPS)), []
         for start, steps in step_rows(self._files, readable):
             is_wrong = steps[:, FLAGS // 4] & WRITTEN == 0

@@ -39,11 +39,9 @@ def whole_head(manifest: Manifest, partition: int, commit: Commit, slot: np.ndar
 
 def _sum_since(manifest: Manifest, files: Files, commit: Commit, head: Head) -> int:
     layout, start, total = manifest.layout, commit.head.end, 0
-    plain = {p.column: start for p in layout.placements if not p.geometry.framed} | {STEPS: start}
-    if head.priorities_from >= 0:
-        plain[PRIORITY] = max(start, head.priorities_from)
-    for number, first in plain.items():
-        total += sum(_sum(rows) for _, rows in files.pieces(number, first, head.end))
+    for number, (first, end) in enumerate(column_ranges(layout, replace(head, first=start), [0] * len(layout.framed))):
+        if (kind := layout.columns[number].kind).is_by_step and kind.is_final:
+            total += sum(_sum(rows) for _, rows in files.pieces(number, first, end))
     for first, steps in files.pieces(STEPS, start, head.end):
         _check_steps(files, first, steps, head)
     for placement, end in zip(layout.framed, head.frame_ends, strict=True):

@@ -25,7 +25,7 @@ class Progress:
     unfilled: dict[int, Ranges]  # by column, the rows that streams have leased and may still fill
     touched: int = STEP_MASK  # the oldest step whose `next` changed since the last commit
     running_sum: int = 0
-    clears: int = 0  # in all; fewer than the last commit has count as that many
+    clears: int = 0  # how often the partition was cleared, if that has gone up
 
 
 class Partition:
@@ -53,14 +53,15 @@ class Partition:
             self._layout, head, [old.extents[placement.column].first for placement in self._layout.framed]
         )
         for number, (_, end) in enumerate(ranges):
-            # The oldest files wait for the commit: the one that evicted them may never have been synced.
+            # Evicted files stay until the next commit, since the one that evicted them may not be durable.
             self._remove_strays(number, 0, end)
             if not old.closed and not self._layout.columns[number].is_compressed:
                 oldest = ranges[number][0] - ranges[number][0] % self._layout.columns[number].rows
                 self._rewrite(number, max(old.extents[number].settled, oldest), end)
         tails = find_tails(self.files, old.tails, [(max(old.head.end, head.first), head.end)])
         tails = tails[tails[:, 1] >= head.first]
-        # Links from the old tails were written after the last commit, and those from the new lead nowhere.
+        # The links of the commit's newest steps were written after it, and so must be synced. Those of the
+        # newest steps now may point at steps that are lost.
         changed = np.union1d(tails[:, 1], old.tails[old.tails[:, 1] >= head.first, 1])
         for chunk, mask, positions in self.files.by_chunk(NEXT, changed):
             links = self.files.rows(NEXT, chunk).copy()
@@ -147,7 +148,8 @@ class Partition:
         ranges = column_ranges(self._layout, head, self._first_frames(head))
         extents, holes = [], tuple(hole for hole in old.holes if hole[1] > head.first)
         for number, (first, end) in enumerate(ranges):
-            changed = min(old.extents[number].settled, progress.touched if number == NEXT else STEP_MASK)
+            is_final = self._layout.columns[number].kind.is_final
+            changed = min(old.extents[number].settled, STEP_MASK if is_final else progress.touched)
             self._sync(number, max(first, changed), end)
             extents.append(self._extend(number, first, end, progress.unfilled.get(number, [])))
             if closed:
@@ -205,9 +207,9 @@ class Partition:
     def _extend(self, number: int, first: int, end: int, unfilled: Ranges) -> Extent:
         """The column's new extent, with checksums for the rows that were filled since the last commit."""
         settled = min((low for low, _ in unfilled), default=end)
-        if number == NEXT:  # links change late, so `verify` checks them against the steps instead
-            return Extent(first, end, settled)
         column, old = self._layout.columns[number], self.committed.extents[number]
+        if not column.kind.is_final:
+            return Extent(first, end, settled)
         first_sum = max(first // column.rows, self._sealed.get(number, 0)) * column.rows // column.span
         sums = np.zeros(max(0, -(-settled // column.span) - first_sum), np.uint32)
         kept = old.sums[first_sum - old.first_sum :][: len(sums)]
@@ -227,19 +229,6 @@ class Partition:
                 raise
             return self._extend(number, first, end, unfilled)  # sealed meanwhile; its blocks have checksums
         return replace(extent, open_sums=found)
-
-
-def column_ranges(layout: Layout, head: Head, first_frames: list[int]) -> Ranges:
-    """The rows that each column has at a head."""
-    ranges = [(head.first, head.end)] * len(layout.columns)
-    ranges[PRIORITY] = (
-        (max(head.first, head.priorities_from), head.end) if head.priorities_from >= 0 else (0, 0)
-    )
-    for placement, first, end in zip(layout.framed, first_frames, head.frame_ends, strict=True):
-        ranges[placement.column] = (first, end)
-        if placement.link >= 0:
-            ranges[placement.link] = (first // placement.geometry.lease, end // placement.geometry.lease)
-    return ranges
 
 
 def find_tails(files: Files, known: np.ndarray, later: Ranges) -> np.ndarray:

@@ -34,168 +34,203 @@ _WARNINGS = {
 
 
 class Writer:
-    """Its owner lets one thread at a time add or trim, and one at a time commit or close."""
+    """Its owner lets one thread at a time change the steps, and one at a time commit or close."""
 
     def __init__(
-        self, root: Path, partitions: Iterable[int], *, to_add: bool, has_barrier: bool = False
+        self, root: Path, partitions: Iterable[int], failure: Failure, *, to_add: bool, has_barrier: bool = False
     ) -> None:
-        self.failure: BaseException | None = None
-        self.is_failure_known = False
+        """Takes the first of the partitions that is free."""
         self.ask_for_commit: Callable[[], None] = lambda: None
+        self.locks, self._failure = contextlib.ExitStack(), failure
         self._no_room: BaseException | None = None  # why the sealing thread is behind
-        self.locks = contextlib.ExitStack()
         try:
-            with store.gate(root):
+            with gate(root):
                 if not has_barrier:
-                    store.check_not_barred(root)
-                self.number, lock = store.lock_any(root, partitions)
+                    check_not_barred(root)
+                self.number, lock = lock_any(root, partitions)
                 self.locks.enter_context(lock)
-                manifest = Manifest.read(root)
-                store.settle(root)
-                store.remove_other_generations(manifest)
-                self._recover(manifest, to_add)
-            self.first_id = self.number << PARTITION_SHIFT
-            self._row_bytes = sum(c.row_bytes for c in manifest.layout.columns if not c.is_compressed)
-            self._finished = self.appender.finished_shards()
-            self._sealer = Background("sealer", self._seal)
+                self._manifest = Manifest.read(root)
+                settle(root)
+                remove_other_generations(self._manifest)
+                self._take_over(to_add)
+            self._start_appending()
         except BaseException:
             self.locks.close()
             raise
 
-    def _recover(self, manifest: Manifest, to_add: bool) -> None:
+    def _take_over(self, to_add: bool) -> None:
+        manifest, number = self._manifest, self.number
         self._shared = shared = Control(manifest, writable=True)
-        self._slot = shared.slot(self.number)
-        self._partition, progress = store.take_over(manifest, shared, self.number, to_add=to_add)
-        self.resumes = to_add and self._partition.committed.resumes
+        self._head_words = shared.head_words(number)
+        self._partition, progress = take_over(manifest, shared, number, to_add=to_add)
+        # The newest step of each stream whose episode is to go on, as it is after a restore.
+        self.resumable = progress.newest[: None if to_add and self._partition.committed.resumes else 0]
         if to_add:
             self._partition.committed = replace(self._partition.committed, resumes=False)
-        # The sum starts at random, so that nothing which an earlier writer left in the slot can match it.
+        # The sum starts at random, so that nothing which an earlier writer left in the control file matches it.
         progress = replace(progress, running_sum=int.from_bytes(os.urandom(7)))
-        # A new file, since what the last writer appended to the old one may be in the page cache alone.
+        # This starts a new journal, since what the last writer appended may be in the page cache alone.
         self._partition.commit(progress, whole=True)
-        self.tails = progress.tails
-        control.write_head(self._slot, progress.head, self._partition.committed, manifest)
-        self._note_commit()
-        shared.sign(manifest, self.number)
-        self.locks.enter_context(store.live_lock(manifest.root, self.number))
-        shared.words[control.GENERATION] = manifest.generation
-        shared.announce(control.WRITERS)
-        self.appender = Appender(self._partition, self._slot)
+        write_head(self._head_words, progress.head, self._partition.committed, manifest)
+        self._announce_commit()
+        shared.sign(manifest, number)
+        self.locks.enter_context(live_lock(manifest.root, number))
+        shared.words[GENERATION] = manifest.generation
+        shared.announce(WRITERS)
 
-    def _note_commit(self) -> None:
-        manifest, commit = self._partition.manifest, self._partition.committed
-        for number, placement in enumerate(manifest.layout.framed):
-            self._slot[control.FRAMES + 2 * number + 1] = commit.extents[placement.column].first
-        self._committed_bytes = self._partition.sealed_bytes
-        self._shared.announce(control.FILES)
+    def _start_appending(self) -> None:
+        layout, commit = self._manifest.layout, self._partition.committed
+        self.first_id = self.number << PARTITION_SHIFT
+        self.appender = Appender(layout, self._head_words, commit.newest)
+        state = self.appender.state
+        state.capacity = self._manifest.settings.partition_capacity or STEP_MASK
+        state.end, state.episodes, state.running_sum = commit.head.end, commit.head.episodes, commit.running_sum or 0
+        for field, end in zip(self.appender.framed, commit.head.frame_ends, strict=True):
+            field.end = end
+        # The kernel's counts from the last `progress`, and this one from the last commit that succeeded.
+        state.touched = self._touched = STEP_MASK
+        self._clears = commit.clears
+        self._room = Room(layout, self._partition.files, self.appender, self._head_words)
+        self._row_bytes = sum(column.row_bytes for column in layout.columns if not column.is_compressed)
+        self._finished = self._room.finished_files()
+        self._sealer = Background("sealer", self._seal)
 
-    def add(
-        self, arrays: tuple[np.ndarray, ...], flags: int, streams: int, priorities: int, count: int
-    ) -> int:
-        """Takes the addresses of the flags, streams and priorities. Returns the id after the last row."""
-        if self.failure:
-            self.check()
-        if priorities:
-            self.appender.start_priorities()
-        end = append(self.appender.address, id(arrays), flags, streams, priorities, 0, count)
-        while end < 0:
-            done = int(self.appender.state["done"])
+    # Changing the steps
+
+    def add(self, arrays: tuple[np.ndarray, ...], flags: int, stream: int, priority: float | None) -> int:
+        """Stores one checked step, and returns its id."""
+        if self._failure.error:
+            self._failure.check()
+        if priority is not None:
+            self._room.start_priorities()
+        end = self.appender.append_step(arrays, flags, stream, priority, 0)
+        if end < 0:
+            end = self._go_on(end, 1, functools.partial(self.appender.append_step, arrays, flags, stream, priority))
+        return self.first_id + end - 1
+
+    def add_rows(self, rows: Rows) -> int:
+        """Returns the id after the last row."""
+        if self._failure.error:
+            self._failure.check()
+        if rows.priorities is not None:
+            self._room.start_priorities()
+        end = self.appender.append_rows(rows, 0)
+        if end < 0:
+            end = self._go_on(end, len(rows.flags), functools.partial(self.appender.append_rows, rows))
+        return self.first_id + end
+
+    def _go_on(self, result: int, count: int, append_from: Callable[[int], int]) -> int:
+        """Does what the kernel stopped for, until it has added every row."""
+        while result < 0:
+            done = self.appender.state.done
             try:
-                if end == STOPPED:
+                if result == STOPPED:
                     self._make_room()
                 else:
-                    warnings.warn(_WARNINGS[end], stacklevel=4)
+                    warnings.warn(_WARNINGS[result], stacklevel=4)
             except BaseException as error:
                 if done:
                     error.add_note(f"The first {done:,} of this call's {count:,} rows were stored.")
                 raise
-            end = append(self.appender.address, id(arrays), flags, streams, priorities, done, count)
-        return self.first_id + end
-
-    def add_rows(
-        self,
-        arrays: tuple[np.ndarray, ...],
-        flags: np.ndarray,
-        streams: np.ndarray,
-        priorities: np.ndarray | None,
-    ) -> int:
-        given = 0 if priorities is None else address(priorities)
-        return self.add(arrays, address(flags), address(streams), given, len(flags))
+            result = append_from(done)
+        return result
 
     def _make_room(self) -> None:
-        self.appender.make_room()
-        self._finished = self.appender.finished_shards()
-        self._no_room = None
+        self._room.make()
+        self._finished, self._no_room = self._room.finished_files(), None
         self._sealer.wake()
         while self._partition.sealing_lag(self._finished) > _MOST_LAG:
-            self.check()
+            self._failure.check()
             if self._no_room:
                 raise self._no_room
             time.sleep(0.0002)
-        steps = self._slot[control.END] - self._partition.committed.head.end
+        steps = self.appender.state.end - self._partition.committed.head.end
         if steps * self._row_bytes + self._partition.sealed_bytes - self._committed_bytes > _COMMIT_BYTES:
             self.ask_for_commit()
 
+    def cut(self, number: int) -> None:
+        """Ends a stream's open episode."""
+        stream, state = self.appender.stream(number), self.appender.state
+        if stream is None or not stream.is_open:
+            return
+        if stream.step >= self.head().first:
+            chunk, row = divmod(stream.step, self._manifest.layout.step_rows)
+            state.touched = min(state.touched, stream.step)
+            self._room.links(chunk)[row] = CUT
+        stream.is_open = stream.has_next_obs = 0
+
+    def trim(self, before: int) -> None:
+        self._failure.check()
+        self._head_words[FLOOR] = max(self._head_words[FLOOR], min(before, self._head_words[END]))
+
+    def clear(self) -> None:
+        """Evicts every step, cuts the open episodes, and forgets the largest priority."""
+        self.trim(STEP_MASK)
+        streams = self.appender.streams()
+        for number in streams["number"][streams["is_open"] != 0].tolist():
+            self.cut(number)
+        self._head_words.view(np.float64)[TOP_PRIORITY] = 1.0
+        self._clears += 1
+
+    def head(self) -> Head:
+        return read_head(self._head_words, self._manifest)
+
+    def progress(self) -> Progress:
+        """What a commit now would cover. No step may be added meanwhile."""
+        appender, state, unfilled = self.appender, self.appender.state, {}
+        for number, placement in enumerate(self._manifest.layout.framed):
+            following, lease = appender.newest_frames(number) + 1, placement.geometry.lease
+            starts = np.sort(following[(following > appender.framed[number].floor) & (following % lease != 0)])
+            unfilled[placement.column] = [(start, start + -start % lease) for start in starts.tolist()]
+        head, streams = self.head(), appender.streams()
+        newest = np.stack([streams["number"], streams["step"]], axis=1)[streams["step"] >= head.first]
+        self._touched, state.touched = min(self._touched, state.touched), STEP_MASK
+        return Progress(head, newest, unfilled, self._touched, state.running_sum, self._clears)
+
+    # Making them durable, which steps that are added meanwhile do not disturb
+
     def _seal(self) -> None:
         try:
-            self.appender.prepare()
-            while self._partition.sealing_lag(self._finished) > 0 and not self.failure:
+            self._room.prepare()
+            while self._partition.sealing_lag(self._finished) > 0 and not self._failure.error:
                 self._partition.seal_one_each(self._finished)
-                self._shared.announce(control.FILES)
-                self.appender.prepare()
+                self._shared.announce(FILES)
+                self._room.prepare()
         except BaseException as error:
             if disk.is_full(error):
                 self._no_room = error.with_traceback(None)  # it tries again with the next file
             else:
-                self.failure = self.failure or error
-
-    def check(self) -> None:
-        """A failed sync must never be tried again: the second try can succeed without the data."""
-        if self.failure:
-            self.is_failure_known |= not is_background_thread()
-            raise ended(self.failure, self._partition.manifest.root)
-
-    def trim(self, before: int) -> None:
-        self.check()
-        self._slot[control.FLOOR] = max(self._slot[control.FLOOR], min(before, self._slot[control.END]))
-
-    def clear(self) -> None:
-        self.trim(STEP_MASK)
-        self.appender.start_afresh()
+                self._failure.note(error)
 
     def commit(self, progress: Progress) -> None:
-        self.check()
+        self._failure.check()
         old = self._partition.committed
         if (progress.head, progress.touched, progress.clears) != (old.head, STEP_MASK, old.clears):
             self._partition.commit(progress)
-            self.appender.note_commit()
-            self._note_commit()
+            self._touched = STEP_MASK
+            self._announce_commit()
         if progress.clears != old.clears:
-            self._shared.announce(control.WRITERS)  # so that readers look at the commit
+            self._shared.announce(WRITERS)  # so that readers look at the commit
+
+    def _announce_commit(self) -> None:
+        """Tells readers which files are gone."""
+        commit = self._partition.committed
+        for number, placement in enumerate(self._manifest.layout.framed):
+            self._head_words[FRAMES + 2 * number + 1] = commit.extents[placement.column].first
+        self._committed_bytes = self._partition.sealed_bytes
+        self._shared.announce(FILES)
 
     def finish(self) -> None:
-        """Closes the partition, but keeps its lock. After a failure it leaves all to the next writer."""
+        """Closes the partition, but keeps its locks. After a failure it leaves all to the next writer."""
         self._sealer.stop()
         try:
-            if not self.is_failure_known:
-                self.check()
-                self._partition.close(self.appender.progress())
-                self._shared.announce(control.WRITERS)
+            if not self._failure.is_known:
+                self._failure.check()
+                self._partition.close(self.progress())
+                self._shared.announce(WRITERS)
         finally:
-            self.appender.close()
+            self._room.close()
 
     def close(self) -> None:
         with self.locks:
             self.finish()
-
-
-def ended(failure: BaseException, root: Path) -> OSError:
-    if isinstance(failure, MovedError):
-        return MovedError(failure.errno, failure.strerror, failure.filename)
-    code = getattr(failure, "errno", None) or errno.EIO
-    cause = os.strerror(code) if getattr(failure, "errno", None) else repr(failure)
-    error = OSError(
-        code, f"saving failed ({cause}), so this handle writes no more; open the store again", str(root)
-    )
-    error.__cause__ = failure
-    return error

@@ -1,0 +1,169 @@
+"""All that an open buffer may change, and the commits that make it durable."""
+
+_RETRY_SECONDS = 0.02
+_RESUMED_AT_ONCE = 64
+
+
+@dataclass
+class Options:
+    """What those who build on a buffer may set, before it first writes."""
+
+    flush_seconds: float | None
+    checks_loop: bool = True  # whether to warn of steps that look like a mistake in the caller's loop
+    before_commit: Callable[[], None] | None = None  # makes durable what must be so before the new steps are
+
+
+class Guards:
+    """The locks between the threads that share a buffer. They are taken in this order."""
+
+    def __init__(self) -> None:
+        self.committing, self.adding, self.reading = threading.RLock(), threading.RLock(), threading.RLock()
+
+
+def is_mine(lock: Any) -> bool:
+    """Whether this thread holds an RLock. At the start of a call, that means a signal handler is making it."""
+    return bool(lock._is_owned())
+
+
+class Committer:
+    """It takes a partition, the priorities and a thread only once each is needed."""
+
+    def __init__(self, reader: Reader, guards: Guards, options: Options, random: Randomness, info: Info) -> None:
+        self._reader, self._guards, self._options = reader, guards, options
+        self._root = reader.view.root
+        self.failure = Failure(self._root)
+        self.writer: Writer | None = None
+        self.priorities_lock: Lock | None = None
+        self.thread: Background | None = None
+        self.infos, self.info = Infos(), info
+        self.random, self._saved_random = random, replace(random)
+
+    def start(self) -> Background:
+        if self.thread is None:
+            with self._guards.reading, interrupts.postponed():
+                every = self._options.flush_seconds
+                self.thread = self.thread or Background("commits", self._commit_in_background, every)
+        return self.thread
+
+    def claim_writer(self) -> Writer:
+        """The caller holds `adding`."""
+        if self.writer is None:
+            partitions = self._reader.view.manifest.partitions
+            self.writer = writer = Writer(self._root, partitions, self.failure, to_add=True)
+            writer.ask_for_commit = self.start().wake
+            writer.appender.state.has_warned = 0 if self._options.checks_loop else -1
+            for start in range(0, len(writer.resumable), _RESUMED_AT_ONCE):
+                self._resume(writer, *writer.resumable[start : start + _RESUMED_AT_ONCE].T)
+        return self.writer
+
+    def _resume(self, writer: Writer, streams: np.ndarray, steps: np.ndarray) -> None:
+        """After a restore, episodes go on as they would have from the checkpoint."""
+        reader = self._reader
+        with self._guards.reading:
+            plan = reader.plan(("next_obs", "episode", "t", "has_next_obs", "is_last"), ("is_cut",))
+            arrays = reader.view.read(reader.arrays, plan, Rule(LOOKUP), writer.first_id + steps)
+        *next_obs, episodes, times, is_known, is_last, is_cut = arrays
+        for row in np.flatnonzero(~(is_last | is_cut)):
+            values = [array[row : row + 1] for array in next_obs] if is_known[row] else None
+            writer.appender.resume(streams[row], episodes[row] & STEP_MASK, times[row], values)
+
+    def claim_priorities(self) -> None:
+        """The caller holds `reading`."""
+        if self.priorities_lock is None:
+            self._shared = Control(self._reader.view.manifest, writable=True)
+            self.priorities_lock = priorities_lock(self._root)
+
+    def load_random(self) -> None:
+        self.random = Randomness.load(Manifest.read(self._root).journal("random"))
+        self._saved_random = replace(self.random)
+
+    def commit(self, *, closing: bool = False) -> None:
+        """Steps go first, so that nothing durable refers to a step that is not.
+
+        A commit that finds the disk full, or is interrupted, can simply be made again.
+        """
+        with self._guards.committing:
+            self.failure.check()
+            try:
+                self._commit_steps()
+                self._commit_priorities(closing)
+                self._commit_infos(closing)
+            except (LockedError, SchemaError):
+                raise
+            except Exception as error:
+                if not disk.is_full(error):
+                    self.failure.note(error)
+                raise
+        reading = self._guards.reading
+        if not is_mine(reading) and reading.acquire(blocking=False):
+            try:
+                self._reader.view.drop_dead_files()
+            finally:
+                reading.release()
+
+    def _commit_steps(self) -> None:
+        if self.writer is not None:
+            with _holding(self._guards.adding):
+                progress = self.writer.progress()
+            if self._options.before_commit:
+                self._options.before_commit()
+            self.writer.commit(progress)
+
+    def _commit_priorities(self, closing: bool) -> None:
+        if self.priorities_lock is not None:
+            with _holding(self._guards.reading):
+                journal = self._reader.priorities.stage(self._shared, closing=closing)
+            if journal is not None:
+                settle(self._root)
+                journal.sync()
+                self._shared.announce(PRIORITIES)
+
+    def _commit_infos(self, closing: bool) -> None:
+        """And the random state, which shares their lock."""
+        unfit_info, random = self.info.exchange(self.infos, None), replace(self.random)
+        if random != self._saved_random or self.infos.needs_saving(closing=closing):
+            with notes_lock(self._root, wait=not is_background_thread()):
+                settle(self._root)
+                manifest = Manifest.read(self._root)
+                if self.infos.needs_saving(closing=closing):
+                    self.infos.save(manifest, closing=closing)
+                if random != self._saved_random:
+                    manifest.journal("random").write(random.entry(), whole=True)
+                    self._saved_random = random
+        if unfit_info:
+            raise unfit_info
+
+    def _commit_in_background(self) -> None:
+        try:
+            self.commit()
+        except LockedError:
+            time.sleep(_RETRY_SECONDS)
+            self.start().wake()
+        except Exception as error:  # a failure is kept for the caller, and an info that is no JSON can wait
+            if disk.is_full(error):
+                with contextlib.suppress(Warning):  # as an error, it would end this thread
+                    warnings.warn(f"{self._root} cannot commit until its disk has room", stacklevel=1)
+
+    def close(self) -> None:
+        """Saves everything and gives up the locks. Raises a failure that the caller has not seen yet."""
+        writer, self.writer = self.writer, None
+        try:
+            if writer is not None:
+                writer.close()
+            if not self.failure.is_known:
+                self.commit(closing=True)
+        finally:
+            if self.priorities_lock is not None:
+                self.priorities_lock.release()
+                self.priorities_lock = None
+
+
+@contextlib.contextmanager
+def _holding(lock: "threading.RLock") -> Iterator[None]:
+    """The commit thread gives up after a while: the holder may be in a signal handler that waits for it."""
+    if not lock.acquire(timeout=5 * _RETRY_SECONDS if is_background_thread() else -1):
+        raise LockedError("busy")
+    try:
+        yield
+    finally:
+        lock.release()

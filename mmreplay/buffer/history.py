@@ -1,0 +1,63 @@
+"""Changes to an open buffer's past: checkpoints, going back to one, and evicting on request."""
+
+
+@interrupts.postponed()
+def checkpoint(engine: Engine, name: str) -> None:
+    engine.check_writable()
+    engine.flush()
+    checkpoints.make(engine.root, name)
+
+
+@interrupts.postponed()
+def delete_checkpoint(engine: Engine, name: str) -> None:
+    engine.check_writable()
+    checkpoints.delete(engine.root, name)
+
+
+def checkpoint_names(engine: Engine) -> list[str]:
+    engine.check_open()
+    names = list(engine.cache.checkpoints) if engine.cache else checkpoints.names(engine.root)
+    anchors.check(engine.root)
+    return names
+
+
+@interrupts.postponed()
+def restore(engine: Engine, name: str) -> None:
+    engine.check_writable()
+    checkpoints.find(engine.root, name)
+    guards, committer = engine.guards, engine.committer
+    with guards.committing, guards.adding, guards.reading, contextlib.ExitStack() as locks:
+        committer.commit()  # so that nothing is lost if it fails
+        writer, owned = committer.writer, committer.priorities_lock
+        number = writer.number if writer else -1
+        current = locks.enter_context(exclusive(engine.manifest, has_writer=number, has_priorities=bool(owned)))
+        for lock in filter(None, (writer.locks if writer else None, owned)):
+            locks.enter_context(lock)
+        committer.writer = committer.priorities_lock = None
+        engine.reader.priorities.has_updates = False
+        if writer is not None:
+            writer.finish()
+        engine.reader.view.close()  # NFS could not remove what it maps
+        checkpoints.restore(current, name)
+        committer.load_random()
+        engine.info()
+
+
+@interrupts.postponed()
+def evict(engine: Engine, partitions: Sequence[int], how: Callable[[Writer], None]) -> None:
+    """Borrows each of the partitions that this handle does not write."""
+    engine.check_writable()
+    root, committer = engine.root, engine.committer
+    anchors.check(root)
+    with engine.guards.committing, engine.guards.adding:
+        own = committer.writer if committer.writer and committer.writer.number in partitions else None
+        others = [number for number in partitions if own is None or number != own.number]
+        bars = len(others) > 1  # so that a refusal comes before any change
+        with barring_writers(root, others) if bars else contextlib.nullcontext():
+            for number in others:
+                borrowed = Writer(root, [number], committer.failure, to_add=False, has_barrier=bars)
+                with contextlib.closing(borrowed):
+                    how(borrowed)
+        if own is not None:
+            how(own)
+    committer.commit()

@@ -1,0 +1,1 @@
+"""Writing steps into mapped files."""

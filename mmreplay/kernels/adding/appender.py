@@ -1,0 +1,89 @@
+"""Owns the memory that `append_steps` works in."""
+
+
+class Rows(NamedTuple):
+    """Steps that were checked, with a row for each in every array."""
+
+    arrays: tuple[Any, ...]  # the schema's fields, then those of `next_obs` if it is given
+    flags: np.ndarray
+    streams: np.ndarray
+    priorities: np.ndarray | None
+
+    def part(self, index: slice | np.ndarray) -> "Rows":
+        priorities = None if self.priorities is None else self.priorities[index]
+        return Rows(tuple(a[index] for a in self.arrays), self.flags[index], self.streams[index], priorities)
+
+
+_STREAM_WORDS = StreamState.dtype.itemsize // 8
+
+
+class Appender:
+    """For one thread at a time. `newest` has a row of (stream, its newest step) for each known stream."""
+
+    def __init__(self, layout: Layout, head_words: np.ndarray, newest: np.ndarray) -> None:
+        self.table, self._head_words = FileTable(layout, 1), head_words
+        self.framed = [field for field in self.table.fields if field.reference >= 0]
+        size = 8 * (_STREAM_WORDS + len(self.framed))
+        for number, field in enumerate(self.framed):
+            field.cursor, field.kept = 8 * (_STREAM_WORDS + number), size
+            size += -(-field.size * field.paired // 8) * 8
+
+        self.state = state = WriterState()
+        self.table.attach(state)
+        self._places = np.zeros(MAX_STREAMS, np.uint32)
+        state.head, state.places = address(head_words), address(self._places)
+        state.stream_bytes, state.step_bytes = size, layout.columns[STEPS].row_bytes
+        self._streams = np.zeros((0, size // 8), np.int64)
+        self.grow_streams(len(newest) + 1)
+        self._places[newest[:, 0]] = np.arange(1, len(newest) + 1)
+        self._streams[: len(newest), :2], state.stream_count = newest, len(newest)
+
+        # A single step passes its flags, stream and priority through these, which spares making arrays.
+        cells = np.zeros(3, np.int64)
+        self._integers, self._floats = cells.data, cells.view(np.float64).data
+        self._pointer, self._cells = pointer(state), address(cells)
+
+    def append_step(
+        self, arrays: tuple[np.ndarray, ...], flags: int, stream: int, priority: float | None, done: int
+    ) -> int:
+        """Returns what `append_steps` does."""
+        cells, given = self._cells, NULL
+        self._integers[0], self._integers[1] = flags, stream
+        if priority is not None:
+            self._floats[2], given = priority, cells + 16  # type: ignore[call-overload]
+        return append_steps(self._pointer, arrays_of(arrays), cells, cells + 8, given, done, 1)
+
+    def append_rows(self, rows: Rows, done: int) -> int:
+        arrays, flags, streams, priorities = rows
+        given = NULL if priorities is None else address(priorities)
+        return append_steps(self._pointer, arrays_of(arrays), address(flags), address(streams), given, done, len(flags))
+
+    def grow_streams(self, room: int) -> None:
+        # Pages that no stream has reached stay untouched, and so take no memory.
+        streams = np.zeros((room, self._streams.shape[1]), np.int64)
+        streams[:, 1] = streams[:, _STREAM_WORDS : _STREAM_WORDS + len(self.framed)] = -1
+        streams[: len(self._streams)] = self._streams
+        self._streams, self.state.streams, self.state.stream_room = streams, address(streams), room
+
+    def stream(self, number: int) -> StreamState | None:
+        """It is good until the next step is added."""
+        place = int(self._places[number])
+        return members(StreamState, self._streams, place - 1) if place else None
+
+    def streams(self) -> np.ndarray:
+        """A copy of every stream's struct."""
+        return self._streams[: self.state.stream_count, :_STREAM_WORDS].copy().view(StreamState.dtype)[:, 0]
+
+    def newest_frames(self, field: int) -> np.ndarray:
+        """For each stream, the row of its newest frame of one of the framed fields, or -1."""
+        return self._streams[: self.state.stream_count, _STREAM_WORDS + field]
+
+    def resume(self, number: int, episode: int, time: int, next_obs: Sequence[np.ndarray] | None) -> None:
+        """Lets a stream continue the episode of its last step."""
+        stream = self.stream(number)
+        if stream is not None:
+            memory = self._streams[self._places[number] - 1].view(np.uint8)
+            for field, value in zip(self.framed, next_obs or (), strict=False):
+                memory[field.kept :][: field.size] = np.frombuffer(value, np.uint8)
+            stream.has_obs = stream.has_next_obs = next_obs is not None
+            stream.episode, stream.time, stream.is_open = episode, time, 1

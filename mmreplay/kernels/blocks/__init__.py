@@ -1,0 +1,1 @@
+"""Compressing and decompressing blocks of frames."""

@@ -1,0 +1,1 @@
+"""The sum tree over priorities."""

@@ -1,0 +1,102 @@
+"""Keeps a tree in step with the live steps, and changes their priorities."""
+
+_CAUGHT_UP, _STOPPED = 0, -1
+_NO_TREE: Pointer[TreeState] = cast(Any, NULL)
+
+
+@inner
+def _fitting_ring(view_address: Pointer[ViewState]) -> int:
+    """The leaves for each partition. Only the live steps decide, so a reopened buffer draws the same."""
+    view, ring = view_at(view_address), 64
+    for partition in range(view.part_count):
+        part = part_at(view.parts + partition * PART_BYTES)
+        while ring < part.end - part.first:
+            ring *= 2
+    return int(min(ring, (view.capacity + 7) & ~7))
+
+
+@kernel
+def _catch_up(view_address: Pointer[ViewState], tree_address: Pointer[TreeState]) -> int:
+    """Empties the leaves of evicted steps and fills those of new ones. Returns a ring if it needs another."""
+    view, ring = view_at(view_address), _fitting_ring(view_address)
+    if not tree_address or ring != tree_at(tree_address).ring:
+        return ring
+    tree = tree_at(tree_address)
+    for partition in range(view.part_count):
+        part, base = part_at(view.parts + partition * PART_BYTES), partition << PARTITION_SHIFT
+        first, end = get(tree.bounds, 2 * partition), get(tree.bounds, 2 * partition + 1)
+        for step in range(first, min(end, part.first)):
+            put_f64(tree.leaves, leaf_of(tree, base | step), 0.0)
+        sum_steps(tree, partition, first, min(end, part.first))
+        start = end = max(end, part.first)
+        while end < part.end:
+            priority = tree.top
+            if 0 <= part.priorities_from <= end:
+                given = locate(view, PRIORITY, base | end)
+                if not given:
+                    break
+                tree.top = max(tree.top, abs(load_f64(given)))
+                priority = tree.top if float_bits(load_f64(given)) < 0 else load_f64(given)
+            put_f64(tree.leaves, leaf_of(tree, base | end), -priority)
+            end += 1
+        sum_steps(tree, partition, start, end)
+        put(tree.bounds, 2 * partition, part.first)
+        put(tree.bounds, 2 * partition + 1, end)
+        if view.stop:
+            return _STOPPED
+    return _CAUGHT_UP
+
+
+@kernel
+def _update(view_address: Pointer[ViewState], tree_address: Pointer[TreeState], arrays: Arrays, count: int) -> int:
+    """Takes ids, their priorities, and as much scratch memory. Returns how many ids were skipped."""
+    view, tree = view_at(view_address), tree_at(tree_address)
+    ids, priorities, positions = array_data(arrays, 0), array_data(arrays, 1), array_data(arrays, 2)
+    applied = skipped = 0
+    for index in range(count):
+        step = get(ids, index)
+        if is_live(view, step):
+            position = leaf_of(tree, step)
+            put_f64(tree.leaves, position, -abs(get_f64(priorities, index)))
+            put_8(tree.changed, position >> 3, get_u8(tree.changed, position >> 3) | 1 << (position & 7))
+            prefetch(tree.nodes + (position & ~7))
+            put(positions, applied, position)
+            applied += 1
+        elif step != -1:
+            skipped += 1
+    for index in range(applied):
+        tree.top = max(tree.top, -get_f64(tree.leaves, get(positions, index)))
+    sum_leaves(tree, positions, applied)
+    return skipped
+
+
+@kernel
+def _first_unfit(arrays: Arrays, count: int, largest: float) -> int:
+    for index in range(count):
+        if not 0.0 <= get_f64(array_data(arrays, 0), index) <= largest:
+            return index
+    return -1
+
+
+def check_priorities(name: str, priorities: np.ndarray, alpha: float) -> None:
+    """Takes C-ordered float64."""
+    arrays = (priorities,)
+    if (unfit := _first_unfit(arrays_of(arrays), priorities.size, largest_priority(alpha))) >= 0:
+        value = priorities.flat[unfit]
+        limit = f" and at most {largest_priority(alpha):.3g}" if 0 < value < np.inf else ""
+        raise SchemaError(f"{name} must be finite and not negative{limit}, not {value}")
+
+
+def catch_up(view: LiveSteps, tree: SumTree | None) -> int:
+    """Returns 0 once the tree has just the live steps, or else the ring that a tree for them must have."""
+    if tree is None:
+        return _catch_up(view.pointer, _NO_TREE)
+    while (ring := _catch_up(view.pointer, tree.pointer)) == _STOPPED:
+        view.resolve(int(tree.bounds.sum()))
+    return ring
+
+
+def update_leaves(view: LiveSteps, tree: SumTree, ids: np.ndarray, priorities: np.ndarray) -> int:
+    """Takes C-ordered int64 and float64. Returns how many ids were skipped because their step is gone."""
+    arrays = (ids, priorities, np.empty(ids.size))
+    return _update(view.pointer, tree.pointer, arrays_of(arrays), ids.size)

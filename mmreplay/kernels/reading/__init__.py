@@ -1,0 +1,1 @@
+"""Choosing steps, and copying their rows into a batch."""

@@ -1,0 +1,67 @@
+"""The fields of a batch that are worked out from the rows of `steps`, such as flags and episodes."""
+
+from mmreplay.kernels.reading import items
+from mmreplay.layout.rows import EPISODE, TIME
+
+
+@inner
+def _is_cut(view: ViewState, step: int) -> bool:
+    link = locate(view, NEXT, step)
+    distance = load_i32(link) if link else 0
+    if distance > 0 and is_live(view, step + distance):
+        following = row_of(view, step + distance)
+        return bool(following != 0 and load_u32(following + TIME) == 0)
+    # The next step may also be one that a repair gave up.
+    end = part_at(view.parts + (step >> PARTITION_SHIFT) * PART_BYTES).end
+    return bool(distance != 0 and (step & STEP_MASK) + distance < end)
+
+
+@inner
+def _is_last_row(view: ViewState, step: int, row: Address, is_final: bool) -> bool:
+    """Whether an episode ends or is cut at this row of Dreamer's layout."""
+    flags = load_u8(row + FLAGS)
+    if not is_final and flags & (HAS_NEXT_OBS | TERMINATED):
+        return False  # the row that this step leads to is still to come
+    return bool(flags & IS_LAST != 0 or _is_cut(view, step))
+
+
+@inner
+def derive(
+    view: ViewState, item: ItemState, rows: Address, origins: Address, outcomes: Address, count: int, out: Address, start: int
+) -> None:
+    kind, bit = item.kind, item.field
+    if kind == items.ID:
+        copy_bytes(out + 8 * start, origins, 8 * count)
+        return
+    if kind == items.FLAG:  # a usual batch has four of these, so they get a loop without choices
+        for index in range(count):
+            row = get_address(rows, MOST_TILE + index)
+            put_8(out, start + index, load_u8(row + FLAGS) & bit != 0 if row else False)
+        return
+    for index in range(count):
+        is_final = get(origins, index) < 0
+        step, row = get(outcomes if is_final else origins, index), get_address(rows, is_final * MOST_TILE + index)
+        if not row:
+            value = -1 if kind <= items.TIME else 0
+        elif kind == items.HAS_OBS:
+            value = int(not is_final or load_u8(row + FLAGS) & HAS_NEXT_OBS != 0)
+        elif kind == items.IS_LAST_ROW:
+            value = int(_is_last_row(view, step, row, is_final))
+        elif kind == items.VALID:
+            value = 1
+        elif kind == items.IS_FIRST:
+            value = int(load_u32(row + TIME) + is_final == 0)
+        elif kind == items.TIME:
+            value = load_u32(row + TIME) + is_final
+        elif kind == items.EPISODE:
+            value = step & ~STEP_MASK | load(row + EPISODE) & STEP_MASK
+        elif kind == items.STREAM:
+            value = load_u32(row + FLAGS) >> STREAM_SHIFT
+        else:
+            value = int(_is_cut(view, step))
+        if kind <= items.TIME:
+            put(out, start + index, value)
+        else:
+            put_8(out, start + index, value)
+
+

@@ -1,0 +1,43 @@
+"""The kernels by which a large batch is shared out. Helpers sleep on a pipe, and never take the GIL."""
+
+_IS_OPEN, _ACTIVE = offset_of(JobState, "is_open"), offset_of(JobState, "active")
+_VIEW_BYTES = ViewState.dtype.itemsize
+
+
+@kernel
+def run_job(
+    job_address: Pointer[JobState], workspace: Pointer[WorkspaceState], items: Pointer[ItemState], item_count: int, arrays: Arrays,
+    origins: int, outcomes: Address, total: int, tile: int, helpers: int, is_huge: bool,
+) -> int:  # fmt: skip
+    """Does a job, with so many helpers if they come in time. Returns -1, or the start of a tile that stopped."""
+    job = job_at(job_address)
+    job.items, job.item_count, job.arrays, job.origins, job.outcomes = items, item_count, arrays, origins, outcomes
+    job.total, job.tile, job.cursor, job.is_huge = total, tile, 0, is_huge
+    if helpers:
+        fetch_add(job_address + _IS_OPEN, 1)
+        call(job.write, job.pipe_in, job.message, helpers, 0, 0, 0)
+    start = call(job.fill_tiles, job_address, workspace, -1, 0, 0, 0)
+    if helpers:
+        # A helper counts itself active before it looks whether the job is open, so none outstays this.
+        fetch_add(job_address + _IS_OPEN, -1)
+        while fetch_add(job_address + _ACTIVE, 0):
+            call(job.sched_yield, 0, 0, 0, 0, 0, 0)
+    return start
+
+
+@kernel
+def resume_job(job_address: Pointer[JobState], workspace: Pointer[WorkspaceState], start: int) -> int:
+    return call(job_at(job_address).fill_tiles, job_address, workspace, start, 0, 0, 0)
+
+
+@kernel
+def serve_jobs(job_address: Pointer[JobState], workspace_address: Pointer[WorkspaceState]) -> None:
+    """A helper's life. It leaves a tile that met a stop in `unfinished`, for the caller."""
+    job, workspace = job_at(job_address), workspace_at(workspace_address)
+    while call(job.read, job.pipe_out, job.message + 8, 1, 0, 0, 0) and not job.is_stopping:
+        fetch_add(job_address + _ACTIVE, 1)
+        if fetch_add(job_address + _IS_OPEN, 0) and workspace.unfinished < 0:
+            copy_bytes(workspace.view, job.view, _VIEW_BYTES)
+            view_at(workspace.view).stop = 0
+            workspace.unfinished = call(job.fill_tiles, job_address, workspace_address, -1, 0, 0, 0)
+        fetch_add(job_address + _ACTIVE, -1)

@@ -1,0 +1,101 @@
+"""Which steps are live, as the reading kernels see it."""
+
+
+@struct
+class PartState(Struct):
+    """One partition."""
+
+    head: Address  # its words in the control file, or a copy of them
+    first: int
+    end: int
+    before: int  # the steps in the partitions before it
+    priorities_from: int
+    holes: Address  # their edges, in order
+    hole_count: int
+
+
+@struct
+class ViewState(TableState):
+    parts: Pointer[PartState]
+    part_count: int
+    capacity: int  # of a partition
+    total: int
+    # The rest is for asking a cold disk for pages ahead of need.
+    is_cold: int
+    madvise: CFunction
+    page_mask: int
+    wanted_start: Address  # the pages that are still to be asked for
+    wanted_end: Address
+    touches: int  # the requests of this try at a piece of work
+    advised: int  # how many of those an earlier try has made
+
+
+PART_BYTES = PartState.dtype.itemsize
+view_at, part_at = accessor(ViewState), accessor(PartState)
+
+
+@kernel
+def _read_heads(view_address: Pointer[ViewState]) -> int:
+    view = view_at(view_address)
+    view.total = view.stop = 0
+    for number in range(view.part_count):
+        part = part_at(view.parts + number * PART_BYTES)
+        part.end = acquire(part.head + 8 * END)
+        part.first = min(part.end, max(get(part.head, FLOOR), part.end - view.capacity))
+        part.priorities_from = get(part.head, PRIORITIES_FROM)
+        part.before = view.total
+        view.total += part.end - part.first
+    return view.total
+
+
+class LiveSteps:
+    """Owns the memory that the reading kernels share. A subclass maps their files, in `resolve`."""
+
+    def __init__(self) -> None:
+        self.state = state = ViewState()
+        state.madvise, state.page_mask = libc_function("madvise"), mmap.PAGESIZE - 1
+        self.pointer = pointer(state)
+        self.is_cold = self.has_holes = False
+        self.total = 0  # of live ids, counting holes
+
+    def attach(self, table: FileTable, heads: list[np.ndarray], holes: list[np.ndarray], capacity: int) -> None:
+        """Takes the head words and the holes of each partition."""
+        parts, first_part = structs(PartState, len(heads))
+        parts["head"], parts["end"] = [address(words) for words in heads], [words[END] for words in heads]
+        parts["holes"], parts["hole_count"] = [address(own) for own in holes], [len(own) for own in holes]
+        state, count, self.has_holes = self.state, len(heads), any(map(len, holes))
+        table.attach(state)
+        # No call comes between these, so Ctrl-C cannot part a pointer from its memory.
+        self._table, self.heads, self._holes, self.parts = table, heads, holes, parts
+        state.parts, state.part_count, state.capacity = first_part, count, capacity
+        self.read_heads()
+
+    def read_heads(self) -> None:
+        self.total = _read_heads(self.pointer)
+
+    def live_ranges(self, partition: int) -> list[tuple[int, int]]:
+        """The live steps of a partition, as of `read_heads`."""
+        first, end = int(self.parts["first"][partition]), int(self.parts["end"][partition])
+        edges = [first, *np.clip(self._holes[partition].ravel(), first, end).tolist(), end]
+        return [(low, high) for low, high in zip(edges[::2], edges[1::2], strict=True) if low < high]
+
+    def count(self) -> int:
+        if not self.has_holes:
+            return self.total
+        return sum(high - low for number in range(len(self.parts)) for low, high in self.live_ranges(number))
+
+    def total_added(self) -> int:
+        return sum(self.parts["end"].tolist())
+
+    def set_cold(self, is_cold: bool) -> None:
+        self.is_cold = self.state.is_cold = is_cold
+
+    def run(self, resumable: Callable[..., int], count: int, *arguments: Any) -> None:
+        """Calls `resumable(view, *arguments, done, count)` until it returns `count` as its progress."""
+        done = 0
+        while (done := resumable(self.pointer, *arguments, done, count)) < count:
+            self.resolve(done)
+
+    def resolve(self, progress: int) -> None:
+        """Maps the file that a kernel stopped for, or raises. No kernel may be running on this view."""
+        raise NotImplementedError

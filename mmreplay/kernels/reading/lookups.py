@@ -1,0 +1,53 @@
+"""Questions about given ids: whether they are live, and which step lies so many further on."""
+
+@inner
+def _shift(view: ViewState, step: int, row: Address, offset: int) -> tuple[int, bool]:
+    episode, time = load(row + EPISODE), load_u32(row + TIME)
+    if abs(offset) < 1 << 30:
+        # Streams mostly take turns evenly, which gives the target without a walk.
+        guess = step + offset * max(1, load_u32(row + PREVIOUS))
+        found = row_of(view, guess) if is_live(view, guess) and (guess ^ step) >> PARTITION_SHIFT == 0 else NULL
+        if found and load(found + EPISODE) == episode and load_u32(found + TIME) == time + offset:
+            return guess, True
+    while offset > 0:
+        following, row = successor(view, step)
+        if following < 0 or load_u32(row + TIME) == 0:
+            break
+        step, offset = following, offset - 1
+    while offset < 0 and row and load_u32(row + TIME) and predecessor(view, step, row) >= 0:
+        step, offset = predecessor(view, step, row), offset + 1
+        row = row_of(view, step)
+    return step, offset == 0
+
+
+@kernel
+def _shift_all(view_address: Pointer[ViewState], ids: Address, offsets: Address, valid: Address, done: int, count: int) -> int:
+    view = view_at(view_address)
+    for index in range(done, count):
+        row = row_of(view, get(ids, index))
+        target, is_exact = _shift(view, get(ids, index), row, get(offsets, index)) if row else (-1, False)
+        if view.stop:
+            return index
+        put(ids, index, target)
+        put_8(valid, index, is_exact)
+    return count
+
+
+def shift(view: LiveSteps, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Takes C-ordered arrays of one shape. The ids must be live."""
+    targets, valid = ids.copy(), np.empty(ids.shape, bool)
+    view.run(_shift_all, ids.size, address(targets), address(offsets), address(valid))
+    return targets, valid
+
+
+@kernel
+def _count_leading_live(view_address: Pointer[ViewState], ids: Address, count: int) -> int:
+    for index in range(count):
+        if not is_live(view_at(view_address), get(ids, index)):
+            return index
+    return count
+
+
+def first_gone(view: LiveSteps, ids: np.ndarray) -> int | None:
+    live = _count_leading_live(view.pointer, address(ids), ids.size)
+    return int(ids.flat[live]) if live < ids.size else None

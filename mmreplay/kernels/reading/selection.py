@@ -1,0 +1,107 @@
+"""The windows that were chosen for one batch."""
+
+_AHEAD = 512  # steps whose rows are asked for at once
+_KEPT_WORDS = 1 << 18  # scratch memory beyond this is given back
+
+
+@kernel
+def _draw_uniform(view_address: Pointer[ViewState], seed: int, ids: Address, count: int) -> None:
+    view = view_at(view_address)
+    for index in range(count):
+        rank = below(random_bits(seed, index), view.total)
+        low, high = 0, view.part_count - 1
+        while low < high:
+            middle = (low + high + 1) >> 1
+            if part_at(view.parts + middle * PART_BYTES).before <= rank:
+                low = middle
+            else:
+                high = middle - 1
+        part = part_at(view.parts + low * PART_BYTES)
+        put(ids, index, low << PARTITION_SHIFT | part.first + rank - part.before)
+
+
+def _propose(view: LiveSteps, tree: SumTree | None, seed: int, ids: Address, count: int, is_stratified: bool) -> None:
+    if tree is None:
+        _draw_uniform(view.pointer, seed, ids, count)
+    else:
+        draw_fractions(seed, ids, count, is_stratified)
+        find_steps(tree.pointer, ids, count)
+
+
+def propose(view: LiveSteps, tree: SumTree | None, seed: int, count: int) -> np.ndarray:
+    """Independent draws of ids, by priority if there is a tree. Not all need be eligible."""
+    ids = np.empty(count, np.int64)
+    _propose(view, tree, seed, address(ids), count, False)
+    return ids
+
+
+class Selection:
+    """Its memory is used again for the next batch."""
+
+    def __init__(self, view: LiveSteps) -> None:
+        self._view = view
+        self._ahead = np.empty(_AHEAD, np.int64)
+        self._ahead_address = address(self._ahead)
+        self._allocate(_KEPT_WORDS >> 6)
+        self._reserve(4096)
+
+    def _allocate(self, words: int) -> None:
+        scratch = np.empty(words, np.int64)
+        self._scratch, self._words, self._address, self._size = scratch, scratch.data, address(scratch), words
+
+    def _reserve(self, count: int) -> None:
+        drawn = np.empty(count, np.int64)
+        self._drawn, self._drawn_address, self._most_drawn = drawn, address(drawn), count
+
+    def begin(self, rule: Rule, wanted: int, rows: int) -> None:
+        """`rows` is the rule's, or 0 to learn only which starts are eligible."""
+        words = 1 + 2 * wanted * (1 + rows)
+        if words > self._size or self._size > max(_KEPT_WORDS, 4 * words):
+            self._allocate(words)
+        self.rule, self._wanted, self._rows = rule, wanted, rows
+        self.kept = self._words[0] = 0
+        self._starts = self._address + 8
+        self._counts, self.origins = self._starts + 8 * wanted, self._starts + 16 * wanted
+        self.outcomes = self.origins + 8 * wanted * rows
+
+    def offer(self, ids: np.ndarray) -> None:
+        """Takes the eligible ones of C-ordered ids, in order, until it has enough."""
+        self._take(address(ids), ids.size)
+
+    def offer_draws(self, tree: SumTree | None, seed: int, count: int, is_stratified: bool) -> None:
+        if count > self._most_drawn:
+            self._reserve(count)
+        _propose(self._view, tree, seed, self._drawn_address, count, is_stratified)
+        self._take(self._drawn_address, count)
+
+    def _take(self, candidates: Address, count: int) -> None:
+        view, output = self._view, (self._ahead_address, self._address, self._wanted, self._rows)
+        for start in range(0, count, _AHEAD):
+            view.run(select_windows, min(_AHEAD, count - start), *self.rule, candidates + 8 * start, *output)
+            self.kept = self._words[0]
+            if self.kept == self._wanted:
+                break
+
+    def start_ids(self) -> np.ndarray:
+        return self._scratch[1 : 1 + self.kept]
+
+    def origin_ids(self) -> np.ndarray:
+        return self._scratch[1 + 2 * self._wanted :][: self.kept * self._rows]
+
+    # Each of these fills an array that has a row for each window.
+
+    def weigh(self, tree: SumTree, beta: float, out: np.ndarray) -> None:
+        if self.kept > self._most_drawn:
+            self._reserve(self.kept)
+        arrays = (out,)
+        find_weights(tree.pointer, self._starts, self.kept, beta, self._drawn_address, arrays_of(arrays))
+
+    def sum_rewards(self, placement: Placement, gamma: float, out: np.ndarray) -> None:
+        dtype, width = placement.field.dtype, math.prod(placement.field.shape)
+        sums, source = np.empty(out.shape), (placement.column, ord(dtype.kind), dtype.itemsize, width, gamma)
+        self._view.run(find_returns, self.kept, *source, self.origins, self._counts, address(sums))
+        out[...] = sums
+
+    def discount(self, gamma: float, out: np.ndarray) -> None:
+        arrays = (out,)
+        self._view.run(find_discounts, self.kept, gamma, self.outcomes, self._counts, arrays_of(arrays))

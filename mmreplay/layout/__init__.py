@@ -1,0 +1,1 @@
+"""How fields lie in columns, files and blocks. It is plain data, which kernels and storage share."""

@@ -1,0 +1,16 @@
+"""The numbers that give meaning to ids and to the rows of `steps` and `next`. Kernels compile them in."""
+
+# The first three columns of every partition.
+STEPS, NEXT, PRIORITY = range(3)
+
+# A row of `steps`, in bytes. References to frames follow.
+FLAGS, PREVIOUS, TIME, EPISODE, REFERENCES = 0, 4, 8, 12, 20
+STREAM_SHIFT = 8  # the stream shares a word with the flags
+TERMINATED, TRUNCATED, IS_LAST, HAS_NEXT_OBS, WRITTEN = 1, 2, 4, 8, 128
+CUT = -1  # in `next`: the episode was cut here, and its stream has no later step yet
+MAX_LINK = (1 << 31) - 1
+
+PARTITION_SHIFT = 48
+STEP_MASK = (1 << PARTITION_SHIFT) - 1
+
+

@@ -1,0 +1,50 @@
+"""Checks the arguments of the calls that read batches."""
+
+Fields = Iterable[str | tuple[str | int, ...]] | None
+
+MOST_ROWS = 1 << 31
+_BOUNDARIES = {"within": WITHIN, "pad": PAD, "cross": CROSS}
+
+
+class Request(NamedTuple):
+    keys: tuple[Any, ...]  # the arguments of `Reader.plan`
+    rule: Rule
+    gamma: float
+
+
+def transitions(kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False) -> Request:
+    n_step, added = whole("n_step", n_step, 1), ("weight",) if prioritized else ()
+    if gamma is None and n_step > 1:
+        raise SchemaError("gamma is required when n_step is above 1")
+    keys = field_names(fields), added if gamma is None else ("discount", *added), n_step > 1, False
+    return Request(keys, Rule(kind, n_step), 0.0 if gamma is None else real("gamma", gamma, 0, 1))
+
+
+def sequences(length: int, boundary: str, stride: int, layout: str, fields: Fields, prioritized: bool) -> Request:
+    kind = _BOUNDARIES[one_of("boundary", boundary, tuple(_BOUNDARIES))]
+    observations = one_of("layout", layout, ("transitions", "observations")) == "observations"
+    rule = Rule(kind, whole("length", length, 1, MOST_ROWS), whole("stride", stride, 1), int(observations))
+    added = ("is_first", "valid", "weight") if prioritized else ("is_first", "valid")
+    return Request((field_names(fields), added, False, observations), rule, 1.0)
+
+
+def share(shard: Any) -> tuple[int, ...]:
+    """The `shard` of an epoch."""
+    if not isinstance(shard, tuple | list) or len(shard) not in (2, 4):
+        raise SchemaError(f"shard must be a pair (index, count) or two such pairs in one, not {shard!r}")
+    checked: tuple[int, ...] = ()
+    for index, count in zip(shard[::2], shard[1::2], strict=True):
+        count = whole("shard's count", count, 1, 1 << 24)
+        checked += whole("shard's index", index, 0, count - 1), count
+    return checked
+
+
+def field_names(fields: Any) -> tuple[Any, ...] | None:
+    if fields is None:
+        return None
+    try:
+        names = (fields,) if isinstance(fields, str) else tuple(fields)
+        hash(names)
+    except TypeError:
+        raise SchemaError(f"fields must be a list of names, not {fields!r}") from None
+    return names

@@ -1,0 +1,113 @@
+"""The locks between the processes that share a store. Readers take none."""
+
+GATE, _BARRIER = "gate.lock", "barrier.lock"
+_PATIENCE = 60.0  # for locks that are only ever held for one short task
+
+
+def gate(root: Path) -> Lock:
+    """Held while taking the other locks, so that a handle which only tidies up turns nobody away."""
+    return Lock(root / JOURNAL / GATE, f"{root} is busy: another process is stuck opening it", _PATIENCE)
+
+
+def settle(root: Path) -> None:
+    """Comes before writing to a generation: whoever published it may have died before its sync."""
+    disk.sync(root)
+
+
+def notes_lock(root: Path, *, wait: bool = True) -> Lock:
+    """Guards the journals that any handle may write, the checkpoints, and the choice of generation."""
+    return Lock(
+        root / JOURNAL / "notes.lock", f"{root} is being rewritten by another process", _PATIENCE * wait
+    )
+
+
+def priorities_lock(root: Path) -> Lock:
+    return Lock(root / JOURNAL / "priorities.lock", f"another handle already saves the priorities of {root}")
+
+
+def writer_lock_path(root: Path, partition: int) -> Path:
+    return root / JOURNAL / f"writer-{partition}.lock"
+
+
+def live_lock_path(root: Path, partition: int) -> Path:
+    return root / JOURNAL / f"live-{partition}.lock"
+
+
+def live_lock(root: Path, partition: int) -> Lock:
+    """A writer holds it once it has recovered, and so tells readers that they may follow its head."""
+    return Lock(live_lock_path(root, partition), f"{root} is busy: a reader is stuck opening it", _PATIENCE)
+
+
+def lock_any(root: Path, partitions: Iterable[int]) -> tuple[int, Lock]:
+    """The first of these partitions that has no writer, and its lock. The caller holds the gate."""
+    numbers = list(partitions)
+    for number in numbers:
+        with contextlib.suppress(LockedError):
+            return number, Lock(writer_lock_path(root, number), "")
+    taken = "another writer" if len(numbers) == 1 else f"all its {len(numbers)} writers"
+    raise LockedError(f"{root} is locked: it already has {taken}")
+
+
+def check_not_barred(root: Path) -> None:
+    """The caller holds the gate."""
+    if is_held(root / JOURNAL / _BARRIER):
+        raise LockedError(f"{root} is locked: another handle is rewriting it")
+
+
+@contextlib.contextmanager
+def barring_writers(root: Path, partitions: Iterable[int]) -> Iterator[None]:
+    """Makes sure that these partitions have no writer, and keeps new writers out of all.
+
+    One lock does that, since a lock for each of thousands of partitions would take too many descriptors.
+    """
+    with contextlib.ExitStack() as barrier:
+        # The gate stays shut for no longer than this, so that others get their refusal at once.
+        with gate(root):
+            check_not_barred(root)
+            barrier.enter_context(Lock(root / JOURNAL / _BARRIER, ""))
+            for partition in partitions:
+                lock_any(root, [partition])[1].release()
+        yield
+
+
+def anchor(root: Path) -> anchors.Anchor:
+    try:
+        return anchors.Anchor(root, JOURNAL)
+    except (FileNotFoundError, NotADirectoryError):
+        Manifest.read(root)  # which says best what is there instead
+        return anchors.Anchor(root, ".")
+
+
+@contextlib.contextmanager
+def exclusive(
+    manifest: Manifest, *, has_writer: int = -1, has_priorities: bool = False, is_readable: bool = True
+) -> Iterator[Manifest]:
+    """Takes every lock of a store that the caller does not have, and gives the manifest as it is then."""
+    with contextlib.ExitStack() as locks:
+        root = manifest.root
+        if not anchors.is_anchored(root):
+            root = locks.enter_context(anchor(root)).root
+        locks.enter_context(barring_writers(root, set(manifest.partitions) - {has_writer}))
+        if not has_priorities:
+            locks.enter_context(priorities_lock(root))
+        locks.enter_context(notes_lock(root))
+        current = Manifest.read(root) if is_readable else replace(manifest, root=root)
+        if current.store_id != manifest.store_id:
+            raise LockedError(f"another process has just replaced {root}")
+        settle(root)
+        remove_other_generations(current)
+        yield current
+
+
+def remove_other_generations(manifest: Manifest) -> None:
+    """Clears what a rewrite replaced, or left when killed. The caller's lock rules out a running one."""
+    current = {manifest.folder(partition).name for partition in manifest.partitions}
+    others = [
+        path
+        for path in manifest.root.iterdir()
+        if re.fullmatch(r"\d+(\.\d+)?", path.name) and path.name not in current
+    ]
+    for path in others:
+        disk.remove_tree(path)
+
+

@@ -1,0 +1,38 @@
+"""Finds out where a partition stands: its last commit, and the steps beyond it that count."""
+
+@dataclass(frozen=True)
+class Standing:
+    """Where a partition stands."""
+
+    journal: Journal
+    commit: Commit
+    head: Head  # at or beyond the commit's
+    is_live: bool  # a writer on this host keeps moving the head in the control file
+
+
+def survey(manifest: Manifest, shared: Control, partition: int, *, checks_copies: bool = True) -> Standing:
+    journal = manifest.journal("commits", partition)
+    while True:
+        status = journal.status()
+        commit = commits.read(journal, manifest.layout)
+        if commit.closed:
+            return Standing(journal, commit, commit.head, False)
+        is_signed = shared.is_signed(manifest, partition)
+        if is_signed and is_held(live_lock_path(manifest.root, partition)):
+            head = control.read_head(shared.slot(partition), manifest)
+            is_live = True
+        else:
+            if checks_copies and is_copy(commit, journal):
+                commit = newest_whole_commit(manifest, partition, journal)
+            head, is_live = commit.head, False
+            if commit.running_sum is not None or is_signed:  # without a sum, only the signature vouches
+                head = uncommitted.whole_head(manifest, partition, commit, shared.slot(partition).copy())
+        # A writer that took over meanwhile may have committed the steps, and moved the slot on.
+        if head != commit.head or is_live or journal.status() == status:
+            return Standing(journal, commit, head, is_live)
+
+
+def is_copy(commit: Commit, journal: Journal) -> bool:
+    return commit.home != journal.path.parent.stat().st_ino
+
+

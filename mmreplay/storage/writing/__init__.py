@@ -1,0 +1,1 @@
+"""Adding to a partition, and making that durable."""

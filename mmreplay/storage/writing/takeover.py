@@ -1,0 +1,35 @@
+"""Takes a partition over from its last writer, who may have died."""
+
+def take_over(
+    manifest: Manifest, shared: Control, number: int, *, to_add: bool
+) -> tuple[Partition, Progress]:
+    """Recovers a partition whose lock the caller holds. It is the caller's to commit or close."""
+    standing = survey(manifest, shared, number)
+    commit, head = standing.commit, standing.head
+    shared.revoke(number)
+    shared.announce(control.WRITERS)
+    if not commit.closed:
+        # Even a whole head may be just an older one that reached the disk, and later ids may be in use.
+        commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
+    check_raw_files(Files(manifest, number), commit)
+    partition = Partition(manifest, number, standing.journal, commit)
+    return partition, partition.recover(head, cut=to_add and not commit.resumes)
+
+
+def close_abandoned(manifest: Manifest, shared: Control, number: int) -> None:
+    """Finishes what a dead writer left. The caller holds the partition's lock."""
+    if not commits.read(manifest.journal("commits", number), manifest.layout).closed:
+        partition, progress = take_over(manifest, shared, number, to_add=False)
+        # Closing rewrites the arrays' metadata, so a power cut must not bring back an older, closed commit.
+        partition.commit(progress, whole=True)
+        partition.close(progress)
+        shared.announce(control.WRITERS)
+
+
+def tidy(root: Path, partitions: Iterable[int]) -> None:
+    """Closes those of the partitions that have no writer."""
+    for number in partitions:
+        with gate(root), contextlib.suppress(LockedError), Lock(writer_lock_path(root, number), ""):
+            check_not_barred(root)
+            manifest = Manifest.read(root)
+            close_abandoned(manifest, Control(manifest, writable=True), number)

@@ -1,0 +1,1 @@
+"""What a training loop puts around a buffer."""
