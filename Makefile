@@ -9,10 +9,11 @@ RUN := .venv/bin/python
 
 UPSTREAM := $(basename $(notdir $(wildcard tests/upstream/*.txt)))
 # The tests of the core: first those that lean on numba, numcodecs, numpy, zarr and Gymnasium, then the rest.
-LIBRARY_TESTS := compact compiling kernels lifecycle pitfalls reading record spaces zarr
-CORE_TESTS := $(LIBRARY_TESTS) checkpoints concurrency damage errors faults frequencies kill pacing prefetch \
-	races state_machine sync writers
-core_tests = $(1:%=tests/test_%.py) tests/released/test_format_1.py
+LIBRARY_TESTS := kernels layout schema maintenance sampling/test_reading.py buffer/test_lifecycle.py \
+	buffer/test_pitfalls.py storage/test_zarr.py storage/test_uncommitted.py training/test_record.py
+CORE_TESTS := kernels layout schema maintenance sampling buffer storage system mirrors training/test_record.py \
+	training/test_pacing.py training/test_prefetch.py
+core_tests = $(1:%=tests/%) tests/released/test_format_1.py
 in_env = NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
 
 .PHONY: demo test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
@@ -59,8 +60,8 @@ install-versions-%:
 		--editable . -r tests/versions/$*.txt
 
 torture: .venv/installed-dev
-	MMREPLAY_TORTURE=1 PYTHONPATH=tests $(RUN) -m pytest -p tally -n auto --timeout 1800 \
-		tests/test_power_loss.py tests/test_kill.py $(PYTEST_ARGS)
+	MMREPLAY_TORTURE=1 PYTHONPATH=tests/support $(RUN) -m pytest -p tally -n auto --timeout 1800 \
+		tests/storage/test_power_loss.py tests/storage/test_kill.py tests/buffer/test_interrupts.py $(PYTEST_ARGS)
 
 lint: .venv/installed-dev
 	$(RUN) -m ruff check .

@@ -27,7 +27,7 @@ from gymnasium import spaces
 from size import bytes_on_disk
 
 import mmreplay
-from mmreplay.storage.mapping import Mapping
+from mmreplay.kernels.mapping import Mapping
 
 KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 RAM = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

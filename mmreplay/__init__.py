@@ -13,6 +13,7 @@ from mmreplay.errors import CorruptError, DatasetError, Error, LockedError, NotE
 
 if TYPE_CHECKING:
     from mmreplay.buffer import ReplayBuffer
+    from mmreplay.buffer.opening import create, open
     from mmreplay.formats.copying import copy
     from mmreplay.formats.exporting import export
     from mmreplay.formats.importing import import_dataset
@@ -20,11 +21,10 @@ if TYPE_CHECKING:
     from mmreplay.maintenance.inspect import inspect
     from mmreplay.maintenance.verify import verify
     from mmreplay.mirrors.syncing import sync
-    from mmreplay.buffer.opening import create, open
+    from mmreplay.reporting.page import report
     from mmreplay.training.pacing import Pace
     from mmreplay.training.prefetching import prefetch
     from mmreplay.training.record import Record
-    from mmreplay.reporting.page import report
 
 __version__ = "0.1.0"
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
-from mmreplay.arguments import integers, one_of, real, whole
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of
+from mmreplay.buffer.values import convert
 from mmreplay.errors import SchemaError
-from mmreplay.intake import convert
-from mmreplay.moments import Statistics, statistics
+from mmreplay.schema import trees
+from mmreplay.schema.arguments import integers, one_of, real, whole
+from mmreplay.training.moments import Statistics, statistics
 
 __all__ = ["Statistics", "hindsight", "mix", "returns_to_go", "statistics"]
 
@@ -147,11 +147,7 @@ def _chance(sources: Sequence[Any], rng: Any) -> float:
 
 
 def _next_seed(buffer: ReplayBuffer) -> int:
-    handle = buffer._handle
-    with handle.reading:
-        handle.check_open()
-        seed = handle.random.seed(None)
-        handle.count_draw()
+    seed = engine_of(buffer).next_seed()
     return seed
 
 

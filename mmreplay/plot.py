@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmreplay.arguments import real, whole
-from mmreplay.buffer import ReplayBuffer
-from mmreplay.episodes import Episode
+from mmreplay.buffer import ReplayBuffer, engine_of
+from mmreplay.buffer.episodes import Episode
 from mmreplay.errors import GoneError, SchemaError
-from mmreplay.optional import require
 from mmreplay.reporting import leaves, markup, panels, pictures
-from mmreplay.schema import FieldPath
+from mmreplay.schema.arguments import real, whole
+from mmreplay.schema.fields import FieldPath
+from mmreplay.system.optional import require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -117,7 +117,7 @@ def _prepare(buffer: ReplayBuffer) -> None:
     """Fails before the long read rather than after it."""
     require("matplotlib.figure", "plot")
     leaves.leaves(buffer)
-    buffer._handle.check_open()
+    engine_of(buffer).check_open()
 
 
 def _has_rows(leaf: leaves.Leaf) -> bool:
@@ -136,7 +136,7 @@ def _field(buffer: ReplayBuffer, field: str | FieldPath | None) -> leaves.Leaf:
 
 def _ids(buffer: ReplayBuffer, episode: Episode | int) -> np.ndarray:
     if isinstance(episode, Episode):
-        if episode._episodes._handle.location != buffer.path:
+        if episode._episodes._engine.location != buffer.path:
             raise SchemaError(f"{episode!r} belongs to another store")
         return episode.ids
     wanted, episodes = whole("episode", episode, 0, 1 << 62), buffer.episodes

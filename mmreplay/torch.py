@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import opening, trees
-from mmreplay.arguments import one_of, whole
-from mmreplay.buffer import Fields, ReplayBuffer
-from mmreplay.episodes import surviving
+from mmreplay.buffer import ReplayBuffer, opening
+from mmreplay.buffer.episodes import surviving
 from mmreplay.errors import NotEnoughData, SchemaError
-from mmreplay.optional import require
-from mmreplay.schema import FieldPath
+from mmreplay.sampling.requests import Fields
+from mmreplay.schema import trees
+from mmreplay.schema.arguments import one_of, whole
+from mmreplay.schema.fields import FieldPath
+from mmreplay.system.optional import require
 
 require("torch", "torch")
 
@@ -38,6 +39,8 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     A step's id decides which rank reads it, so the ranks need not agree on a seed or an epoch's number.
     """
+
+    _counted: tuple[object, list[int]] = None, []  # a state of the store, and each rank's steps in it
 
     def __init__(
         self,
@@ -68,10 +71,6 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._size, self._shuffle, self._batches = int(batch_size), shuffle, batches
         self._shard, self._transform = shard, transform
         self._inherited_shard, self._epochs = (0, 1), 0
-        self._counted: tuple[object, list[int]] = (
-            None,
-            [],
-        )  # a state of the store, and each rank's steps in it
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is in no process group, so its rank has to travel with the dataset.

@@ -17,8 +17,8 @@ import mmreplay
 @pytest.fixture
 def tiny_files(monkeypatch):
     """Four rows a file and two frames a block, so that a few steps cross every boundary."""
-    monkeypatch.setattr("mmreplay.storage.layout.MAX_ROWS", 4)
-    monkeypatch.setattr("mmreplay.storage.layout.BLOCK_FRAMES", 2)
+    monkeypatch.setattr("mmreplay.layout.planning.MAX_ROWS", 4)
+    monkeypatch.setattr("mmreplay.layout.planning.BLOCK_FRAMES", 2)
 
 
 @pytest.fixture

@@ -1,5 +1,32 @@
 """All that an open buffer may change, and the commits that make it durable."""
 
+import contextlib
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mmreplay.buffer.info import Info
+from mmreplay.errors import LockedError, SchemaError
+from mmreplay.kernels.control import PRIORITIES
+from mmreplay.kernels.reading.windows import LOOKUP, Rule
+from mmreplay.layout.rows import STEP_MASK
+from mmreplay.sampling.randomness import Randomness
+from mmreplay.sampling.reader import Reader
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.infos import Infos
+from mmreplay.storage.format.manifest import Manifest
+from mmreplay.storage.locking import notes_lock, priorities_lock, settle
+from mmreplay.storage.writing.failure import Failure
+from mmreplay.storage.writing.writer import Writer
+from mmreplay.system import disk, interrupts
+from mmreplay.system.background import Background, is_background_thread
+from mmreplay.system.locks import Lock
+
 _RETRY_SECONDS = 0.02
 _RESUMED_AT_ONCE = 64
 
@@ -21,14 +48,16 @@ class Guards:
 
 
 def is_mine(lock: Any) -> bool:
-    """Whether this thread holds an RLock. At the start of a call, that means a signal handler is making it."""
+    """Whether this thread holds an RLock. If it does as a call begins, the caller is a signal handler."""
     return bool(lock._is_owned())
 
 
 class Committer:
     """It takes a partition, the priorities and a thread only once each is needed."""
 
-    def __init__(self, reader: Reader, guards: Guards, options: Options, random: Randomness, info: Info) -> None:
+    def __init__(
+        self, reader: Reader, guards: Guards, options: Options, random: Randomness, info: Info
+    ) -> None:
         self._reader, self._guards, self._options = reader, guards, options
         self._root = reader.view.root
         self.failure = Failure(self._root)

@@ -1,5 +1,39 @@
 """The inner interface of an open store, for `ReplayBuffer`, the drop-ins, Ray and the formats."""
 
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from mmreplay.buffer.committer import Committer, Guards, Options, is_mine
+from mmreplay.buffer.info import Info
+from mmreplay.buffer.intake import Intake
+from mmreplay.errors import ClosedError, GoneError, MovedError, ReadOnlyError, SchemaError
+from mmreplay.kernels.adding.appender import Rows
+from mmreplay.kernels.control import SAMPLED
+from mmreplay.kernels.priorities.tree import SumTree
+from mmreplay.kernels.reading.windows import Rule
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
+from mmreplay.mirrors import folders
+from mmreplay.mirrors.cache import Cache
+from mmreplay.sampling.plan import Plan
+from mmreplay.sampling.randomness import Randomness
+from mmreplay.sampling.reader import Reader
+from mmreplay.schema import arguments
+from mmreplay.schema.trees import Batch
+from mmreplay.storage import checkpoints
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.infos import to_json
+from mmreplay.storage.locking import anchor
+from mmreplay.storage.reading.view import View
+from mmreplay.storage.writing import takeover
+from mmreplay.storage.writing.writer import Writer
+from mmreplay.system import forking, interrupts
+from mmreplay.system.background import off_background
+
 _Result = TypeVar("_Result")
 
 
@@ -19,7 +53,9 @@ class Engine:
             self._anchor = on_failure.enter_context(anchor(root))
             self.root = self._anchor.root
             self.reader = Reader(View(self.root, cache))
-            self.manifest = manifest = self.reader.view.manifest  # as opened: its codecs and folders may change
+            self.manifest = manifest = (
+                self.reader.view.manifest
+            )  # as opened: its codecs and folders may change
             self.options = Options(manifest.settings.flush_seconds)
             self.intake = Intake(manifest.layout.schema, manifest.settings.alpha)
             is_stored = mode == "a" and seed is None
@@ -53,9 +89,11 @@ class Engine:
     def _tidy(self) -> None:
         """Finishes or clears what killed processes left."""
         standings = enumerate(self.reader.view.standings)
-        tidy(self.root, [number for number, own in standings if not (own.commit.closed or own.is_live)])
+        takeover.tidy(
+            self.root, [number for number, own in standings if not (own.commit.closed or own.is_live)]
+        )
         checkpoints.tidy(self.root)
-        sweep(self.root)
+        folders.sweep(self.root)
 
     # State
 
@@ -125,7 +163,9 @@ class Engine:
         with self.reading:
             return self.reader.plan(*keys)
 
-    def draw(self, plan: Plan, rule: Rule, gamma: float, count: int, beta: float, out: Batch | None, rng: Any) -> Batch:
+    def draw(
+        self, plan: Plan, rule: Rule, gamma: float, count: int, beta: float, out: Batch | None, rng: Any
+    ) -> Batch:
         reader = self.reader
         with self.reading:
             self.check_open()
@@ -140,6 +180,14 @@ class Engine:
         committer.random.draws += 1
         if committer.thread is None and self.mode == "a":
             committer.start()
+
+    def next_seed(self) -> int:
+        """For a caller who draws a batch by other means."""
+        with self.reading:
+            self.check_open()
+            seed = self.random.seed(None)
+            self.count_draw()
+        return seed
 
     def follow(self, first: int, length: int) -> np.ndarray:
         """The ids of up to `length` steps of an episode, from `first` on."""
@@ -241,8 +289,10 @@ class Engine:
             if self.is_closed:
                 return
             self.is_closed = True
-            for part in filter(None, (self.cache, self._anchor, self.reader)):
-                afterwards.callback(part.close)
+            if self.cache:
+                afterwards.callback(self.cache.close)
+            afterwards.callback(self._anchor.close)
+            afterwards.callback(self.reader.close)
             if self.mode == "a":
                 with contextlib.suppress(*ignored):
                     self.committer.close()

@@ -5,14 +5,14 @@ from typing import Any, overload
 
 import numpy as np
 
-from mmreplay import trees
+from mmreplay.buffer.engine import Engine
 from mmreplay.errors import GoneError
-from mmreplay.engine import Engine
-from mmreplay.optional import require
+from mmreplay.kernels.reading.windows import LOOKUP, Rule
 from mmreplay.sampling.draw import id_pieces
-from mmreplay.sampling.plan import Batch, look_up
-from mmreplay.sampling.windows import LOOKUP, Rule
-from mmreplay.schema import Description, FieldPath
+from mmreplay.schema import trees
+from mmreplay.schema.fields import Description, FieldPath
+from mmreplay.schema.trees import Batch, look_up
+from mmreplay.system.optional import require
 
 _Columns = dict[Any, np.ndarray]
 

@@ -1,5 +1,14 @@
 """Changes to an open buffer's past: checkpoints, going back to one, and evicting on request."""
 
+import contextlib
+from collections.abc import Callable, Sequence
+
+from mmreplay.buffer.engine import Engine
+from mmreplay.storage import checkpoints
+from mmreplay.storage.locking import barring_writers, exclusive
+from mmreplay.storage.writing.writer import Writer
+from mmreplay.system import anchors, interrupts
+
 
 @interrupts.postponed()
 def checkpoint(engine: Engine, name: str) -> None:
@@ -30,12 +39,15 @@ def restore(engine: Engine, name: str) -> None:
         committer.commit()  # so that nothing is lost if it fails
         writer, owned = committer.writer, committer.priorities_lock
         number = writer.number if writer else -1
-        current = locks.enter_context(exclusive(engine.manifest, has_writer=number, has_priorities=bool(owned)))
-        for lock in filter(None, (writer.locks if writer else None, owned)):
-            locks.enter_context(lock)
+        current = locks.enter_context(
+            exclusive(engine.manifest, has_writer=number, has_priorities=bool(owned))
+        )
+        if owned is not None:
+            locks.enter_context(owned)
         committer.writer = committer.priorities_lock = None
         engine.reader.priorities.has_updates = False
         if writer is not None:
+            locks.enter_context(writer.locks)
             writer.finish()
         engine.reader.view.close()  # NFS could not remove what it maps
         checkpoints.restore(current, name)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmreplay.errors import SchemaError
-from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.infos import Notes, to_json
+from mmreplay.storage.format.infos import Infos, to_json
+from mmreplay.storage.format.manifest import Manifest
 
 
 class Info(dict[str, Any]):
@@ -61,7 +61,7 @@ class Info(dict[str, Any]):
         for key in self.keys() - copy.keys():
             self.pop(key)
 
-    def exchange(self, infos: Notes, manifest: Manifest | None) -> SchemaError | None:
+    def exchange(self, infos: Infos, manifest: Manifest | None) -> SchemaError | None:
         """Gives its changes to the infos. With a manifest, it then takes over the changes of other handles.
 
         Returns an error for a value that has stopped being JSON; the rest goes through.

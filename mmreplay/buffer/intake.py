@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments
+from mmreplay.buffer.values import Leading, Taker, convert, make_taker, on_host
 from mmreplay.errors import SchemaError
-from mmreplay.sampling.plan import look_up
-from mmreplay.schema import MAX_STREAMS
-from mmreplay.storage import casts
-from mmreplay.storage.append import SKIPPED
-from mmreplay.storage.layout import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
-from mmreplay.storage.native import address
+from mmreplay.kernels.adding import casts
+from mmreplay.kernels.adding.append import SKIPPED
+from mmreplay.kernels.adding.appender import Rows
+from mmreplay.kernels.priorities.updates import check_priorities
+from mmreplay.layout.rows import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
+from mmreplay.schema import arguments
+from mmreplay.schema.fields import MAX_STREAMS, Schema
+from mmreplay.schema.trees import look_up
 
 _BOOL, _FLOAT = np.dtype(bool), np.dtype(np.float64)
 _ENDINGS = {
@@ -67,7 +69,12 @@ class Intake:
             flags = int(_flags((), terminated, truncated, is_last, has_next_obs, next_obs))
         if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
             stream = arguments.whole("stream", stream, 0, MAX_STREAMS - 1)
-        return arrays, flags, stream, None if priority is None else float(self._priorities(priority, (), None))
+        return (
+            arrays,
+            flags,
+            stream,
+            None if priority is None else float(self._priorities(priority, (), None)),
+        )
 
     def rows(
         self,

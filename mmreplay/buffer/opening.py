@@ -5,14 +5,15 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from mmreplay import arguments, spaces
+from mmreplay.buffer.engine import Engine
 from mmreplay.buffer.replay import ReplayBuffer
 from mmreplay.errors import SchemaError, StoreExistsError
-from mmreplay.engine import Engine
+from mmreplay.layout import planning
 from mmreplay.sampling.randomness import Randomness
-from mmreplay.schema import GROUPS, Schema
+from mmreplay.schema import arguments, spaces
+from mmreplay.schema.fields import GROUPS, Schema
 from mmreplay.storage import store
-from mmreplay.storage.manifest import Manifest, Settings
+from mmreplay.storage.format.manifest import Manifest, Settings
 
 
 class _Float32Scalar:

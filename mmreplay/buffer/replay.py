@@ -2,26 +2,31 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from mmreplay import spaces
-from mmreplay.arguments import as_array, integers, one_of, real, whole
-from mmreplay.episodes import Episodes
-from mmreplay.errors import NotAStoreError, SchemaError
-from mmreplay.engine import Engine
-from mmreplay.intake import convert
 from mmreplay.buffer import history
+from mmreplay.buffer.engine import Engine
+from mmreplay.buffer.episodes import Episodes
+from mmreplay.buffer.values import convert
+from mmreplay.errors import NotAStoreError, SchemaError
+from mmreplay.kernels.adding.append import SKIPPED
+from mmreplay.kernels.priorities.updates import check_priorities
+from mmreplay.kernels.reading.windows import LOOKUP, TRANSITION, Rule
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.sampling import requests
 from mmreplay.sampling.draw import id_pieces
-from mmreplay.sampling.epoch import in_batches
-from mmreplay.sampling.plan import Batch, Plan
+from mmreplay.sampling.epoch import in_batches, share_of_ids
+from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
-from mmreplay.sampling.windows import CROSS, LOOKUP, PAD, TRANSITION, WITHIN, Rule
-from mmreplay.schema import MAX_STREAMS
-from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
+from mmreplay.sampling.requests import MOST_ROWS, Fields
+from mmreplay.schema import spaces
+from mmreplay.schema.arguments import as_array, integers, real, whole
+from mmreplay.schema.fields import MAX_STREAMS
+from mmreplay.schema.trees import Batch
+from mmreplay.storage.writing.writer import Writer
 
 _FLOAT64 = np.dtype(np.float64)
 
@@ -127,7 +132,8 @@ class ReplayBuffer:
         engine = self._engine
         with engine.adding:
             step = engine.intake.step(
-                obs, action, reward, next_obs, terminated, truncated, extras, stream, priority, is_last, has_next_obs
+                obs, action, reward, next_obs, terminated, truncated,
+                extras, stream, priority, is_last, has_next_obs,
             )  # fmt: skip
             return (engine.committer.writer or engine.claim_writer()).add(*step)
 
@@ -150,7 +156,9 @@ class ReplayBuffer:
         """Stores a step for each of several streams. Returns their ids, with -1 where `mask` is false."""
         step = (obs, action, reward, next_obs, terminated, truncated)
         with self._engine.adding:
-            rows = self._engine.intake.rows(*step, extras, priority, is_last, has_next_obs, streams=streams, mask=mask)
+            rows = self._engine.intake.rows(
+                *step, extras, priority, is_last, has_next_obs, streams=streams, mask=mask
+            )
             end = self._engine.append(rows)
         if mask is None:
             return np.arange(end - len(rows.flags), end)
@@ -354,7 +362,9 @@ class ReplayBuffer:
     def trim(self, before_id: int) -> None:
         """Evicts the steps below `before_id`, in that id's partition."""
         before_id = self._id("before_id", before_id, (self.writers << PARTITION_SHIFT) - 1)
-        history.evict(self._engine, [before_id >> PARTITION_SHIFT], lambda writer: writer.trim(before_id & STEP_MASK))
+        history.evict(
+            self._engine, [before_id >> PARTITION_SHIFT], lambda writer: writer.trim(before_id & STEP_MASK)
+        )
 
     def checkpoint(self, name: str) -> None:
         """Keeps the steps, priorities, random state and info as they are now. It copies almost nothing."""

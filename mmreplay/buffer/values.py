@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arguments import as_array
 from mmreplay.errors import SchemaError
-from mmreplay.schema import TEXT_FILL, Description, Field, FieldPath, Schema
-from mmreplay.storage import casts
+from mmreplay.kernels.adding import casts
+from mmreplay.schema.arguments import as_array
+from mmreplay.schema.fields import TEXT_FILL, Description, Field, FieldPath
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -17,7 +17,9 @@ Leading = tuple[int, ...]  # the leading shape: () for one step, (n,) for severa
 Taker = Callable[[Any, Leading, list[np.ndarray]], None]  # appends a value's arrays to the list
 
 
-def make_taker(space: Description | None, path: FieldPath, name: str, fields: dict[FieldPath, Field]) -> Taker:
+def make_taker(
+    space: Description | None, path: FieldPath, name: str, fields: dict[FieldPath, Field]
+) -> Taker:
     if space is None:
         return _nothing_taker(name)
     if "members" not in space:

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from mmreplay.arguments import local_path
-from mmreplay.storage import disk
-from mmreplay.temporary import Folder
+from mmreplay.schema.arguments import local_path
+from mmreplay.system import disk
+from mmreplay.system.temporary import Folder
 
 Location = str | os.PathLike[str] | None
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mmreplay import opening
+from mmreplay.buffer import opening
 from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
 from mmreplay.errors import NotAStoreError, SchemaError
-from mmreplay.spaces import unbounded
+from mmreplay.schema.spaces import unbounded
 
 Keys = tuple[str | int, ...]
 _Place = tuple[str, str | None]  # a key of a batch, and the member within it

@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
-from mmreplay.arguments import local_path
+from mmreplay.buffer import engine_of
 from mmreplay.compat._ring import Ring
 from mmreplay.errors import CorruptError, LockedError, NotAStoreError, SchemaError
 from mmreplay.maintenance.verify import verify
-from mmreplay.storage.manifest import Manifest
+from mmreplay.schema import trees
+from mmreplay.schema.arguments import local_path
+from mmreplay.storage.format.manifest import Manifest
 
 Origin = dict[str, Any]  # as JSON: which store a save came from, and what that held
 
@@ -31,7 +32,7 @@ def origin_of(ring: Ring) -> Origin | None:
     """None for a temporary store, which nobody can go back to."""
     if ring.home.is_temporary:
         return None
-    rows, manifest = ring.rows, ring.buffer._handle.reader.view.manifest
+    rows, manifest = ring.rows, engine_of(ring.buffer).reader.view.manifest
     state = [manifest.restores, ring.end, rows]  # the end only grows, except in a restore
     return {"given": ring.home.given, "path": str(ring.home.path), "id": manifest.store_id, "state": state}
 

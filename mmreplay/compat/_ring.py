@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay import opening, trees
-from mmreplay.arguments import whole
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of, opening
 from mmreplay.compat import _snapshots
 from mmreplay.compat._home import Home, Location
 from mmreplay.errors import LockedError, SchemaError
+from mmreplay.schema import trees
+from mmreplay.schema.arguments import whole
 
 _KEY = "ring"  # in the store's info
 _UNDO = "mmreplay-before-load"  # a checkpoint, for as long as a load is unfinished
@@ -67,13 +67,13 @@ class Ring:
         return ring
 
     def _attach(self, home: Home, buffer: ReplayBuffer) -> None:
-        self.home, self.buffer, self._handle = home, buffer, buffer._handle
-        home.closers.append(self._handle.close)
+        self.home, self.buffer, self._engine = home, buffer, engine_of(buffer)
+        home.closers.append(self._engine.close)
         self.envs: int = buffer.info[_KEY]["envs"]
         self.capacity = buffer.capacity or 0
         self.slots = self.capacity // self.envs
         # The libraries pass on neither resets nor lost lives, so their right loops look like wrong ones.
-        self._handle.checks_loop = False
+        self._engine.options.checks_loop = False
         self._is_counting = False  # whether `end` is kept up here, as it is while this ring is the writer
         self._seen: tuple[int, int, int] | None = None
         self._is_loading = False
@@ -104,7 +104,7 @@ class Ring:
     @property
     def rows(self) -> int:
         """How often all environments were added since the last `clear`."""
-        if not self._is_counting or self._handle.writer is None:
+        if not self._is_counting or not self._engine.is_writer:
             self._catch_up()
         return (self.end - self.start) // self.envs
 
@@ -169,10 +169,9 @@ class Ring:
 
     def claim(self) -> None:
         """Becomes the only writer."""
-        if not self._is_counting or self._handle.writer is None:
+        if not self._is_counting or not self._engine.is_writer:
             self._undo_load()
-            with self._handle.adding:
-                self._handle.claim_writer()
+            self._engine.claim_writer()
             self._catch_up()
             self.move(self.start, self.breaks)
 

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.compat._home import Home
 from mmreplay.errors import NotAStoreError, SchemaError
-from mmreplay.storage import checkpoints, disk, locks
-from mmreplay.storage.manifest import JOURNAL
+from mmreplay.storage import checkpoints
+from mmreplay.storage.format.manifest import JOURNAL
+from mmreplay.system import disk, locks
 
 _PIECE = 1 << 15  # an unpickler holds a thousand of them at a time
 
@@ -121,7 +122,7 @@ def _lock_path(root: Path, name: str) -> Path:
 @contextlib.contextmanager
 def _frozen(buffer: ReplayBuffer) -> Iterator[Path]:
     buffer.flush()
-    root, name = buffer._handle.root, f"copy-{uuid.uuid4().hex}"
+    root, name = engine_of(buffer).root, f"copy-{uuid.uuid4().hex}"
     if checkpoints.is_one(root):
         yield root
         return

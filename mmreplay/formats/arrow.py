@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 
 def parquet_file(source: Any, buffer_bytes: int = 1 << 20) -> Any:

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments, opening
-from mmreplay.drafts import drafting
+from mmreplay.buffer import engine_of, opening
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.formats.merging import Merge
 from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.writing import Progress, write
-from mmreplay.storage.layout import COMPRESSIONS
+from mmreplay.layout.codecs import COMPRESSIONS
+from mmreplay.schema import arguments
+from mmreplay.system.drafts import drafting
 
 _Path = str | os.PathLike[str]
 
@@ -178,7 +179,7 @@ def _write(
     obs, action, reward, extras = merge.spaces.values()
     total = sum(map(len, stores))
     source = Source(obs, action, reward, steps(), extras, total, stores[0].frame_stack, merge.info)
-    compression = compression or first._handle.manifest.compression
+    compression = compression or engine_of(first).manifest.compression
     report = write(source, draft, progress, compression=compression, alpha=first.alpha)
     if priorities:
         with opening.open(draft, "a") as buffer:

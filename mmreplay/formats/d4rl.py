@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import episodic, hdf5
 from mmreplay.formats.documents import Document
 from mmreplay.formats.episodic import Episode
 from mmreplay.formats.reading import discrete, option, row_bytes, slices
 from mmreplay.formats.source import Source, Steps
+from mmreplay.schema import arguments, trees
 
 _ENDS = ("flags", "timeouts", "terminals", "jumps", "none")
 _FIELDS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments
 from mmreplay.errors import DatasetError
 from mmreplay.formats import folders
 from mmreplay.formats.reading import MOST_INFO_VALUES, Columns, as_json, box, check_size, option, slices
 from mmreplay.formats.roles import Roles, Texts, choose, lone_done, taker, under
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 from mmreplay.formats.zarr2 import Array, Files
+from mmreplay.schema import arguments
 
 _SIGN = "meta/episode_ends/.zarray"
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import dqn_rings, npz
 from mmreplay.formats.reading import box, note_once, option
 from mmreplay.formats.source import Source, Steps
+from mmreplay.schema import arguments, trees
 
 _FIELDS = ("observation", "action", "reward", "terminal")
 

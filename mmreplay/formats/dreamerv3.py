@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import npy, npz
 from mmreplay.formats.reading import Columns, option
 from mmreplay.formats.source import Source, Steps
+from mmreplay.schema import trees
 
 _NAME = re.compile(r"\w+-(?P<uuid>\w+)-(?P<successor>\w*)-(?P<length>[0-9]+)\.npz")
 _SCALARS = ("reward", "is_first", "is_last", "is_terminal")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats.reading import as_space, box, check_size, row_bytes, slices, space_bytes, text_space
 from mmreplay.formats.source import Source, Steps
-from mmreplay.schema import FieldPath
+from mmreplay.schema import trees
+from mmreplay.schema.fields import FieldPath
 
 
 class OddValues(DatasetError):

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import npy, npz
 from mmreplay.formats.reading import Columns, option
 from mmreplay.formats.source import Source, Steps
+from mmreplay.schema import trees
 
 _NAME = re.compile(r".*_(?P<index>[0-9]+)_[0-9]+\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import spaces, trees
 from mmreplay.formats import exported_minari
 from mmreplay.formats.exported_arrays import OPENERS, Array, Arrays
 from mmreplay.formats.reading import check_size, row_bytes, slices
 from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.to_columns import FLAGS
 from mmreplay.formats.to_flat import summed
-from mmreplay.sampling.plan import Batch
-from mmreplay.schema import GROUPS, FieldPath, Schema
+from mmreplay.schema import spaces, trees
+from mmreplay.schema.fields import GROUPS, FieldPath, Schema
+from mmreplay.schema.trees import Batch
 
 About = dict[str, Any]  # as `to_columns.description` makes it
 
@@ -28,7 +28,8 @@ About = dict[str, Any]  # as `to_columns.description` makes it
 @contextlib.contextmanager
 def read(format: str, path: Path, usual: Callable[..., Any], options: dict[str, Any]) -> Iterator[Source]:
     """`usual` is the format's reader. Options are meant for that, so with any it does the reading."""
-    about, is_unchanged = {}, False
+    about: About = {}
+    is_unchanged = False
     if format in OPENERS and not (options and format != "diffusion-policy"):
         with OPENERS[format](path) as (text, arrays):
             about = json.loads(text) if text else {}

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import diffusion_policy, hdf5, npy, zarr2
 from mmreplay.formats.arrow import parquet_file
 from mmreplay.formats.reading import piece_rows, row_bytes
 from mmreplay.formats.roles import taker
 from mmreplay.formats.to_columns import OWN
-from mmreplay.optional import require
+from mmreplay.schema import trees
+from mmreplay.system.optional import require
 
 
 @dataclass

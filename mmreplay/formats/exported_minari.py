@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import spaces, trees
 from mmreplay.formats.reading import space_bytes
 from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.to_columns import OWN
-from mmreplay.schema import Schema
+from mmreplay.schema import spaces, trees
+from mmreplay.schema.fields import Schema
 
 
 def restored(source: Source) -> Source:

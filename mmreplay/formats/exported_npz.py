@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mmreplay import spaces
 from mmreplay.errors import DatasetError
 from mmreplay.formats import exported, npy
 from mmreplay.formats.exported_arrays import OPENERS, Arrays
@@ -14,7 +13,8 @@ from mmreplay.formats.roles import Texts
 from mmreplay.formats.source import Source
 from mmreplay.formats.table_names import listing
 from mmreplay.formats.to_columns import FLAGS, nested_spaces, table_for
-from mmreplay.schema import GROUPS
+from mmreplay.schema import spaces
+from mmreplay.schema.fields import GROUPS
 
 
 def matches(path: Path) -> bool:

@@ -4,11 +4,12 @@ import importlib
 import os
 from typing import Any
 
-from mmreplay import arguments, opening
-from mmreplay.drafts import drafting
+from mmreplay.buffer import opening
 from mmreplay.errors import DatasetError
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.writing import Progress
+from mmreplay.schema import arguments
+from mmreplay.system.drafts import drafting
 
 # Each is a module `to_<format>` with `write(stored, draft, dest, progress)`, which returns the counts.
 FORMATS = ("minari", "d4rl", "zarr", "npz", "parquet")

@@ -13,8 +13,8 @@ import numpy as np
 from mmreplay.errors import DatasetError
 from mmreplay.formats import episodic, hdf5_chunks
 from mmreplay.formats.reading import as_json, check_size, row_bytes
-from mmreplay.optional import require
-from mmreplay.schema import MAX_DEPTH, MAX_FIELDS
+from mmreplay.schema.fields import MAX_DEPTH, MAX_FIELDS
+from mmreplay.system.optional import require
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 _BAND_BYTES = 48 << 20  # rows that share chunks wait in memory up to this size, and on disk beyond it

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 
 def readable(dataset: Any, name: str) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.reading import row_bytes
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 # Pillow knows others, but some are decoded by running a program (EPS) or are rarely looked at for faults.
 _FORMATS = ("JPEG", "PNG", "JPEG2000", "WEBP", "AVIF", "BMP", "GIF", "TIFF")

@@ -11,15 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmreplay import arguments
-from mmreplay.drafts import drafting
 from mmreplay.errors import DatasetError, Error, SchemaError
 from mmreplay.formats import exported, folders
 from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.writing import Progress, write
-from mmreplay.prefetching import prefetch
-from mmreplay.storage import manifest
+from mmreplay.schema import arguments
+from mmreplay.storage.format import manifest
+from mmreplay.system.drafts import drafting
+from mmreplay.training.prefetching import prefetch
 
 # Each module has `matches(path)` and the context manager `read(path, **options)`.
 FORMATS = {

@@ -13,7 +13,7 @@ from mmreplay.formats import documents, folders, images
 from mmreplay.formats.arrow import is_list, is_number, parquet_file
 from mmreplay.formats.documents import Document
 from mmreplay.formats.reading import box, check_size
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 
 @contextlib.contextmanager

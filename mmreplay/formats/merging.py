@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Text
 
-from mmreplay import spaces, trees
+from mmreplay.buffer import engine_of
 from mmreplay.errors import SchemaError
 from mmreplay.formats.reading import as_space, text_space
 from mmreplay.formats.stored import Stored
-from mmreplay.sampling.plan import Batch, look_up
-from mmreplay.schema import GROUPS, FieldPath
+from mmreplay.schema import spaces, trees
+from mmreplay.schema.fields import GROUPS, FieldPath
+from mmreplay.schema.trees import Batch, look_up
 
 _Leaves = dict[FieldPath, Any]
 
@@ -60,7 +61,7 @@ class Merge:
         }
         if not keys or "imported" not in stored.buffer.info:
             return {}
-        infos = [stored.buffer._handle.episode_info(episode) for episode in stored.table["id"].tolist()]
+        infos = [engine_of(stored.buffer).episode_info(episode) for episode in stored.table["id"].tolist()]
         texts = {key: [isinstance(info, dict) and info.get(key) for info in infos] for key in sorted(keys)}
         return {key: each for key, each in texts.items() if all(isinstance(text, str) for text in each)}  # type: ignore[misc]
 

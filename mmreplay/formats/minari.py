@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import documents, episodic, folders, hdf5, images, minari_arrow
 from mmreplay.formats.documents import Document
 from mmreplay.formats.episodic import Array, Episode
 from mmreplay.formats.reading import check_size, discrete, row_bytes
 from mmreplay.formats.source import Source, with_endings
+from mmreplay.schema import trees
 
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")

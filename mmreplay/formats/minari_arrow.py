@@ -11,7 +11,7 @@ import numpy as np
 from mmreplay.errors import DatasetError
 from mmreplay.formats import episodic, reading
 from mmreplay.formats.arrow import is_list, is_number, parquet_file
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 
 def arrays(files: list[Path]) -> dict[str, Any]:

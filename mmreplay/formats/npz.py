@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats.npy import Array
 from mmreplay.formats.reading import Columns, box, listed, natural, option, row_bytes, slices
+from mmreplay.schema import trees
 
 Rows = dict[str, np.ndarray]
 

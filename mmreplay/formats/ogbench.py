@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import npy, npz
 from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
+from mmreplay.schema import arguments, trees
 
 _NEEDED = {"observations", "actions", "terminals"}
 

@@ -18,7 +18,7 @@ from mmreplay.formats.reading import Columns, natural
 from mmreplay.formats.source import Source
 from mmreplay.formats.table_names import listing
 from mmreplay.formats.table_survey import Block, Cells
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 

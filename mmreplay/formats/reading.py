@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
-from mmreplay.schema import stored_dtype
-from mmreplay.spaces import unbounded
+from mmreplay.schema.fields import stored_dtype
+from mmreplay.schema.spaces import unbounded
 
 PIECE_BYTES = 8 << 20  # of one piece of steps; a few are in memory at a time
 MOST_BYTES = 256 << 20  # of anything that must be read whole: a row, a record, a chunk or a document

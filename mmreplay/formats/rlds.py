@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import documents, folders, tfds, tfrecord
 from mmreplay.formats.documents import Document
@@ -16,6 +15,7 @@ from mmreplay.formats.reading import MOST_INFO_VALUES, Columns, as_json, box, di
 from mmreplay.formats.roles import Roles, Tally, Texts, choose, constant_texts, under
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 from mmreplay.formats.tfrecord import Example
+from mmreplay.schema import arguments, trees
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments, trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import episodic, hdf5
 from mmreplay.formats.episodic import Array, Episode
 from mmreplay.formats.reading import MOST_BYTES, Columns, listed, note_once, option
 from mmreplay.formats.roles import lone_done
 from mmreplay.formats.source import Source, with_endings
+from mmreplay.schema import arguments, trees
 
 _COLUMNS = ("obs", "action", "reward", "terminated", "truncated")
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError, SchemaError
 from mmreplay.formats.reading import Columns, box, check_size, listed, option, space_bytes, text_space
 from mmreplay.formats.source import Source, Steps
+from mmreplay.schema import trees
 
 ENDINGS = ("terminated", "truncated")
 

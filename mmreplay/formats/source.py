@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments, trees
 from mmreplay.formats.reading import option
+from mmreplay.schema import arguments, trees
 
 
 @dataclass

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
-from mmreplay.buffer import Fields, ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.errors import CorruptError, DatasetError, GoneError
 from mmreplay.formats import checking, reading
 from mmreplay.formats.source import Steps
 from mmreplay.formats.writing import Progress
-from mmreplay.sampling.plan import Batch
-from mmreplay.schema import FieldPath
-from mmreplay.storage.manifest import JOURNAL
-from mmreplay.storage.notes import Notes
+from mmreplay.sampling.requests import Fields
+from mmreplay.schema import trees
+from mmreplay.schema.fields import FieldPath
+from mmreplay.schema.trees import Batch
+from mmreplay.storage.format.manifest import JOURNAL
 
 # A run is consecutive steps of an episode: all that are live, unless a repair took some out of its middle.
 # `row` is the episode's in `table`, `t` is the first step's, and the flags are the last step's.
@@ -32,8 +32,8 @@ class Stored:
     """The steps that are live when it is made. It takes memory for each episode, but not for each step."""
 
     def __init__(self, buffer: ReplayBuffer) -> None:
-        checking.check_reads(buffer)
-        self.buffer, self._view = buffer, buffer._handle.reader.view
+        engine_of(buffer).check_reads()
+        self.buffer, self._view = buffer, engine_of(buffer).reader.view
         self._history = self._view.history
         spaces = (buffer.observation_space, buffer.action_space, buffer.reward_space)
         given = zip(_STEP_KEYS, (*spaces, buffer.observation_space, buffer.extras or None), strict=False)
@@ -42,8 +42,8 @@ class Stored:
         with self._unchanged():
             episodes = buffer.episodes
             self.table, self.runs = episodes.table(), self._find_runs(episodes)
-        noted = Notes().folded(self._view.manifest, [0] * buffer.writers).body["episodes"]
-        self._is_noted = np.isin(self.table["id"], [episode for episode, *_ in noted])
+        noted = engine_of(buffer).saved_episode_infos()
+        self._is_noted = np.isin(self.table["id"], list(noted))
 
     def _find_runs(self, episodes: Any) -> np.ndarray:
         runs = np.zeros(len(episodes), _RUN)
@@ -106,15 +106,14 @@ class Stored:
     def info(self, number: int | np.integer[Any]) -> Any:
         """A run's episode info, with the mark of a lost start."""
         row, start = self.runs["row"][number], self.runs["t"][number]
-        info = self.buffer._handle.episode_info(int(self.table["id"][row])) if self._is_noted[row] else {}
+        info = engine_of(self.buffer).episode_info(int(self.table["id"][row])) if self._is_noted[row] else {}
         if start:
             return {**(info if isinstance(info, dict) else {"info": info}), "has_start": False}
         return info
 
     def has_priorities(self) -> bool:
         """Whether any may differ from 1. Looking them up takes memory for each step."""
-        were_given = (self._view.parts["priorities_from"] >= 0).any()
-        return bool(were_given or self._view.manifest.journal("priorities").read()[-1].body)
+        return engine_of(self.buffer).has_priorities()
 
     def priorities(self) -> Iterator[np.ndarray]:
         for _, ids, _ in self._pieces(0):
@@ -129,7 +128,7 @@ class Stored:
     def batches(self, fields: Fields = None, progress: Progress = None) -> Iterator[tuple[slice, Batch]]:
         """Pieces of bounded size, with their rows. Each has `episode`, its run's number, and `is_end`."""
         names = (*self.spaces, *_FLAGS, "t") if fields is None else tuple(fields)
-        total, plan = len(self), self.buffer._handle.reader.plan(names, ())
+        total, plan = len(self), engine_of(self.buffer).plan(names, ())
         for rows, ids, added in self._pieces(plan.row_bytes):
             with self._unchanged():
                 batch = self.buffer.get(ids, fields=names)
@@ -169,7 +168,7 @@ class Stored:
         """For each row of `table`, whether the episode has its start, its end and all between."""
         is_whole = np.array(self.table["complete"])
         for row in np.flatnonzero(is_whole & self._is_noted).tolist():
-            info = self.buffer._handle.episode_info(int(self.table["id"][row]))
+            info = engine_of(self.buffer).episode_info(int(self.table["id"][row]))
             is_whole[row] = not (isinstance(info, dict) and info.get("has_start") is False)
         return is_whole
 

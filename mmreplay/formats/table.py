@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading, table_episodes
 from mmreplay.formats.reading import Columns, option
@@ -14,6 +13,7 @@ from mmreplay.formats.source import Source, with_endings
 from mmreplay.formats.table_episodes import Rows
 from mmreplay.formats.table_names import FLAGS, Choice, choose, listing
 from mmreplay.formats.table_survey import EXACT, Cells, Survey, Table, lacks
+from mmreplay.schema import trees
 
 _MOST_CHARACTERS = 4096  # of a text extra, since every step has room for the longest
 _MOST_EXTRAS = 256

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading
 from mmreplay.formats.reading import as_json, option
 from mmreplay.formats.source import Steps
 from mmreplay.formats.table_survey import Survey
+from mmreplay.schema import trees
 
 Rows = dict[str, Any]  # the fields, and each row's `position`, `group`, `is_final` and `lacks_reward`
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import DatasetError
-from mmreplay.storage.checksums import checksum
+from mmreplay.kernels.checksums import checksum
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3  # the fields of a Feature message
 _BLOCK = 1 << 16

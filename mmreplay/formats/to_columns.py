@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mmreplay import trees
+from mmreplay.buffer import engine_of
 from mmreplay.errors import DatasetError
 from mmreplay.formats.stored import Stored
-from mmreplay.sampling.plan import Batch, look_up
-from mmreplay.schema import FieldPath
-from mmreplay.spaces import unbounded
+from mmreplay.schema import trees
+from mmreplay.schema.fields import FieldPath
+from mmreplay.schema.spaces import unbounded
+from mmreplay.schema.trees import Batch, look_up
 
 _CHUNK_BYTES = 1 << 20
 FLAG = unbounded((), bool)
@@ -88,7 +89,7 @@ def nested_spaces(name: str, leaves: dict[str, Any]) -> Any:
 def description(stored: Stored, chosen: Iterable[Column]) -> dict[str, Any]:
     """What an import needs to make the same fields of the same columns."""
     return {
-        "spaces": stored.buffer._spaces,
+        "spaces": engine_of(stored.buffer).manifest.layout.schema.spaces,
         "columns": {column.name: column.path for column in chosen},
         "frame_stack": stored.frame_stack,
         "info": dict(stored.buffer.info),

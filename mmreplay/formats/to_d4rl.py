@@ -11,8 +11,8 @@ from mmreplay.formats import to_flat, to_hdf5
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.to_columns import FLAG, OWN, Column, need, note_infos
 from mmreplay.formats.writing import Progress
-from mmreplay.optional import require
-from mmreplay.sampling.plan import Batch
+from mmreplay.schema.trees import Batch
+from mmreplay.system.optional import require
 
 _NAMES = {"obs": "observations", "action": "actions", "reward": "rewards"}
 _ASIDE = f"metadata/{OWN}"  # D4RL's readers expect no row for each step under `metadata`

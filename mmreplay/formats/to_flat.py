@@ -10,7 +10,7 @@ import numpy as np
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.to_columns import Column, checked, columns, description, table_for
 from mmreplay.formats.writing import Progress
-from mmreplay.sampling.plan import Batch
+from mmreplay.schema.trees import Batch
 
 Put = Callable[[int, np.ndarray], None]  # writes rows from a position on
 

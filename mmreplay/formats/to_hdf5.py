@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.to_columns import Column, columns
-from mmreplay.optional import require
-from mmreplay.schema import FieldPath
+from mmreplay.schema import trees
+from mmreplay.schema.fields import FieldPath
+from mmreplay.system.optional import require
 
 _BULKY_BYTES = 4096  # of a step; in smaller ones gzip costs much and saves little
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import to_hdf5, to_minari_metadata
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.to_columns import FLAG, OWN, Column, checked, columns, description, need
 from mmreplay.formats.writing import Progress
-from mmreplay.optional import require
-from mmreplay.sampling.plan import Batch
-from mmreplay.schema import FieldPath
+from mmreplay.schema import trees
+from mmreplay.schema.fields import FieldPath
+from mmreplay.schema.trees import Batch
+from mmreplay.system.optional import require
 
 _NAMES = {
     "obs": "observations",

@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.to_columns import OWN, Column, description, note_infos, table
 from mmreplay.formats.writing import Progress
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 
 def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:

@@ -14,8 +14,8 @@ from mmreplay.formats import to_flat
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.to_columns import FLAG, OWN, Column, checked, columns, note_infos
 from mmreplay.formats.writing import Progress
-from mmreplay.schema import FieldPath
-from mmreplay.spaces import unbounded
+from mmreplay.schema.fields import FieldPath
+from mmreplay.schema.spaces import unbounded
 
 
 def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.reading import MOST_BYTES, row_bytes
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 _FAR = 5.0  # seconds ahead, beyond which seeking is cheaper than decoding
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import opening
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of, opening
 from mmreplay.errors import DatasetError
 from mmreplay.formats.source import Source, Steps
 
@@ -24,7 +23,7 @@ def write(source: Source, path: Path, progress: Progress, **options: Any) -> dic
         extras=source.extras,
         **{"frame_stack": source.frame_stack, **options},
     ) as buffer:
-        buffer._handle.checks_loop = False  # there is no loop to mend; the notes count the cuts
+        engine_of(buffer).options.checks_loop = False  # there is no loop to mend; the notes count the cuts
         steps, ends, is_open = 0, 0, False
         for piece in filter(len, source.steps):
             is_last = _add(buffer, piece)

@@ -24,7 +24,7 @@ from mmreplay.errors import DatasetError, Error
 from mmreplay.formats import documents, folders, images
 from mmreplay.formats.documents import Document
 from mmreplay.formats.reading import MOST_BYTES, check_size, option, row_bytes
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 _STREAMS: dict[str, Callable[[], Any]] = {
     "zlib": zlib.decompressobj,

@@ -3,9 +3,9 @@
 A kernel takes addresses rather than arrays. So one compilation serves every dtype, and a call costs a
 fraction of a microsecond. Three rules keep that safe:
 
-- A kernel's name is private to this folder. The function or object that calls it owns all the memory that it
-  passes, and holds on to it until the call returns.
+- Only this folder calls kernels. The function or object that does owns all the memory that it passes, and
+  holds on to it until the call returns.
 - A kernel checks each link and offset that it reads from a file.
-- A kernel never raises or allocates. If it needs a file that is not mapped, or finds damage, it notes a *stop*
-  in its table and returns how far it got. Python maps the file and calls again from there.
+- A kernel never raises or allocates. If it needs a file that is not mapped, or finds damage, it notes a
+  *stop* in its table and returns how far it got. Python maps the file and calls again from there.
 """

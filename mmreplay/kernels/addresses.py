@@ -63,7 +63,9 @@ class Pointer(Address, Generic[_Struct]):
 
 def struct(kind: _Class) -> _Class:
     own = inspect.get_annotations(kind).items()
-    cast(Any, kind)._fields_ = [(name, ctypes.c_double if hint is float else ctypes.c_int64) for name, hint in own]
+    cast(Any, kind)._fields_ = [
+        (name, ctypes.c_double if hint is float else ctypes.c_int64) for name, hint in own
+    ]
     members = [member for base in reversed(kind.__mro__) for member in vars(base).get("_fields_", ())]
     kind.dtype = np.dtype(members, align=True)
     return kind

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from mmreplay.kernels.addresses import Address, address
+from mmreplay.kernels.compiling import cpu_features, inner, kernel
+from mmreplay.kernels.native import I8, I32, I64, emit_call, load, load_u8, load_u32, operation, store_32
 
 _POLYNOMIAL = 0x82F63B78
 

@@ -19,8 +19,7 @@ from numba.core import caching, ccallback, compiler, compiler_lock, registry, se
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from mmreplay import forking
-from mmreplay.storage import interrupts
+from mmreplay.system import forking, interrupts
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate

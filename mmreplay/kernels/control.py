@@ -1,5 +1,11 @@
 """The words of the control file, which processes share. `storage.format.control` opens it."""
 
+import numpy as np
+
+from mmreplay.kernels.addresses import Address, address
+from mmreplay.kernels.compiling import kernel
+from mmreplay.kernels.native import acquire, fetch_add, release
+
 # The words of the header. The first three take a fresh random value to say that something changed.
 WRITERS, FILES, PRIORITIES, GENERATION, SAMPLED = range(5)
 UNDER_WAY = -1  # in PRIORITIES: a save has begun, so only the journal itself can tell

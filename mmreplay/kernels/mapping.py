@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import disk
+from mmreplay.kernels.addresses import NULL, Address, CFunction, function_address
+from mmreplay.system import disk
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t

@@ -1,17 +1,24 @@
 """Operations on raw memory, which kernels are made of. Each is a few LLVM instructions."""
 
-import ctypes
-import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from mmreplay.storage.compiling import inline
+from mmreplay.kernels.addresses import (
+    ARRAY_DATA,
+    ARRAY_STRIDES,
+    TUPLE_ITEMS,
+    Address,
+    Arrays,
+    CFunction,
+    Pointer,
+    Struct,
+)
+from mmreplay.kernels.compiling import inline
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
@@ -105,16 +112,24 @@ get_u8, put_8 = _indexed(I8, _INT)
 get_u32, put_32 = _indexed(I32, _INT)
 get_f64, put_f64 = _indexed(_F64, _FLOAT)
 
-float_bits: Callable[[float], int] = operation(_INT(_FLOAT), lambda builder, value: builder.bitcast(value, I64))
-bits_float: Callable[[int], float] = operation(_FLOAT(_INT), lambda builder, value: builder.bitcast(value, _F64))
-shift_down: Callable[[int, int], int] = operation(_INT(_INT, _INT), lambda builder, value, bits: builder.lshr(value, bits))
+float_bits: Callable[[float], int] = operation(
+    _INT(_FLOAT), lambda builder, value: builder.bitcast(value, I64)
+)
+bits_float: Callable[[int], float] = operation(
+    _FLOAT(_INT), lambda builder, value: builder.bitcast(value, _F64)
+)
+shift_down: Callable[[int, int], int] = operation(
+    _INT(_INT, _INT), lambda builder, value, bits: builder.lshr(value, bits)
+)
 
 multiply_add: Callable[[float, float, float], float] = operation(
     _FLOAT(_FLOAT, _FLOAT, _FLOAT), lambda b, *terms: emit_call(b, "llvm.fmuladd.f64", _F64, *terms)
 )
 
 # Whoever sees a value through `acquire` also sees all that was written before its `release`.
-acquire: Callable[[Address], int] = operation(_INT(_INT), lambda b, at: b.load_atomic(_pointer(b, at, I64), "acquire", 8))
+acquire: Callable[[Address], int] = operation(
+    _INT(_INT), lambda b, at: b.load_atomic(_pointer(b, at, I64), "acquire", 8)
+)
 release: Callable[[Address, int], None] = operation(
     types.void(_INT, _INT), lambda b, at, value: b.store_atomic(value, _pointer(b, at, I64), "release", 8)
 )
@@ -173,12 +188,17 @@ prefetch: Callable[[Address], None] = operation(types.void(_INT), _emit_prefetch
 
 _Word = int | Address
 # A C function of up to six integers or pointers. Surplus arguments lie in registers that it ignores.
-call: Callable[[CFunction, _Word, _Word, _Word, _Word, _Word, _Word], int] = operation(_INT(*[_INT] * 7), _emit_indirect_call)
-as_c_int: Callable[[int], int] = operation(_INT(_INT), lambda builder, value: builder.sext(builder.trunc(value, I32), I64))
+call: Callable[[CFunction, _Word, _Word, _Word, _Word, _Word, _Word], int] = operation(
+    _INT(*[_INT] * 7), _emit_indirect_call
+)
+as_c_int: Callable[[int], int] = operation(
+    _INT(_INT), lambda builder, value: builder.sext(builder.trunc(value, I32), I64)
+)
 
 # Output `index` of the SplitMix64 generator that starts at `seed`, and 64 such bits scaled to [0, bound).
 random_bits: Callable[[int, int], int] = operation(_INT(_INT, _INT), _emit_random)
 below: Callable[[int, int], int] = operation(_INT(_INT, _INT), _emit_below)
+
 
 def _emit_array_data(builder: Any, arrays: Any, index: Any) -> Any:
     item = builder.gep(_pointer(builder, builder.add(arrays, I64(TUPLE_ITEMS)), I64), [index])
@@ -186,7 +206,6 @@ def _emit_array_data(builder: Any, arrays: Any, index: Any) -> Any:
 
 
 array_data: Callable[[Arrays, int], Address] = operation(_INT(_INT, _INT), _emit_array_data)
-
 
 
 @inline
@@ -228,12 +247,10 @@ _stream_line = operation(types.void(_INT, _INT), _emit_stream_line)
 
 @inline
 def copy_past_cache(target: Address, source: Address, size: int) -> None:
-    """Like `copy_bytes`, but it does not read the target first. Other threads see it after the next `fetch_add`."""
+    """Copies without reading the target first. Other threads see it after the next `fetch_add`."""
     start = min(size, -(target & 63) & 63)
     end = start + ((size - start) & ~63)
     copy_bytes(target, source, start)
     for offset in range(start, end, 64):
         _stream_line(target + offset, source + offset)
     copy_bytes(target + end, source + end, size - end)
-
-

@@ -1,7 +1,9 @@
 """Taking a stack of frames apart, and putting it together. `field.unit` is 0 unless they are interleaved."""
 
-from typing import Any
-
+from mmreplay.kernels.addresses import Address
+from mmreplay.kernels.compiling import inline, inner
+from mmreplay.kernels.native import equal, get_u8, get_u32, put_8, put_32
+from mmreplay.kernels.tables import FieldState
 
 
 @inline

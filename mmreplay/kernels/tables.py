@@ -1,9 +1,16 @@
 """The table through which kernels find mapped files. Finding a row takes a shift and a look-up."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from mmreplay.kernels.addresses import NULL, Address, Pointer, Struct, address, members, struct, structs
+from mmreplay.kernels.compiling import inline, inner
+from mmreplay.kernels.mapping import Mapping
+from mmreplay.kernels.native import accessor, get, prefetch, put_address
+from mmreplay.layout import codecs
+from mmreplay.layout.columns import Layout
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 
 UNMAPPED, DAMAGED = 1, 2  # why a kernel stopped
 
@@ -61,7 +68,9 @@ class TableState(Struct):
     stop_chunk: int
 
 
-_COLUMN_BYTES, _FILE_BYTES, FIELD_BYTES = (kind.dtype.itemsize for kind in (ColumnState, FileState, FieldState))
+_COLUMN_BYTES, _FILE_BYTES, FIELD_BYTES = (
+    kind.dtype.itemsize for kind in (ColumnState, FileState, FieldState)
+)
 _column_at, file_at, field_at = accessor(ColumnState), accessor(FileState), accessor(FieldState)
 _NO_FILE: Pointer[FileState] = cast(Any, NULL)
 

@@ -4,13 +4,8 @@ Their C functions are those inside numcodecs' extension modules. It does not pro
 pyproject.toml bounds the versions that were tested.
 """
 
-import ctypes
-import functools
-import importlib
 from dataclasses import dataclass
 from typing import Any
-
-from mmreplay.errors import MissingLibraryError
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,15 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from mmreplay.errors import SchemaError
-from mmreplay.schema import Field, Schema
-from mmreplay.storage import codecs
-
+from mmreplay.layout import codecs
+from mmreplay.layout.rows import PRIORITY, REFERENCES
+from mmreplay.schema.fields import Field, Schema
 
 # What one checksum covers at most, and so what one flipped bit costs.
 _SPAN_BYTES, _SPAN_ROWS = 64 << 10, 1024
@@ -41,7 +41,8 @@ KINDS = {
 
 
 def known_features() -> set[str]:
-    return {part.feature for part in (*KINDS.values(), *codecs.TABLE.values()) if part.feature}
+    features = [kind.feature for kind in KINDS.values()] + [codec.feature for codec in codecs.TABLE.values()]
+    return set(filter(None, features))
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,9 @@ class Layout:
             name, column, link = _folder_name(field, number), PRIORITY + 1 + len(payload), -1
             shape = _frame_shape(field, geometry)
             kind = KINDS["frames" if geometry.framed else "values"]
-            payload.append(Column(name, kind, field.dtype, shape, geometry.rows, geometry.codec, geometry.block))
+            payload.append(
+                Column(name, kind, field.dtype, shape, geometry.rows, geometry.codec, geometry.block)
+            )
             if geometry.stack > 1:
                 link, rows = column + 1, max(step_rows // 2, geometry.rows // geometry.lease)
                 payload.append(Column(f"{name}-link", KINDS["links"], np.dtype("int64"), (), rows))

@@ -1,5 +1,11 @@
 """Chooses the layout of a new store. The store keeps the result, so the constants here can change freely."""
 
+from dataclasses import replace
+
+from mmreplay.errors import SchemaError
+from mmreplay.layout.columns import Geometry, Layout, power_below
+from mmreplay.schema.fields import Field, Schema
+
 MAX_ROWS = 1 << 20  # in any file
 BLOCK_FRAMES = 8  # more would compress better and read slower
 _BLOCK_BYTES = 256 << 10
@@ -74,5 +80,3 @@ def _guess_stack(field: Field) -> int:
     if first >= 16:
         return last if last == 4 else 1
     return first // 3 if first % 3 == 0 else first  # three planes are a colour image
-
-

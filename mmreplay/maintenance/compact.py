@@ -8,23 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments
-from mmreplay.arguments import local_path
 from mmreplay.errors import CorruptError
+from mmreplay.layout.codecs import COMPRESSIONS
+from mmreplay.layout.planning import with_compression
 from mmreplay.maintenance.inspect import bytes_on_disk, unshared_bytes
 from mmreplay.maintenance.verify import Counter, Progress
 from mmreplay.sampling import saved_priorities
 from mmreplay.sampling.priorities import Priorities
-from mmreplay.storage import generation, shards, store
-from mmreplay.storage.commits import Commit, Extent
-from mmreplay.storage.control import Control
-from mmreplay.storage.damage import Examination, frame_rows, span_sums
-from mmreplay.storage.files import Files, episodes, step_rows
-from mmreplay.storage.journal import Entry
-from mmreplay.storage.layout import COMPRESSIONS
-from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.notes import Notes
-from mmreplay.storage.view import View
+from mmreplay.schema import arguments
+from mmreplay.schema.arguments import local_path
+from mmreplay.storage import generation, locking
+from mmreplay.storage.format import sealed
+from mmreplay.storage.format.commits import Commit, Extent
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.infos import Infos
+from mmreplay.storage.format.journal import Entry
+from mmreplay.storage.format.manifest import Manifest
+from mmreplay.storage.reading.files import Files, episodes, frame_rows, has_sound_rows, step_rows
+from mmreplay.storage.reading.view import View
+from mmreplay.storage.recovery.damage import Examination
+from mmreplay.storage.writing.takeover import close_abandoned
 
 
 class _NoGain(Exception):
@@ -41,10 +44,10 @@ def compact(
     root = local_path(path)
     if compression is not None:
         arguments.one_of("compression", compression, COMPRESSIONS)
-    with store.exclusive(Manifest.read(root)) as old:
+    with locking.exclusive(Manifest.read(root)) as old:
         before = bytes_on_disk(root)
         for partition in old.partitions:
-            store.close_abandoned(old, Control(old, writable=True), partition)
+            close_abandoned(old, Control(old, writable=True), partition)
         view = View(root)
         compression = compression or old.compression
         layout = with_compression(old.layout, compression)
@@ -57,7 +60,7 @@ def compact(
                 for fault in examination.faults(counter.advance):
                     raise _damaged(fault.path, fault.problem)
             oldest = [_rewrite(old, new, p, view.standings[p].commit, counter) for p in old.partitions]
-            new.journal("notes").write(Notes().folded(old, oldest), whole=True)
+            new.journal("notes").write(Infos().folded(old, oldest), whole=True)
             new.journal("priorities").write(_folded_priorities(view), whole=True)
             generation.copy_journal(old, new, "random")
             if compression == old.compression and _growth(old, new) >= 0:
@@ -129,7 +132,7 @@ def _encode_again(source: Files, target: Files, number: int, chunk: int, old: Ex
         starts = np.arange(chunk * column.rows, (chunk + 1) * column.rows, column.block)
         wanted = present & (starts >= new.first) & (starts < new.end)
         rows.reshape(len(wanted), -1)[~wanted] = 0
-        encoded = shards.encode(column, rows, wanted, hard=True) if column.is_compressed else rows
+        encoded = sealed.encode(column, rows, wanted, hard=True) if column.is_compressed else rows
         # On some frames the encoder that sealed the file beats the thorough one.
         if not has_same_codec or encoded.nbytes <= status.st_size:
             generation.write(target.path(number, chunk), encoded)
@@ -144,7 +147,7 @@ def _read_checked(files: Files, number: int, chunk: int, extent: Extent) -> tupl
     """
     column, path = files.columns[number], files.path(number, chunk)
     if column.is_compressed:
-        rows, present, is_sound = shards.decode(column, path)
+        rows, present, is_sound = sealed.decode(column, path)
     else:
         rows, present = files.plain_bytes(number, chunk).copy(), np.ones(column.rows // column.block, bool)
         is_sound = has_sound_rows(column, rows, chunk, extent)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import opening
-from mmreplay.engine import Engine
-from mmreplay.storage.manifest import FORMAT, JOURNAL, Manifest
+from mmreplay.buffer import engine_of, opening
+from mmreplay.buffer.engine import Engine
+from mmreplay.storage.format.manifest import FORMAT, JOURNAL, Manifest
 
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:

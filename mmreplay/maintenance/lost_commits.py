@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmreplay import arguments
 from mmreplay.errors import CorruptError
-from mmreplay.storage import commits, control
-from mmreplay.storage.commits import Commit, Extent, Head
-from mmreplay.storage.control import Control
-from mmreplay.storage.files import Files, episodes
-from mmreplay.storage.journal import decoding
-from mmreplay.storage.layout import PRIORITY, STEPS
-from mmreplay.storage.manifest import METADATA, Manifest
-from mmreplay.storage.partition import column_ranges
+from mmreplay.kernels.control import END, FRAMES
+from mmreplay.layout.rows import PRIORITY, STEPS
+from mmreplay.schema import arguments
+from mmreplay.storage.format import commits, control
+from mmreplay.storage.format.commits import Commit, Extent, Head, column_ranges
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.journal import decoding
+from mmreplay.storage.format.manifest import METADATA, Manifest
+from mmreplay.storage.reading.files import Files, episodes
 
 
 def extended(manifest: Manifest, commit: Commit, head: Head) -> Commit:
@@ -34,19 +34,19 @@ def reconstruct(manifest: Manifest, shared: Control, partition: int) -> tuple[Co
     with contextlib.suppress(CorruptError):
         earlier = commits.replay(journal, journal.read(despite_damage=True), manifest.layout)
     try:
-        if (record := journal.newest_intact()) is None:
+        if (entry := journal.newest_intact()) is None:
             raise CorruptError
-        commit = commits.read_alone(journal, record, manifest.layout, earlier)
+        commit = commits.read_alone(journal, entry, manifest.layout, earlier)
         head, source = commit.head, "its newest intact commit"
     except CorruptError:
         commit, head = _from_metadata(manifest, partition)
         source = "the metadata of its last close"
-    slot = shared.slot(partition)
-    if shared.is_signed(manifest, partition) and slot[control.END] > head.end:
-        head = control.read_head(slot, manifest)
+    words = shared.head_words(partition)
+    if shared.is_signed(manifest, partition) and words[END] > head.end:
+        head = control.read_head(words, manifest)
         extents = list(commit.extents)
         for position, placement in enumerate(manifest.layout.framed):
-            first = int(slot[control.FRAMES + 2 * position + 1])
+            first = int(words[FRAMES + 2 * position + 1])
             extents[placement.column] = replace(extents[placement.column], first=first)
         commit = replace(commit, extents=tuple(extents))
     # Steps beyond the head may have existed, and their ids will be issued again.

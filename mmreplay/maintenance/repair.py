@@ -8,18 +8,21 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import CorruptError
+from mmreplay.layout.rows import CUT, NEXT, PARTITION_SHIFT, PREVIOUS, PRIORITY
 from mmreplay.maintenance import lost_commits
 from mmreplay.sampling.randomness import Randomness
-from mmreplay.storage import disk, generation, metadata, shards, store
-from mmreplay.storage.commits import Commit, Extent
-from mmreplay.storage.control import Control
-from mmreplay.storage.damage import Examination, Fault, check_shared_files, span_sums
-from mmreplay.storage.files import Files, step_rows
-from mmreplay.storage.journal import Entry
-from mmreplay.storage.layout import CUT, NEXT, PARTITION_SHIFT, PREVIOUS, PRIORITY
-from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
-from mmreplay.storage.partition import find_tails
+from mmreplay.storage import generation, locking
+from mmreplay.storage.format import metadata, sealed
+from mmreplay.storage.format.commits import Commit, Extent
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.journal import Entry
+from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
 from mmreplay.storage.ranges import Ranges, merged, within
+from mmreplay.storage.reading.files import Files, span_sums, step_rows
+from mmreplay.storage.recovery.damage import Examination, Fault, check_shared_files
+from mmreplay.storage.recovery.survey import survey
+from mmreplay.storage.writing.partition import find_newest
+from mmreplay.system import disk
 
 _LOST_WITH = {
     "priorities": "Updates of priorities were lost",
@@ -44,7 +47,7 @@ def repair(root: Path) -> Repair:
     except CorruptError as error:
         manifest = generation.spare_manifest(root)
         done.faults.append((0, Fault.of(root / METADATA, error)))
-    with store.exclusive(manifest, is_readable=not done.faults) as old:
+    with locking.exclusive(manifest, is_readable=not done.faults) as old:
         done.faults += [(0, fault) for fault in check_shared_files(old)]
         commits = [_examine(old, partition, done) for partition in old.partitions]
         if done.faults:
@@ -63,7 +66,7 @@ def _examine(manifest: Manifest, partition: int, done: Repair) -> Commit:
     """Notes a partition's faults. Returns a commit of all its steps, with holes for the lost ones."""
     shared = Control(manifest, writable=False)
     try:
-        standing = store.survey(manifest, shared, partition, checks_copies=False)
+        standing = survey(manifest, shared, partition, checks_copies=False)
         commit, head = standing.commit, standing.head
         if not commit.closed:
             commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
@@ -84,8 +87,8 @@ def _examine(manifest: Manifest, partition: int, done: Repair) -> Commit:
         )
     commit = replace(commit, holes=tuple(merged([*commit.holes, *lost])), resumes=commit.resumes and not lost)
     files = Files(manifest, partition, pads=True)
-    tails = find_tails(files, commit.tails, [(max(low, known_end), high) for low, high in commit.live])
-    return replace(commit, tails=tails[within(tails[:, 1], commit.live)])
+    newest = find_newest(files, commit.newest, [(max(low, known_end), high) for low, high in commit.live])
+    return replace(commit, newest=newest[within(newest[:, 1], commit.live)])
 
 
 def _set_aside(root: Path, paths: list[Path]) -> Path:
@@ -126,10 +129,10 @@ def _rebuild(old: Manifest, new: Manifest, partition: int, commit: Commit, fault
 def _intact_blocks(files: Files, number: int, chunk: int) -> np.ndarray:
     column = files.columns[number]
     try:
-        rows, intact, _ = shards.decode(column, files.path(number, chunk))
+        rows, intact, _ = sealed.decode(column, files.path(number, chunk))
     except OSError:
         rows, intact = np.zeros(column.file_bytes, np.uint8), np.zeros(column.rows // column.block, bool)
-    return shards.encode(column, rows, intact)
+    return sealed.encode(column, rows, intact)
 
 
 def _intact_rows(files: Files, number: int, chunk: int, extent: Extent, bad: Ranges) -> np.ndarray:

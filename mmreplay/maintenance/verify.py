@@ -5,14 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mmreplay.arguments import local_path
 from mmreplay.errors import CorruptError
+from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.maintenance import repair as repairs
-from mmreplay.storage import commits
-from mmreplay.storage.damage import Examination, Fault, check_shared_files
-from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.manifest import METADATA, Manifest
+from mmreplay.schema.arguments import local_path
+from mmreplay.storage.format import commits
+from mmreplay.storage.format.manifest import METADATA, Manifest
 from mmreplay.storage.ranges import merged
+from mmreplay.storage.recovery.damage import Examination, Fault, check_shared_files
 
 Progress = Callable[[int, int], None]
 

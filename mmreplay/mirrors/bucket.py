@@ -8,7 +8,7 @@ from typing import Any
 
 from mmreplay.errors import NotAStoreError, SchemaError
 from mmreplay.mirrors.inventory import Changed
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 SCHEME = "s3://"
 _LOST_A_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")

@@ -3,11 +3,11 @@
 import tempfile
 
 from mmreplay.errors import CorruptError
+from mmreplay.kernels.mapping import Mapping
 from mmreplay.mirrors.inventory import chunk_name, least_file_bytes
 from mmreplay.mirrors.objects import Objects
-from mmreplay.storage.manifest import SHARED_JOURNALS
-from mmreplay.storage.mapping import Mapping
-from mmreplay.temporary import Folder
+from mmreplay.storage.format.manifest import SHARED_JOURNALS
+from mmreplay.system.temporary import Folder
 
 
 class Cache:

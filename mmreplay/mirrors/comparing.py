@@ -6,14 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmreplay.errors import CorruptError
+from mmreplay.layout.rows import PRIORITY, STEPS
 from mmreplay.mirrors import soundness
 from mmreplay.mirrors.folders import Folder
 from mmreplay.mirrors.inventory import Inventory, chunk_name, scratch
-from mmreplay.storage import shards
-from mmreplay.storage.damage import frame_rows
-from mmreplay.storage.files import Files, step_rows
-from mmreplay.storage.layout import PRIORITY, STEPS
+from mmreplay.storage.format import sealed
 from mmreplay.storage.ranges import Ranges
+from mmreplay.storage.reading.files import Files, frame_rows, step_rows
 
 
 class _Copy(Files):
@@ -63,7 +62,7 @@ class _Copy(Files):
         if not name.endswith(column.plain_key(chunk)):
             with scratch() as folder:
                 (folder / "shard").write_bytes(data)
-                return shards.decode(column, folder / "shard")[0]
+                return sealed.decode(column, folder / "shard")[0]
         if len(data) != column.file_bytes:
             raise CorruptError(f"{self._inventory.location}/{name} has {len(data):,} bytes")
         return np.frombuffer(data, np.uint8)

@@ -24,9 +24,11 @@ from mmreplay.mirrors.inventory import (
     prefix_of,
     scratch,
 )
-from mmreplay.storage import anchors, checkpoints, disk, generation, store
-from mmreplay.storage.locks import Lock
-from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
+from mmreplay.storage import checkpoints, generation, locking
+from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
+from mmreplay.storage.recovery.survey import is_copy
+from mmreplay.system import anchors, disk
+from mmreplay.system.locks import Lock
 
 INCOMING, _OUTGOING = f"{JOURNAL}/incoming", f"{JOURNAL}/outgoing"
 
@@ -90,7 +92,7 @@ class Folder(Inventory):
         manifest, last = self.standing()
         self.is_closed = all(commit.closed for commit in last)
         journals = (manifest.journal("commits", partition) for partition in manifest.partitions)
-        self.was_written = not all(map(store.is_copy, last, journals))
+        self.was_written = not all(map(is_copy, last, journals))
 
     def _take(self, root: Path, checkpoint: str | None) -> None:
         manifest, prefix = Manifest.read(root), prefix_of(checkpoint)
@@ -160,7 +162,7 @@ def sweep(root: Path) -> None:
     """Deletes what killed syncs left, which keeps evicted files on the disk. Running ones lose nothing."""
     sweep_outgoing(root)
     if (root / INCOMING).exists():
-        with contextlib.suppress(OSError), store.notes_lock(root, wait=False):
+        with contextlib.suppress(OSError), locking.notes_lock(root, wait=False):
             disk.sync_folders(root / CHECKPOINTS)  # the next sync would have, on seeing this folder
             disk.remove_tree(root / INCOMING)
 

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mmreplay.storage import disk
-from mmreplay.storage.locks import Lock
-from mmreplay.storage.manifest import JOURNAL
+from mmreplay.storage.format.manifest import JOURNAL
+from mmreplay.system import disk
+from mmreplay.system.locks import Lock
 
 _MOST_MARKS = 30_000  # a sync adds three, and one for each new checkpoint
 _PATIENCE = 60.0  # for another sync to write the file

@@ -8,7 +8,7 @@ from mmreplay.errors import CorruptError, SchemaError
 from mmreplay.mirrors.bucket import Bucket
 from mmreplay.mirrors.history import History
 from mmreplay.mirrors.inventory import CHECKPOINTS, NAME, Item, digest
-from mmreplay.storage.manifest import JOURNAL
+from mmreplay.storage.format.manifest import JOURNAL
 
 INDEX, _FORMAT = f"{JOURNAL}/mirror.json", 1
 STAGED = re.compile(rf"{JOURNAL}/staged/[\w-]+", re.ASCII)

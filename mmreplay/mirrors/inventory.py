@@ -14,13 +14,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from mmreplay import temporary
 from mmreplay.errors import CorruptError, LockedError, SchemaError
+from mmreplay.layout.columns import Column
 from mmreplay.mirrors.history import History
-from mmreplay.storage import checkpoints, commits, shards
-from mmreplay.storage.commits import Commit
-from mmreplay.storage.layout import Column
-from mmreplay.storage.manifest import JOURNAL, METADATA, SPARE, Manifest
+from mmreplay.storage import checkpoints
+from mmreplay.storage.format import commits, sealed
+from mmreplay.storage.format.commits import Commit
+from mmreplay.storage.format.manifest import JOURNAL, METADATA, SPARE, Manifest
+from mmreplay.system import temporary
 
 CHECKPOINTS = f"{JOURNAL}/checkpoints/"
 MANIFESTS = (METADATA, f"0/{JOURNAL}/{SPARE}")  # they name their generation, so each copy needs its own
@@ -184,7 +185,7 @@ def final_names(manifest: Manifest, last: list[Commit]) -> set[str]:
 
 
 def least_file_bytes(column: Column) -> int:
-    return shards.index_bytes(column) if column.is_compressed else column.file_bytes
+    return sealed.index_bytes(column) if column.is_compressed else column.file_bytes
 
 
 def first_generation(manifest: Manifest) -> bytes:

@@ -12,9 +12,9 @@ from mmreplay.errors import StoreExistsError
 from mmreplay.mirrors import comparing
 from mmreplay.mirrors.history import History
 from mmreplay.mirrors.inventory import Inventory, digest, scratch
-from mmreplay.storage.commits import Commit
-from mmreplay.storage.manifest import JOURNAL, SHARED_JOURNALS
-from mmreplay.storage.notes import Notes
+from mmreplay.storage.format.commits import Commit
+from mmreplay.storage.format.infos import Infos
+from mmreplay.storage.format.manifest import JOURNAL, SHARED_JOURNALS
 from mmreplay.storage.ranges import Ranges, without
 
 Marks = dict[str, str]  # by the words for their part of the state
@@ -40,7 +40,7 @@ def _notes(inventory: Inventory) -> object:
     with scratch() as folder, inventory.named_for(folder):
         manifest = replace(inventory.standing()[0], root=folder, generation=0)
         inventory.fetch(f"0/{JOURNAL}/notes", manifest.journal("notes").path)
-        return Notes().folded(manifest, [0] * len(manifest.partitions)).body
+        return Infos().folded(manifest, [0] * len(manifest.partitions)).body
 
 
 class Lineage:

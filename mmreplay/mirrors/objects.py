@@ -9,7 +9,7 @@ from mmreplay.errors import CorruptError, NotAStoreError
 from mmreplay.mirrors.bucket import Bucket
 from mmreplay.mirrors.index import Index
 from mmreplay.mirrors.inventory import CHECKPOINTS, NAME, Inventory, Item, digest, prefix_of
-from mmreplay.storage.manifest import METADATA
+from mmreplay.storage.format.manifest import METADATA
 
 
 class Objects(Inventory):

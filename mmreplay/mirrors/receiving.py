@@ -18,21 +18,24 @@ from mmreplay.mirrors.inventory import (
     prefix_of,
 )
 from mmreplay.mirrors.soundness import Checker
-from mmreplay.storage import checkpoints, disk, generation, metadata, store
-from mmreplay.storage.commits import Commit
-from mmreplay.storage.control import Control
-from mmreplay.storage.manifest import JOURNAL, METADATA, Manifest
+from mmreplay.storage import checkpoints, generation, locking, store
+from mmreplay.storage.format import metadata
+from mmreplay.storage.format.commits import Commit
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.manifest import JOURNAL, METADATA, Manifest
+from mmreplay.storage.recovery.survey import survey
+from mmreplay.system import disk
 
 
 @contextlib.contextmanager
 def locked(root: Path) -> Iterator[tuple[Path, Manifest | None]]:
     """Keeps others out of a folder. Gives its anchored path, and its manifest if it is a store."""
     if (root / METADATA).exists():
-        with store.exclusive(Manifest.read(root)) as manifest:
+        with locking.exclusive(Manifest.read(root)) as manifest:
             yield manifest.root, manifest
         return
     store.make_root(root)
-    with store.anchor(root) as anchor, store.gate(anchor.root):
+    with locking.anchor(root) as anchor, locking.gate(anchor.root):
         if (root / METADATA).exists():
             raise LockedError(f"another process has just created {root}")
         yield anchor.root, None
@@ -41,7 +44,7 @@ def locked(root: Path) -> Iterator[tuple[Path, Manifest | None]]:
 def standing(manifest: Manifest) -> list[Commit]:
     """The commits, with the steps that a killed writer added after them."""
     shared = Control(manifest, writable=False)
-    surveys = (store.survey(manifest, shared, p, checks_copies=False) for p in manifest.partitions)
+    surveys = (survey(manifest, shared, p, checks_copies=False) for p in manifest.partitions)
     return [replace(survey.commit, head=survey.head) for survey in surveys]
 
 
@@ -103,7 +106,7 @@ class Receiver:
         if not marker.exists():  # replacing an earlier try's could lose both in a power cut
             disk.write_new(marker, [])
         disk.sync(self._root)  # from here on, what lies about is known to be ours
-        store.remove_other_generations(here)
+        locking.remove_other_generations(here)
         disk.remove(self._root / JOURNAL / "control")
         metadata.write(self._root / JOURNAL, metadata.JOURNAL_FOLDER)
 

@@ -4,14 +4,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from mmreplay.errors import CorruptError
+from mmreplay.layout.rows import NEXT
 from mmreplay.mirrors.inventory import Inventory, chunk_name, final_names, least_file_bytes, prefix_of
-from mmreplay.storage import checkpoints, store
-from mmreplay.storage.commits import Commit
-from mmreplay.storage.control import Control
-from mmreplay.storage.damage import Examination, Fault
-from mmreplay.storage.files import Files
-from mmreplay.storage.layout import NEXT
-from mmreplay.storage.manifest import JOURNAL, SHARED_JOURNALS, Manifest
+from mmreplay.storage import checkpoints
+from mmreplay.storage.format.commits import Commit
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.manifest import JOURNAL, SHARED_JOURNALS, Manifest
+from mmreplay.storage.reading.files import Files
+from mmreplay.storage.recovery.damage import Examination, Fault
+from mmreplay.storage.recovery.survey import survey
 
 _ADVICE = "a sync passes no damage on, and `mmreplay verify` tells what it costs"
 
@@ -67,7 +68,7 @@ def check_open_files(manifest: Manifest) -> None:
     """A snapshot gives the rows of a writer's open files new checksums, which would hide their damage."""
     shared = Control(manifest, writable=False)
     for partition in manifest.partitions:
-        commit, files = store.survey(manifest, shared, partition).commit, Files(manifest, partition)
+        commit, files = survey(manifest, shared, partition).commit, Files(manifest, partition)
         chunks = [
             (number, chunk)
             for number, chunk in ([] if commit.closed else Examination(manifest, partition, commit).chunks)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mmreplay.arguments import is_address, local_path
 from mmreplay.errors import CorruptError, SchemaError, StoreExistsError
 from mmreplay.mirrors import receiving
 from mmreplay.mirrors.bucket import Bucket
@@ -16,7 +15,8 @@ from mmreplay.mirrors.lineage import Lineage
 from mmreplay.mirrors.objects import Objects
 from mmreplay.mirrors.soundness import Checker, check_whole
 from mmreplay.mirrors.uploading import Upload
-from mmreplay.storage import checkpoints, store
+from mmreplay.schema.arguments import is_address, local_path
+from mmreplay.storage import checkpoints, locking
 
 _TRIES = 3  # a writer may start, a checkpoint go, or another sync come first, while the files are read
 
@@ -43,7 +43,7 @@ def sync(
         raise SchemaError(f"{dest} is a checkpoint, which never changes")
     tally = Tally(progress)
     with contextlib.ExitStack() as stack:
-        held = start if isinstance(start, str) else stack.enter_context(store.anchor(start)).root
+        held = start if isinstance(start, str) else stack.enter_context(locking.anchor(start)).root
         for tries in range(1, _TRIES + 1):
             try:
                 _sync(held, end, force, tally, is_restless=tries > 1)

@@ -12,7 +12,7 @@ from mmreplay.mirrors.history import History
 from mmreplay.mirrors.index import INDEX, STAGED, Index
 from mmreplay.mirrors.inventory import NAME, Changed, Inventory, Tally, each
 from mmreplay.mirrors.objects import Objects
-from mmreplay.storage.manifest import JOURNAL, METADATA
+from mmreplay.storage.format.manifest import JOURNAL, METADATA
 
 
 class Upload:

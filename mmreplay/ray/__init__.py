@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 require("ray", "ray")
 

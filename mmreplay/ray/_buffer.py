@@ -12,9 +12,9 @@ from typing import Any, Self
 import numpy as np
 import ray
 
-from mmreplay import arguments, opening, spaces
-from mmreplay.arguments import one_of, real, whole
-from mmreplay.buffer import _BOUNDARIES, _MOST_ROWS, Fields, _field_names
+from mmreplay.buffer import opening
+from mmreplay.buffer.intake import Intake
+from mmreplay.buffer.values import convert
 from mmreplay.errors import (
     ClosedError,
     GoneError,
@@ -22,21 +22,25 @@ from mmreplay.errors import (
     SchemaError,
     StoreExistsError,
 )
-from mmreplay.intake import convert
+from mmreplay.kernels.priorities.updates import check_priorities
+from mmreplay.kernels.reading.windows import TRANSITION
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.ray import _placing, _race
 from mmreplay.ray._calls import Shards
 from mmreplay.ray._collector import Collector
-from mmreplay.ray._outbox import Outbox
-from mmreplay.ray._rows import Checker
+from mmreplay.ray._outbox import Outbox, Step
 from mmreplay.ray._shard import Shard
-from mmreplay.sampling import priorities as priority_checks
-from mmreplay.sampling.plan import Batch, Plan
+from mmreplay.sampling import requests as checks
+from mmreplay.sampling.memory import BatchMemory
+from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
-from mmreplay.sampling.windows import TRANSITION, Rule
-from mmreplay.schema import MAX_STREAMS, MAX_WRITERS
+from mmreplay.sampling.requests import MOST_ROWS, Fields
+from mmreplay.schema import arguments, spaces
+from mmreplay.schema.arguments import one_of, real, whole
+from mmreplay.schema.fields import MAX_STREAMS, MAX_WRITERS
+from mmreplay.schema.trees import Batch
 from mmreplay.storage import checkpoints
-from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
-from mmreplay.storage.manifest import Manifest, Settings
+from mmreplay.storage.format.manifest import Manifest, Settings
 
 _handles: "weakref.WeakSet[ShardedBuffer]" = weakref.WeakSet()
 
@@ -104,10 +108,13 @@ class ShardedBuffer:
         self, actors: list[Any], manifest: Manifest, capacity: int | None, timeout: float, skips: bool
     ) -> None:
         self._manifest, self._capacity, self._skips = manifest, capacity, skips
-        self._shards, self._checker = Shards(actors, timeout), Checker(manifest)
+        self._shards, self._intake = (
+            Shards(actors, timeout),
+            Intake(manifest.layout.schema, manifest.settings.alpha),
+        )
         self._outbox = Outbox(self._shards, manifest.layout)
         self._random, self._is_creator, self._is_closed = Randomness.seeded(None), False, False
-        self._plan = functools.lru_cache(256)(functools.partial(Plan, manifest.layout))
+        self._plan = functools.lru_cache(256)(functools.partial(Plan, manifest.layout, BatchMemory()))
         self._collector = Collector(self._shards)
         # A task drops its arguments before it reports its end, so its steps have arrived by then.
         weakref.finalize(self, _deliver_unasked, self._shards, self._outbox)
@@ -201,7 +208,7 @@ class ShardedBuffer:
         with self._outbox.lock:
             if self._is_closed or not ray.is_initialized():
                 self._check_open()
-            self._outbox.add(self._checker.step(*step, extras, stream, priority, is_last, has_next_obs))
+            self._outbox.add(Step(*self._intake.step(*step, extras, stream, priority, is_last, has_next_obs)))
 
     def add_vector(
         self,
@@ -245,7 +252,7 @@ class ShardedBuffer:
     def _add_rows(self, *arguments: Any, **options: Any) -> np.ndarray:
         with self._outbox.lock:
             self._check_open()
-            return self._outbox.add_rows(self._checker.rows(*arguments, **options))
+            return self._outbox.add_rows(self._intake.rows(*arguments, **options))
 
     def end_episode(self, stream: int = 0) -> None:
         """Cuts the stream's open episode, if it has one."""
@@ -268,13 +275,8 @@ class ShardedBuffer:
         rng: np.random.Generator | None = None,
     ) -> Batch:
         """Draws transitions with replacement. `gamma` adds `discount`, and `prioritized` adds `weight`."""
-        n_step = whole("n_step", n_step, 1)
-        if gamma is None and n_step > 1:
-            raise SchemaError("gamma is required when n_step is above 1")
-        added = ("discount",) * (gamma is not None) + ("weight",) * bool(prioritized)
-        plan = _field_names(fields), added, n_step > 1, False
-        gamma = 0.0 if gamma is None else real("gamma", gamma, 0, 1)
-        return self._draw(plan, Rule(TRANSITION, n_step), batch_size, gamma, beta, out, rng)
+        request = checks.transitions(TRANSITION, n_step, gamma, fields, bool(prioritized))
+        return self._draw(request, batch_size, beta, out, rng)
 
     def sample_sequences(
         self,
@@ -291,19 +293,12 @@ class ShardedBuffer:
         rng: np.random.Generator | None = None,
     ) -> Batch:
         """Draws arrays of shape [batch_size, length, ...], each row from one stream."""
-        kind = _BOUNDARIES[one_of("boundary", boundary, tuple(_BOUNDARIES))]
-        observations = one_of("layout", layout, ("transitions", "observations")) == "observations"
-        length, stride = whole("length", length, 1, _MOST_ROWS), whole("stride", stride, 1)
-        added = ("is_first", "valid") + ("weight",) * bool(prioritized)
-        plan = _field_names(fields), added, False, observations
-        return self._draw(
-            plan, Rule(kind, length, stride, int(observations)), batch_size, 1.0, beta, out, rng
-        )
+        request = checks.sequences(length, boundary, stride, layout, fields, bool(prioritized))
+        return self._draw(request, batch_size, beta, out, rng)
 
-    def _draw(
-        self, keys: tuple[Any, ...], rule: Rule, count: int, gamma: float, beta: float, out: Any, rng: Any
-    ) -> Batch:
-        count, beta = whole("batch_size", count, 1, _MOST_ROWS // rule.rows), real("beta", beta, 0)
+    def _draw(self, checked: checks.Request, count: int, beta: float, out: Any, rng: Any) -> Batch:
+        keys, rule, gamma = checked
+        count, beta = whole("batch_size", count, 1, MOST_ROWS // rule.rows), real("beta", beta, 0)
         with self._outbox.lock:
             plan, seed = self._plan(*keys), self._random.seed(rng)
             self._random.draws += rng is None
@@ -317,7 +312,7 @@ class ShardedBuffer:
         """Sets the priorities of steps, and returns how many ids were skipped because their step is gone."""
         ids, rows = self._ids(ids)
         values = convert("priorities", priorities, np.dtype(np.float64), ids.shape)
-        priority_checks.check("priorities", values, self.alpha)
+        check_priorities("priorities", values, self.alpha)
         self._drain(skips=self._skips)
         requests = {shard: (ids[chosen] & STEP_MASK, values[chosen]) for shard, chosen in rows.items()}
         answers = self._shards.ask("update_priorities", requests)

@@ -1,14 +1,12 @@
 """Asking the shards for a draw, with what the last such draw taught about its cost."""
 
 import math
-from types import SimpleNamespace
-from typing import Any
 
 from mmreplay.errors import NotEnoughData
 from mmreplay.ray import _wire
 from mmreplay.ray._calls import Shards
 from mmreplay.ray._race import Arrivals, Rate, Request, guess_horizon
-from mmreplay.sampling.draw import _nothing_eligible
+from mmreplay.sampling.draw import nothing_eligible
 
 _STRETCHES = (1.0, 1.25, 8.0, math.inf)  # of the horizon, in the tries of one draw
 _MOST_REMEMBERED = 256
@@ -44,5 +42,4 @@ class Collector:
             if horizon == math.inf:
                 break
         steps = sum(part.steps for part in parts.values())
-        whole: Any = SimpleNamespace(count=lambda: steps)  # all that the message needs of a view
-        raise NotEnoughData(_nothing_eligible(request.rule, whole) if steps else "the buffer is empty")
+        raise NotEnoughData(nothing_eligible(request.rule, steps) if steps else "the buffer is empty")

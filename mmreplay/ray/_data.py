@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from mmreplay import arguments, opening
-from mmreplay.buffer import Fields, ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, opening
 from mmreplay.errors import SchemaError
-from mmreplay.optional import require
-from mmreplay.storage.layout import COMPRESSIONS
+from mmreplay.layout.codecs import COMPRESSIONS
+from mmreplay.sampling.requests import Fields
+from mmreplay.schema import arguments
+from mmreplay.system.optional import require
 
 _Location = str | os.PathLike[str]
 

@@ -12,45 +12,37 @@ import pyarrow as pa
 from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from mmreplay import opening
-from mmreplay.buffer import Fields, ReplayBuffer, _field_names
+from mmreplay.buffer import ReplayBuffer, engine_of, opening
 from mmreplay.errors import CorruptError, DatasetError, GoneError, NotAStoreError, SchemaError
 from mmreplay.formats import checking, reading
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.to_columns import FLAG, columns
+from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.ray._data_arrow import INFO, OF_EPISODE, spaces_of, step_columns, to_arrow, to_ragged
-from mmreplay.spaces import unbounded
-from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.notes import Notes
+from mmreplay.sampling.requests import Fields, field_names
+from mmreplay.schema.spaces import unbounded
 
 _CACHE_BYTES = 256 << 20  # of a store in S3: a node runs many tasks, and each reads its range once
-
-
-def _identity(buffer: ReplayBuffer) -> tuple[Any, ...]:
-    """While this stays the same, an id names the same step. It holds across processes."""
-    view = buffer._handle.reader.view
-    rollbacks = [standing.commit.rollbacks for standing in view.standings]
-    return view.manifest.store_id, view.manifest.generation, rollbacks
 
 
 class _Reader:
     """What travels to a task: where the store is, what it was, and the columns to read."""
 
     def __init__(self, buffer: ReplayBuffer, fields: Fields) -> None:
-        self.path, self.identity = str(buffer.path), _identity(buffer)
-        reader, names = buffer._handle.reader, _field_names(fields)
-        notes = Notes().folded(reader.view.manifest, [0] * buffer.writers).body["episodes"]
+        self.path, self.identity = str(buffer.path), engine_of(buffer).identity()
+        engine, names = engine_of(buffer), field_names(fields)
+        notes = engine.saved_episode_infos()
         number = unbounded((), np.int64)
         self.columns = [*step_columns(spaces_of(buffer)), *columns({"id": number, "stream": number})]
         self.has_info = bool(notes) if names is None else INFO in names
         if names is not None:
             if not names:
                 raise SchemaError("fields must name at least one field")
-            plan = reader.plan(tuple(name for name in names if name != INFO) or ("episode",), ())
+            plan = engine.plan(tuple(name for name in names if name != INFO) or ("episode",), ())
             paths = {output.path for output in plan.outputs}
             self.columns = [c for c in (*self.columns, *columns({"is_first": FLAG})) if c.path in paths]
         self.step_bytes = sum(column.size for column in self.columns)
-        self.info_bytes = max((len(text) for *_, text in notes), default=2) * self.has_info
+        self.info_bytes = max(map(len, notes.values()), default=2) * self.has_info
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[ReplayBuffer]:
@@ -60,7 +52,7 @@ class _Reader:
             raise NotAStoreError(f"{error}; every node must see the store at that path") from None
         with buffer:
             self._check(buffer)
-            checking.check_reads(buffer)
+            engine_of(buffer).check_reads()
             try:
                 yield buffer
             except CorruptError:
@@ -74,7 +66,7 @@ class _Reader:
                 ) from None
 
     def _check(self, buffer: ReplayBuffer) -> None:
-        if _identity(buffer) != self.identity:
+        if engine_of(buffer).identity() != self.identity:
             raise DatasetError(
                 f"{self.path} was restored, repaired, compacted or replaced after the dataset was made; "
                 "read it again"
@@ -93,7 +85,7 @@ class _Reader:
             arrays["length"] = pa.array(np.diff(ends, prepend=0))
         if self.has_info:
             episodes, places = np.unique(batch["episode"][rows], return_inverse=True)
-            texts = [json.dumps(buffer._handle.episode_info(episode)) for episode in episodes.tolist()]
+            texts = [json.dumps(engine_of(buffer).episode_info(episode)) for episode in episodes.tolist()]
             arrays[INFO] = pa.array(texts, pa.string()).take(places)
         self._check(buffer)
         return pa.table(arrays)
@@ -136,8 +128,8 @@ def _task(read: Callable[[Any], Iterator[Any]], part: Any, rows: int, size: int)
 class StepSource(Datasource):  # type: ignore[misc]
     def __init__(self, buffer: ReplayBuffer, fields: Fields) -> None:
         super().__init__()
-        self._reader, view = _Reader(buffer, fields), buffer._handle.reader.view
-        self._ranges: list[tuple[int, int]] = buffer._handle.read(
+        self._reader, view = _Reader(buffer, fields), engine_of(buffer).reader.view
+        self._ranges: list[tuple[int, int]] = engine_of(buffer).read(
             lambda: [
                 ((number << PARTITION_SHIFT) + first, (number << PARTITION_SHIFT) + end)
                 for number in view.manifest.partitions

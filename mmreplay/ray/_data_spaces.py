@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments, opening, trees
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of, opening
 from mmreplay.errors import DatasetError
 from mmreplay.formats.to_columns import nested_spaces
 from mmreplay.ray._data_arrow import spaces_of
-from mmreplay.spaces import describe, unbounded
+from mmreplay.schema import arguments, trees
+from mmreplay.schema.spaces import describe, unbounded
 
 
 class Wishes:
@@ -28,7 +28,7 @@ class Wishes:
             ):
                 self._spaces, self.info = spaces_of(model), copy.deepcopy(dict(model.info))
                 if frame_stack is None and given["obs"] is None:
-                    self.frame_stack = model._settings.frame_stack
+                    self.frame_stack = engine_of(model).manifest.settings.frame_stack
         for group, space in given.items():
             if space is not None:
                 describe(space, group)  # so that a bad one is refused before the dataset is computed

@@ -14,18 +14,18 @@ import pyarrow as pa
 import ray
 from gymnasium.spaces import Text
 
-from mmreplay import trees
-from mmreplay.drafts import drafting
+from mmreplay.buffer.values import convert
 from mmreplay.errors import DatasetError, Error
 from mmreplay.formats import reading, writing
 from mmreplay.formats.source import Source, Steps, with_next_obs
 from mmreplay.formats.table_names import listing
 from mmreplay.formats.to_columns import columns
-from mmreplay.intake import convert
 from mmreplay.ray._data_arrow import INFO, is_nested, joined, step_columns, to_arrow, to_numpy, to_rows
 from mmreplay.ray._data_spaces import Wishes
-from mmreplay.sampling.plan import Batch
-from mmreplay.schema import GROUPS
+from mmreplay.schema import trees
+from mmreplay.schema.fields import GROUPS
+from mmreplay.schema.trees import Batch
+from mmreplay.system.drafts import drafting
 
 _KEYS = ("episode", "t")
 _FLAGS = ("terminated", "truncated", "is_last", "has_next_obs")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.storage import disk
+from mmreplay.system import disk
 
 _MOST_CLIENTS = 1 << 16  # the one that has been silent longest is forgotten
 _SPARE_LINES = 1 << 14

@@ -8,13 +8,16 @@ import uuid
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from mmreplay.kernels.adding.append import SKIPPED
+from mmreplay.kernels.adding.appender import Rows
+from mmreplay.layout.columns import Layout
+from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.ray._calls import Call, Shards, ShardUnavailable
-from mmreplay.ray._rows import Rows, Step, pack
-from mmreplay.storage.append import SKIPPED
-from mmreplay.storage.layout import PARTITION_SHIFT, Layout
+from mmreplay.ray._rows import pack
 
 _BLOCK_BYTES, _BLOCK_ROWS = 8 << 20, 1024  # of single steps that travel together, before packing
 _BATCH_BYTES = 32 << 20  # a larger call is split, so that it fits any object store
@@ -28,6 +31,13 @@ class _Batch:
     pieces: list[bytes]
     call: Call | None = None
     ids: np.ndarray | None = None
+
+
+class Step(NamedTuple):
+    arrays: tuple[np.ndarray, ...]
+    flags: int
+    stream: int
+    priority: float | None
 
 
 class _Block:

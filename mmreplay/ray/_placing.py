@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from mmreplay import opening
+from mmreplay.buffer import opening
 from mmreplay.errors import CorruptError, SchemaError, StoreExistsError
 from mmreplay.ray._calls import unavailable
-from mmreplay.storage.manifest import METADATA, Manifest
+from mmreplay.storage.format.manifest import METADATA, Manifest
 
 
 class Found(NamedTuple):

@@ -9,20 +9,20 @@ and never the batch.
 
 import math
 from collections.abc import Mapping
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmreplay.kernels.priorities.powers import EPSILON
+from mmreplay.kernels.priorities.tree import SumTree
+from mmreplay.kernels.reading.selection import propose
+from mmreplay.kernels.reading.windows import Rule
+from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.ray._wire import Stacks, is_worth_pooling, pooled
-from mmreplay.sampling import priorities
-from mmreplay.sampling.draw import _draw_uniform, id_pieces
-from mmreplay.sampling.plan import Batch, Plan
+from mmreplay.sampling.draw import id_pieces
+from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.reader import Reader
-from mmreplay.sampling.tree import EPSILON, SumTree, draw_fractions, find
-from mmreplay.sampling.windows import CROSS, WITHIN, Rule
-from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.native import address
+from mmreplay.schema.trees import Batch
 
 _FEWEST, _MOST = 64, 1 << 16  # proposals that are judged at once
 
@@ -32,9 +32,6 @@ class Request(NamedTuple):
     rule: Rule
     count: int  # type: ignore[assignment]
     gamma: float
-
-    def shape(self, count: int) -> tuple[int, ...]:
-        return (count, self.rule.length) if self.rule.kind >= WITHIN else (count,)
 
 
 class Rate(NamedTuple):
@@ -56,19 +53,18 @@ def _clock(seed: int, shard: int) -> np.random.Generator:
 
 def arrivals(reader: Reader, request: Request, shard: int, seed: int, horizon: float) -> Arrivals:
     """A shard's part. It runs inside `view.read`."""
-    began, plan, steps = perf_counter(), reader.plan(*request.plan), reader.view.count()
+    plan, steps = reader.plan(*request.plan), reader.view.count()
     tree, rule = reader.priorities.current() if plan.weight >= 0 else None, request.rule
-    if not steps or (rule.kind in (WITHIN, CROSS) and rule.length > steps * (1 + rule.observations)):
+    if not steps or not rule.could_fit(steps):
         return Arrivals(np.zeros(0), (), None, Rate(0.0, 0.0), steps)
     times, ids, rate = _run(reader, request, tree, shard, seed, horizon)
     if not len(ids):
         return Arrivals(times, (), None, rate, steps)
-    reader._select(rule, ids)
-    arrays = reader._fill(plan, request.shape(len(ids)), request.gamma, None, began)
+    arrays = reader.arrays(plan, rule, ids, request.gamma)
     for output, array in zip(plan.outputs, arrays, strict=True):
         if output.path in (("id",), ("episode",)):
             array |= shard << PARTITION_SHIFT  # which leaves the -1 of padding as it is
-    given = None if tree is None else reader.priorities.look_up(ids)
+    given = None if tree is None else tree.priorities(ids)
     return Arrivals(times, _packed(plan, arrays, np.arange(len(ids)).repeat(rule.rows)), given, rate, steps)
 
 
@@ -94,12 +90,7 @@ def _run(
     times, ids, now, proposed, kept, size = [], [], 0.0, 0, 0, max(count, _FEWEST)
     # By this many proposals, looking at every step costs little more.
     while kept < count and now <= horizon and proposed < max(4 * count, view.total // 4):
-        candidates, key = np.empty(size, np.int64), int(chooser.integers(1 << 62))
-        if tree is None:
-            _draw_uniform(view.address, key, address(candidates), size)
-        else:
-            draw_fractions(key, address(candidates), size, False)
-            find(tree.address, address(candidates), size)
+        candidates = propose(view, tree, int(chooser.integers(1 << 62)), size)
         moments = now + clock.standard_exponential(size).cumsum() / mass
         eligible = reader.eligible(request.rule, candidates)
         times.append(moments if len(eligible) == size else moments[np.isin(candidates, eligible)])
@@ -109,7 +100,7 @@ def _run(
     share = kept / proposed
     if kept < count and now <= horizon:  # the same process goes on, at the rate of the eligible steps alone
         starts = np.concatenate([reader.eligible(request.rule, piece) for piece in id_pieces(view)])
-        masses = np.ones(len(starts)) if tree is None else priorities.masses(tree, starts)
+        masses = np.ones(len(starts)) if tree is None else tree.masses(starts)
         share = float(masses.sum()) / mass
         if len(starts):
             times.append(now + clock.standard_exponential(count - kept).cumsum() / masses.sum())
@@ -138,7 +129,7 @@ def merge(
     parts: list[Arrivals], plan: Plan, request: Request, alpha: float, beta: float, out: Batch | None
 ) -> Batch:
     """The earliest arrivals, in order of time."""
-    count, arrays = request.count, plan.arrays(request.shape(request.count), out)
+    count, arrays = request.count, plan.arrays(request.rule.shape(request.count), out)
     homes = np.repeat(np.arange(len(parts)), [len(part.times) for part in parts])
     homes = homes[np.argsort(np.concatenate([part.times for part in parts]), kind="stable")[:count]]
     given = np.empty(count)

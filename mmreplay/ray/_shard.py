@@ -9,20 +9,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mmreplay import opening
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of, opening
 from mmreplay.errors import ClosedError, GoneError, LockedError, NotAStoreError
+from mmreplay.kernels.reading.lookups import first_gone
+from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.ray import _race, _wire
 from mmreplay.ray._calls import unavailable
 from mmreplay.ray._ledger import Ledger
 from mmreplay.ray._rows import unpack
+from mmreplay.sampling.memory import BatchMemory
 from mmreplay.sampling.randomness import Randomness
-from mmreplay.sampling.windows import first_gone
-from mmreplay.storage import control, disk
-from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.partition import Progress
-from mmreplay.storage.writer import Writer
+from mmreplay.storage.format.manifest import Manifest
+from mmreplay.system import disk
 
 _LOCK_SECONDS = 5.0  # for a predecessor to finish dying
 _T = TypeVar("_T")
@@ -48,6 +46,7 @@ class Shard:
     def __init__(self, root: Path, number: int, flush_seconds: float | None) -> None:
         self._path, self._number, self._flush_seconds = root / str(number), number, flush_seconds
         self._ledger_path = root / f"{number}.adds"
+        self._memory = BatchMemory()
         self._opened: ReplayBuffer | None = None
         self._is_closed = self._is_level = False
 
@@ -55,7 +54,7 @@ class Shard:
         """The only call that may make a store. It checks one that exists."""
         self._sync_ledger()
         _once_unlocked(lambda: opening.create(self._path, *arguments, **options, exist_ok=True)).close()
-        return self._buffer._handle.manifest, self._buffer._handle.random
+        return engine_of(self._buffer).manifest, engine_of(self._buffer).random
 
     def mark(self, text: str) -> None:
         disk.publish(self._path.with_suffix(".json"), [text.encode()])
@@ -70,7 +69,9 @@ class Shard:
                 buffer = opening.open(self._path, "a")
             except NotAStoreError as error:
                 raise unavailable(self._number, str(error)) from None
-            buffer._handle.flush_seconds = self._flush_seconds
+            options = engine_of(buffer).options
+            options.flush_seconds = self._flush_seconds
+            options.before_commit = self._sync_ledger  # or after a power cut, a retry could add rows twice
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(buffer.close)
                 self._take_over(buffer)
@@ -81,15 +82,8 @@ class Shard:
         return self._opened
 
     def _take_over(self, buffer: ReplayBuffer) -> None:
-        with buffer._handle.adding:
-            writer = _once_unlocked(buffer._handle.claim_writer)
-
-        def commit(progress: Progress) -> None:
-            self._sync_ledger()  # or after a power cut, a retry could add rows that the store has
-            Writer.commit(writer, progress)
-
-        writer.commit = commit  # type: ignore[method-assign]
-        self._writer, self._life = writer, uuid.uuid4().hex
+        _once_unlocked(engine_of(buffer).claim_writer)
+        self._life = uuid.uuid4().hex
 
     def _sync_ledger(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -103,13 +97,12 @@ class Shard:
         landed = self._ledger.landed(client, number)
         if landed is None or not self._is_level:  # nobody waits for the answer to an old batch
             return None
-        batch = unpack(pieces)
+        batch = unpack(pieces, self._memory)
         if missing := len(batch.flags) - len(landed):
             rows, start = batch.part(slice(len(landed), None)), buffer.total_added
             self._ledger.begin(client, number, start, missing)
             try:
-                with buffer._handle.adding:
-                    self._writer.add_rows(*rows)
+                engine_of(buffer).append(rows)
             except BaseException:
                 self._ledger.stop_at(buffer.total_added)
                 raise
@@ -123,9 +116,7 @@ class Shard:
 
     def top(self) -> Top:
         """This loads no priorities, which a buffer may never need."""
-        tree = self._buffer._reader.priorities.tree
-        given = float(self._writer._slot.view(np.float64)[control.TOP_PRIORITY])
-        return Top(max(given, self._ledger.top, tree.top if tree else 1.0), self._life)
+        return Top(max(engine_of(self._buffer).top_priority(), self._ledger.top), self._life)
 
     def raise_top(self, priority: float) -> Top:
         buffer = self._buffer
@@ -138,11 +129,7 @@ class Shard:
     @staticmethod
     def _raise_top(buffer: ReplayBuffer, priority: float) -> None:
         if priority > 1:
-            buffer.update_priorities([], [])  # the steps so far take the old one, and the new will be saved
-            with buffer._handle.reading:
-                record = buffer._handle.read(buffer._reader.priorities.current)._record
-                record["top"] = max(priority, record["top"][0])
-                buffer._reader.priorities.is_unsaved = True
+            engine_of(buffer).raise_top_priority(priority)
 
     def update_priorities(self, steps: np.ndarray, priorities: np.ndarray) -> tuple[int, Top]:
         skipped, top = self._buffer.update_priorities(steps, priorities), self.top()
@@ -152,7 +139,7 @@ class Shard:
 
     def priorities(self, steps: np.ndarray) -> np.ndarray:
         buffer = self._buffer
-        if (gone := buffer._handle.read(first_gone, buffer._reader.view, steps)) is not None:
+        if (gone := engine_of(buffer).read(first_gone, engine_of(buffer).reader.view, steps)) is not None:
             gone |= self._number << PARTITION_SHIFT  # the bare number is the id of a step on shard 0
             raise GoneError(f"step {gone} is not in the buffer: it was evicted, or never added")
         return buffer.priorities(steps)
@@ -162,7 +149,9 @@ class Shard:
     def draw(self, question: bytes, pieces: int) -> Any:
         """The arrivals and the top, cut up."""
         buffer, (request, seed, horizon) = self._buffer, _wire.join([question])
-        part = buffer._handle.read(_race.arrivals, buffer._reader, request, self._number, seed, horizon)
+        part = engine_of(buffer).read(
+            _race.arrivals, engine_of(buffer).reader, request, self._number, seed, horizon
+        )
         answer = _wire.cut((part, self.top()), pieces)
         return answer if pieces > 1 else answer[0]
 
@@ -173,7 +162,7 @@ class Shard:
 
     def flush(self, random: Randomness | None) -> None:
         if random is not None:
-            self._buffer._handle.random, self._buffer._handle._saved_draws = random, -1
+            engine_of(self._buffer).random = random
         self._buffer.flush()
 
     def checkpoints(self) -> list[str]:
@@ -194,14 +183,14 @@ class Shard:
         try:
             buffer.restore(name)
             if self._ledger.top > 1:
-                self._ledger.top = buffer._handle.read(buffer._reader.priorities.current).top
+                self._ledger.top = engine_of(buffer).priority_tree().top
             self._ledger.settle(buffer.total_added)
             self._take_over(buffer)
         except BaseException:
             self._opened = None  # the next call starts afresh
             buffer.close()
             raise
-        return buffer._handle.random
+        return engine_of(buffer).random
 
     def close(self, random: Randomness) -> None:
         if not self._is_closed:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numcodecs import lz4
 
-from mmreplay.storage.layout import Placement
+from mmreplay.layout.columns import Placement
+from mmreplay.sampling.memory import BatchMemory
 
 _PIECE = 98_000
 _MOST_PIECES = 32  # beyond that, the object store is faster
@@ -59,8 +60,10 @@ class Stacks(NamedTuple):
     pool: Pool
     places: np.ndarray
 
-    def as_bytes(self) -> np.ndarray:
-        return self.pool.frames.take(self.places, axis=0).reshape(len(self.places), -1)
+    def as_bytes(self, memory: BatchMemory) -> np.ndarray:
+        frames = self.pool.frames
+        out = memory.empty((*self.places.shape, frames.shape[1]), frames.dtype)
+        return frames.take(self.places, axis=0, out=out, mode="clip").reshape(len(self.places), -1)
 
     def scatter(self, target: np.ndarray, rows: np.ndarray) -> None:
         """Writes the first values to these rows of a batch, each byte once."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.reporting.leaves import Leaf, fetch, leaves, scan
 from mmreplay.reporting.markup import counted, visible
-from mmreplay.sampling.plan import Batch, look_up
-from mmreplay.schema import FieldPath
+from mmreplay.schema import trees
+from mmreplay.schema.fields import FieldPath
+from mmreplay.schema.trees import Batch, look_up
 
 Check = dict[str, Any]
 

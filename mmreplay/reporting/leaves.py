@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
-from mmreplay.buffer import ReplayBuffer
-from mmreplay.episodes import surviving
+from mmreplay.buffer import ReplayBuffer, engine_of
+from mmreplay.buffer.episodes import surviving
 from mmreplay.errors import SchemaError
-from mmreplay.sampling.plan import Batch
-from mmreplay.schema import Field
+from mmreplay.schema import trees
+from mmreplay.schema.fields import Field
+from mmreplay.schema.trees import Batch
 
 PIECE_BYTES = 1 << 22
 _MOST_ROWS = 1 << 15
@@ -42,10 +42,10 @@ def leaves(buffer: ReplayBuffer, group: str | None = None) -> list[Leaf]:
         raise SchemaError(f"expected a buffer from mmreplay.open, not {type(buffer).__name__}")
     groups = {"obs": buffer.observation_space, "action": buffer.action_space, "reward": buffer.reward_space}
     spaces = dict(trees.items({**groups, "extras": buffer.extras}))
-    stacks = {p.field.path: p.geometry.stack for p in buffer._handle.manifest.layout.placements}
+    stacks = {p.field.path: p.geometry.stack for p in engine_of(buffer).manifest.layout.placements}
     return [
         Leaf(field.path, field.dtype, field.shape, field.is_text, spaces[field.path], stacks[field.path])
-        for field in buffer._handle.manifest.layout.schema.fields
+        for field in engine_of(buffer).manifest.layout.schema.fields
         if group in (None, field.group)
     ]
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mmreplay import drafts, opening
-from mmreplay.arguments import is_address, local_path
+from mmreplay.buffer import opening
 from mmreplay.errors import StoreExistsError
-from mmreplay.optional import require
 from mmreplay.reporting import checks, sections
 from mmreplay.reporting.markup import tag
-from mmreplay.storage import disk
+from mmreplay.schema.arguments import is_address, local_path
+from mmreplay.system import disk, drafts
+from mmreplay.system.optional import require
 
 # An earlier report is known by this start.
 _START = '<!doctype html>\n<html lang="en"><head><meta name="generator" content="mmreplay">'

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
-from mmreplay.episodes import surviving
-from mmreplay.optional import require
+from mmreplay.buffer.episodes import surviving
+from mmreplay.layout.rows import STEP_MASK
 from mmreplay.reporting.histograms import Histogram, drawable, histograms
 from mmreplay.reporting.leaves import Leaf, fetch, leaves, scan
 from mmreplay.reporting.markup import counted, visible
 from mmreplay.reporting.pictures import evenly
-from mmreplay.sampling.plan import look_up
-from mmreplay.schema import FieldPath
-from mmreplay.storage.layout import STEP_MASK
+from mmreplay.schema.fields import FieldPath
+from mmreplay.schema.trees import look_up
+from mmreplay.system.optional import require
 
 MOST_PANELS = 24
 MOST_POINTS = 2000

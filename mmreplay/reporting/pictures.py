@@ -7,10 +7,10 @@ import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import GoneError
-from mmreplay.optional import require
 from mmreplay.reporting.histograms import drawable
 from mmreplay.reporting.leaves import Leaf, fetch
-from mmreplay.sampling.plan import look_up
+from mmreplay.schema.trees import look_up
+from mmreplay.system.optional import require
 
 _LONGEST_SIDE = 512
 _NOT_FINITE = (255, 0, 255)

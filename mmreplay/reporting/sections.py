@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
-from mmreplay.episodes import Episodes
+from mmreplay.buffer.episodes import Episodes
 from mmreplay.errors import GoneError
-from mmreplay.moments import Statistics, statistics
-from mmreplay.optional import require
 from mmreplay.reporting import panels, pictures, summary
 from mmreplay.reporting.checks import TITLES, Check
 from mmreplay.reporting.histograms import drawable
 from mmreplay.reporting.leaves import Leaf, fetch, leaves
 from mmreplay.reporting.markup import Html, counted, image, number, table, tag
-from mmreplay.sampling.plan import look_up
+from mmreplay.schema.trees import look_up
+from mmreplay.system.optional import require
+from mmreplay.training.moments import Statistics, statistics
 
 _MOST_ELEMENTS = 32  # of a field, for each to get a row of statistics
 _MOST_FIELDS = 3  # of an episode: so many strips, and so many panels of curves

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.reporting.leaves import Leaf, leaves
 from mmreplay.reporting.markup import Html, counted, number, table, tag, visible
 
@@ -17,7 +17,7 @@ def summary_html(buffer: ReplayBuffer) -> str:
     if len(fields) > _MOST_ROWS:
         rows.append((f"and {counted(len(fields) - _MOST_ROWS, 'more field')}", "", "", ""))
     facts: list[tuple[str, object]] = [("state", "closed")]
-    if not buffer._handle.is_closed:
+    if not engine_of(buffer).is_closed:
         facts = [("mode", buffer.mode), ("steps", f"{len(buffer):,}"), *settings(buffer)]
     title = tag("p", tag("b", "ReplayBuffer"), " at ", tag("code", buffer.path))
     # Jupyter would otherwise typeset what lies between two dollar signs.

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmreplay.errors import NotEnoughData
-from mmreplay.sampling import priorities
-from mmreplay.sampling.tree import SumTree, draw_fractions, find
-from mmreplay.sampling.windows import CROSS, TRANSITION, WITHIN, Rule, Selection
-from mmreplay.storage.compiling import kernel
-from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.native import address, below, put, random_bits
-from mmreplay.storage.view import PART_BYTES, View, part_at, view_at
+from mmreplay.kernels.priorities.tree import SumTree
+from mmreplay.kernels.reading.selection import Selection
+from mmreplay.kernels.reading.windows import CROSS, TRANSITION, Rule
+from mmreplay.layout.rows import PARTITION_SHIFT
+from mmreplay.storage.reading.view import View
 
 _PIECE = 1 << 16
 _SEED_MASK = (1 << 63) - 1
@@ -54,7 +52,9 @@ def eligible(selection: Selection, rule: Rule, ids: np.ndarray) -> np.ndarray:
     return selection.start_ids()
 
 
-def _draw_from_all(view: View, rule: Rule, count: int, tree: SumTree | None, rng: np.random.Generator) -> np.ndarray:
+def _draw_from_all(
+    view: View, rule: Rule, count: int, tree: SumTree | None, rng: np.random.Generator
+) -> np.ndarray:
     """Looks at every step in one pass. Each piece takes over its share of the draws made so far."""
     judge, chosen, total = Selection(view), np.empty(count, np.int64), 0.0
     for ids in id_pieces(view):

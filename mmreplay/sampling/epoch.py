@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mmreplay.storage.compiling import kernel
-from mmreplay.storage.layout import PARTITION_SHIFT
-from mmreplay.storage.native import address, get, put, random_bits
-from mmreplay.storage.view import View
+from mmreplay.kernels.reading.shuffling import ranks_in_order
+from mmreplay.layout.rows import PARTITION_SHIFT
+from mmreplay.storage.reading.view import View
 
 _GOLDEN = 0x1E3779B97F4A7C15
 
@@ -62,5 +61,3 @@ def _dealt(rounds: np.ndarray, share: tuple[int, ...]) -> np.ndarray:
             turns = (rounds * _GOLDEN >> 32) & 0x7FFFFFFF
             rounds = rounds * count + (turns + index) % count
     return rounds
-
-

@@ -4,6 +4,12 @@ The allocator hands large blocks back to the system, and the page faults of the 
 times more than filling it.
 """
 
+import math
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
 LEAST_BATCH_BYTES = 128 << 10  # the allocator keeps the memory of a smaller batch by itself
 _LEAST_BYTES = 16 << 10
 _MOST_BYTES = 128 << 20  # in all

@@ -1,7 +1,7 @@
 """What a batch holds: its keys, how they nest, and which item of the gather kernel fills each array."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Any
@@ -10,9 +10,11 @@ import numpy as np
 
 from mmreplay.errors import SchemaError
 from mmreplay.kernels.reading import items
-from mmreplay.schema import TEXT_FILL, Description, FieldPath
-from mmreplay.storage.layout import Layout, Placement
-from mmreplay.storage.native import address
+from mmreplay.layout.columns import Layout, Placement
+from mmreplay.layout.rows import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
+from mmreplay.sampling.memory import LEAST_BATCH_BYTES, BatchMemory
+from mmreplay.schema.fields import TEXT_FILL, Description, FieldPath
+from mmreplay.schema.trees import Batch, look_up
 
 _DERIVED = {
     "terminated": (items.FLAG, TERMINATED),

@@ -2,39 +2,14 @@
 
 import numpy as np
 
-from mmreplay.errors import SchemaError
+from mmreplay.kernels.control import PRIORITIES, UNDER_WAY
+from mmreplay.kernels.priorities.tree import SumTree
+from mmreplay.kernels.priorities.updates import catch_up, update_leaves
 from mmreplay.sampling import saved_priorities
-from mmreplay.sampling.steps import is_live
-from mmreplay.sampling.tree import (
-    EPSILON,
-    SumTree,
-    find_weights,
-    largest_priority,
-    slot_of,
-    sum_slots,
-    sum_steps,
-    tree_at,
-)
-from mmreplay.storage import control
-from mmreplay.storage.chunks import locate
-from mmreplay.storage.compiling import inner, kernel
-from mmreplay.storage.control import Control
-from mmreplay.storage.journal import Journal
-from mmreplay.storage.layout import PARTITION_SHIFT, PRIORITY
-from mmreplay.storage.native import (
-    array_data,
-    float_bits,
-    get,
-    get_f64,
-    get_u8,
-    load_f64,
-    prefetch,
-    put,
-    put_8,
-    put_f64,
-    store_f32,
-)
-from mmreplay.storage.view import PART_BYTES, View, part_at, view_at
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.journal import Journal
+from mmreplay.storage.reading.view import View
+
 
 class Priorities:
     """Loaded on first use. Until its first update, it follows what the owner saves."""
@@ -60,8 +35,8 @@ class Priorities:
 
     def _last_save(self) -> object:
         """Changes whenever the journal does."""
-        word = self._view.words[control.PRIORITIES]
-        return word if word != control.UNDER_WAY else self._view.manifest.journal("priorities").status()
+        word = self._view.words[PRIORITIES]
+        return word if word != UNDER_WAY else self._view.manifest.journal("priorities").status()
 
     def _caught_up(self, tree: SumTree) -> SumTree:
         while ring := catch_up(self._view, tree):
@@ -114,7 +89,7 @@ class Priorities:
         if not (self.is_unsaved or journal.torn or (closing and journal.has_changes)):
             return None
         stamp = saved_priorities.stamp_of(self._standings)
-        shared.words[control.PRIORITIES] = control.UNDER_WAY  # readers must notice even if this process dies now
+        shared.words[PRIORITIES] = UNDER_WAY  # readers must notice even if this process dies now
         ends, self._saved_ends = self._saved_ends, None
         changes = None if ends is None or closing else saved_priorities.changes(tree, stamp, ends)
         whole = changes is None or journal.is_due(changes.blob_size)

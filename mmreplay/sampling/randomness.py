@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import arguments
 from mmreplay.errors import SchemaError
-from mmreplay.storage.journal import Entry, Journal, decoding
+from mmreplay.schema import arguments
+from mmreplay.storage.format.journal import Entry, Journal, decoding
 
 _MASK = (1 << 63) - 1
 

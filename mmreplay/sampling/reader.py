@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import GoneError
-from mmreplay.sampling import priorities, returns, windows
-from mmreplay.sampling.draw import Drawer
-from mmreplay.sampling.gatherer import Gatherer
-from mmreplay.sampling.plan import Batch, Plan
+from mmreplay.kernels.reading.gatherer import Gatherer
+from mmreplay.kernels.reading.lookups import first_gone, shift
+from mmreplay.kernels.reading.selection import Selection
+from mmreplay.kernels.reading.windows import PAD, Rule
+from mmreplay.sampling.draw import draw, eligible
+from mmreplay.sampling.memory import BatchMemory
+from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.priorities import Priorities
 from mmreplay.sampling.warmth import SLOW_SECONDS, Warmth
-from mmreplay.sampling.windows import WITHIN, Rule, Selection
-from mmreplay.storage.native import address
-from mmreplay.storage.view import View
+from mmreplay.schema.trees import Batch
+from mmreplay.storage.reading.view import View
 
 _MOST_PLANS = 256
 

@@ -1,5 +1,12 @@
 """Checks the arguments of the calls that read batches."""
 
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from mmreplay.errors import SchemaError
+from mmreplay.kernels.reading.windows import CROSS, PAD, WITHIN, Rule
+from mmreplay.schema.arguments import one_of, real, whole
+
 Fields = Iterable[str | tuple[str | int, ...]] | None
 
 MOST_ROWS = 1 << 31
@@ -12,7 +19,9 @@ class Request(NamedTuple):
     gamma: float
 
 
-def transitions(kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False) -> Request:
+def transitions(
+    kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False
+) -> Request:
     n_step, added = whole("n_step", n_step, 1), ("weight",) if prioritized else ()
     if gamma is None and n_step > 1:
         raise SchemaError("gamma is required when n_step is above 1")
@@ -20,7 +29,9 @@ def transitions(kind: int, n_step: int, gamma: float | None, fields: Fields, pri
     return Request(keys, Rule(kind, n_step), 0.0 if gamma is None else real("gamma", gamma, 0, 1))
 
 
-def sequences(length: int, boundary: str, stride: int, layout: str, fields: Fields, prioritized: bool) -> Request:
+def sequences(
+    length: int, boundary: str, stride: int, layout: str, fields: Fields, prioritized: bool
+) -> Request:
     kind = _BOUNDARIES[one_of("boundary", boundary, tuple(_BOUNDARIES))]
     observations = one_of("layout", layout, ("transitions", "observations")) == "observations"
     rule = Rule(kind, whole("length", length, 1, MOST_ROWS), whole("stride", stride, 1), int(observations))

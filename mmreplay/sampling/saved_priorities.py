@@ -1,6 +1,6 @@
 """Priorities in their journal.
 
-A record gives a range of steps for each partition, and its blob holds their priorities. Then come the ids
+An entry gives a range of steps for each partition, and its blob holds their priorities. Then come the ids
 and the priorities of steps below those ranges that were updated.
 """
 
@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.sampling.tree import SumTree, largest_priority
-from mmreplay.storage.journal import Entry, Journal, Record, decoding
-from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
-from mmreplay.storage.store import Standing
-from mmreplay.storage.view import View
+from mmreplay.kernels.priorities.tree import SumTree, largest_priority
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
+from mmreplay.storage.format.journal import Entry, Journal, SavedEntry, decoding
+from mmreplay.storage.reading.view import View
+from mmreplay.storage.recovery.survey import Standing
 
 Stamp = dict[str, Any]
 
 
 def stamp_of(standings: list[Standing]) -> Stamp:
-    """How many rollbacks and clears there have been. Later ones void what a record holds."""
+    """How many rollbacks and clears there have been. Later ones void what an entry holds."""
     commits = [standing.commit for standing in standings]
     return {"epochs": [len(c.rollbacks) for c in commits], "clears": sum(c.clears for c in commits)}
 
@@ -56,17 +56,17 @@ def _entry(tree: SumTree, stamp: Stamp, ranges: list[list[int]], ids: np.ndarray
 
 def load(journal: Journal, view: View, ring: int) -> SumTree:
     """A tree with the saved priorities of the view's live steps. It has yet to catch up with newer ones."""
-    records, clears = [record for record in journal.read() if record.body], stamp_of(view.standings)["clears"]
+    entries, clears = [entry for entry in journal.read() if entry.body], stamp_of(view.standings)["clears"]
     alpha, firsts = view.manifest.settings.alpha, view.parts["first"].tolist()
     with decoding(journal.path):
-        records = [record for record in records if record.body.get("clears", 0) >= clears]
-        top = float(records[-1].body["top"]) if records else 1.0
+        entries = [entry for entry in entries if entry.body.get("clears", 0) >= clears]
+        top = float(entries[-1].body["top"]) if entries else 1.0
         if not 1 <= top <= largest_priority(alpha):
             raise ValueError(f"the largest priority is {top}")
         tree = SumTree(len(firsts), ring, alpha, top)
         ends = (
-            np.minimum([end for _, end in records[-1].body["ranges"]], _limits(records[-1], view))
-            if records
+            np.minimum([end for _, end in entries[-1].body["ranges"]], _limits(entries[-1], view))
+            if entries
             else firsts
         )
         tree.bounds[:, 0], tree.bounds[:, 1] = firsts, np.maximum(firsts, ends)
@@ -74,25 +74,25 @@ def load(journal: Journal, view: View, ring: int) -> SumTree:
         for partition, (first, end) in enumerate(tree.bounds.tolist()):
             for _, leaves in tree.runs(partition, first, end):
                 leaves[:] = -top
-        for record in records:
-            _apply(tree, record, np.minimum(_limits(record, view), tree.bounds[:, 1]))
+        for entry in entries:
+            _apply(tree, entry, np.minimum(_limits(entry, view), tree.bounds[:, 1]))
     tree.sum_all()
     return tree
 
 
-def _limits(record: Record, view: View) -> list[int]:
-    """For each partition, the step below which ids still mean what they meant to this record."""
+def _limits(entry: SavedEntry, view: View) -> list[int]:
+    """For each partition, the step below which ids still mean what they meant to this entry."""
     return [
         min([end, *(step for step, _ in standing.commit.rollbacks[known:])])
         for standing, known, end in zip(
-            view.standings, record.body["epochs"], view.parts["end"].tolist(), strict=True
+            view.standings, entry.body["epochs"], view.parts["end"].tolist(), strict=True
         )
     ]
 
 
-def _apply(tree: SumTree, record: Record, limits: np.ndarray) -> None:
-    values, offset = record.blob.view(np.float64), 0
-    for partition, (first, end) in enumerate(record.body["ranges"]):
+def _apply(tree: SumTree, entry: SavedEntry, limits: np.ndarray) -> None:
+    values, offset = entry.blob.view(np.float64), 0
+    for partition, (first, end) in enumerate(entry.body["ranges"]):
         live = max(first, int(tree.bounds[partition, 0])), min(end, int(limits[partition]))
         for step, leaves in tree.runs(partition, *live):
             leaves[:] = _leaves(values[offset + step - first :][: len(leaves)], tree)

@@ -2,7 +2,7 @@
 
 import resource
 
-from mmreplay.storage.view import View
+from mmreplay.storage.reading.view import View
 
 SLOW_SECONDS = 300e-6  # a faster batch cannot have waited for a disk, so nothing need be asked
 _QUIET_BATCHES = 4

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import SchemaError
-from mmreplay.schema import MAX_DEPTH, MAX_FIELDS, MAX_STEP_BYTES, Description, stored_dtype
+from mmreplay.schema.fields import MAX_DEPTH, MAX_FIELDS, MAX_STEP_BYTES, Description, stored_dtype
 
 _CUSTOM_TEXT_LENGTH = 512  # such a space states no limit; MiniGrid's longest missions have about 300
 

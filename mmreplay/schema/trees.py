@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mmreplay.schema import FieldPath
+from mmreplay.schema.fields import FieldPath
 
 Batch = dict[str, Any]
 
@@ -61,5 +61,3 @@ def look_up(batch: Any, path: FieldPath) -> Any:
             raise KeyError(key)
         batch = batch[key]  # type: ignore[index]
     return batch
-
-

@@ -8,14 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmreplay.errors import CorruptError, LockedError, NotAStoreError, SchemaError, StoreExistsError
-from mmreplay.storage import disk, generation, metadata, store
-from mmreplay.storage.commits import Commit
-from mmreplay.storage.control import Control
-from mmreplay.storage.files import Files
-from mmreplay.storage.layout import NEXT
-from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
-from mmreplay.storage.mapping import Mapping
-from mmreplay.storage.partition import column_ranges
+from mmreplay.kernels.mapping import Mapping
+from mmreplay.layout.rows import NEXT
+from mmreplay.storage import generation, locking, store
+from mmreplay.storage.format import metadata
+from mmreplay.storage.format.commits import Commit, column_ranges
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
+from mmreplay.storage.reading.files import Files, check_raw_files
+from mmreplay.storage.recovery.survey import Standing, survey
+from mmreplay.system import disk
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _TRIES = 20  # to get a live writer's oldest files before it deletes them
@@ -57,10 +59,10 @@ def names(root: Path) -> list[str]:
 
 def make(root: Path, name: str) -> None:
     path = _path(root, name)
-    with store.notes_lock(root):  # which keeps out other checkpoints, and whatever replaces a generation
+    with locking.notes_lock(root):  # which keeps out other checkpoints, and whatever replaces a generation
         if path.exists():
             raise StoreExistsError(f"{root} already has a checkpoint {name!r}; delete it first")
-        store.settle(root)
+        locking.settle(root)
         source = Manifest.read(root)
         with publishing(root, name) as draft:
             _freeze(source, draft, resumes=True)
@@ -68,7 +70,7 @@ def make(root: Path, name: str) -> None:
 
 def snapshot(root: Path, folder: Path, *, locks: bool) -> None:
     """Like a checkpoint, but in any folder. A writer that goes on from it cuts the open episodes."""
-    with store.notes_lock(root) if locks else contextlib.nullcontext():
+    with locking.notes_lock(root) if locks else contextlib.nullcontext():
         _begin(folder)
         _freeze(Manifest.read(root), folder, resumes=False)
 
@@ -124,7 +126,7 @@ def restore(current: Manifest, name: str) -> None:
 
 
 def delete(root: Path, name: str) -> None:
-    with store.notes_lock(root):
+    with locking.notes_lock(root):
         find(root, name)
         discard(root, name)
 
@@ -138,7 +140,7 @@ def discard(root: Path, name: str) -> None:
 def tidy(root: Path) -> None:
     """Clears the checkpoints that killed processes were making or deleting."""
     if _hidden(root):
-        with contextlib.suppress(LockedError), store.notes_lock(root, wait=False):
+        with contextlib.suppress(LockedError), locking.notes_lock(root, wait=False):
             _clear_hidden(root)
 
 
@@ -177,18 +179,15 @@ def _copy_store(source: Manifest, target: Manifest, *, is_restore: bool, resumes
         generation.copy_journal(source, target, name)
 
 
-def _copy_partition(source: Manifest, target: Manifest, partition: int) -> store.Standing:
+def _copy_partition(source: Manifest, target: Manifest, partition: int) -> Standing:
     old, new = Files(source, partition), Files(target, partition)
     for _ in range(_TRIES):
-        standing = store.survey(source, Control(source, writable=False), partition)
+        standing = survey(source, Control(source, writable=False), partition)
         try:
             changing = _link_final_files(source, old, new, standing)
             break
         except FileNotFoundError as error:
-            if (
-                store.survey(source, Control(source, writable=False), partition).commit.head
-                == standing.commit.head
-            ):
+            if survey(source, Control(source, writable=False), partition).commit.head == standing.commit.head:
                 raise CorruptError(f"{error.filename} is missing") from None
             for path in [path for folder in new.folders for path in folder.glob("c.*")]:
                 disk.remove(path)
@@ -208,7 +207,7 @@ def _copy_partition(source: Manifest, target: Manifest, partition: int) -> store
 
 
 def _link_final_files(
-    source: Manifest, old: Files, new: Files, standing: store.Standing
+    source: Manifest, old: Files, new: Files, standing: Standing
 ) -> dict[tuple[int, int], Mapping]:
     """Maps the others, to be copied. It races a writer's deletions, so the oldest files go first."""
     first_frames = [standing.commit.extents[placement.column].first for placement in source.layout.framed]
@@ -228,6 +227,6 @@ def _link_final_files(
 
 
 def is_final(commit: Commit, number: int, chunk: int, rows: int) -> bool:
-    if number == NEXT and (commit.tails[:, 1] // rows == chunk).any():
+    if number == NEXT and (commit.newest[:, 1] // rows == chunk).any():
         return False
     return (chunk + 1) * rows <= commit.extents[number].settled

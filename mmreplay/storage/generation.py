@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import control, disk, interrupts, store
-from mmreplay.storage.commits import Commit, Head
-from mmreplay.storage.control import Control
-from mmreplay.storage.manifest import JOURNAL, METADATA, SPARE, Manifest
-from mmreplay.storage.mapping import Mapping
-from mmreplay.storage.partition import Partition
+from mmreplay.kernels.control import GENERATION, WRITERS
+from mmreplay.kernels.mapping import Mapping
+from mmreplay.storage import locking, store
+from mmreplay.storage.format.commits import Commit, Head
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.manifest import JOURNAL, METADATA, SPARE, Manifest
+from mmreplay.storage.writing.partition import Partition
+from mmreplay.system import disk, interrupts
 
 _NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EOPNOTSUPP, errno.ENOSYS)
 
@@ -33,18 +35,18 @@ def building(manifest: Manifest) -> Iterator[Manifest]:
         disk.publish(new.spare_path, [new.encode()])  # last, so that it marks a complete generation
     except BaseException:
         with contextlib.suppress(OSError):
-            store.remove_other_generations(manifest)
+            locking.remove_other_generations(manifest)
         raise
     _publish(new)
 
 
 def _publish(manifest: Manifest) -> None:
     shared = Control(manifest, writable=True)
-    shared.words[control.GENERATION] = manifest.generation  # readers now watch the manifest until it agrees
-    shared.announce(control.WRITERS)
+    shared.words[GENERATION] = manifest.generation  # readers now watch the manifest until it agrees
+    shared.announce(WRITERS)
     disk.sync(manifest.root)  # or the manifest could outlive the folders that it names
     disk.publish(manifest.root / METADATA, [manifest.encode()])
-    store.remove_other_generations(manifest)
+    locking.remove_other_generations(manifest)
 
 
 def spare_manifest(root: Path) -> Manifest:

@@ -1,5 +1,16 @@
 """The locks between the processes that share a store. Readers take none."""
 
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from mmreplay.errors import LockedError
+from mmreplay.storage.format.manifest import JOURNAL, Manifest
+from mmreplay.system import anchors, disk
+from mmreplay.system.locks import Lock, is_held
+
 GATE, _BARRIER = "gate.lock", "barrier.lock"
 _PATIENCE = 60.0  # for locks that are only ever held for one short task
 
@@ -109,5 +120,3 @@ def remove_other_generations(manifest: Manifest) -> None:
     ]
     for path in others:
         disk.remove_tree(path)
-
-

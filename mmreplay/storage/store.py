@@ -1,19 +1,18 @@
 """Creates a store."""
 
 import contextlib
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from mmreplay.errors import LockedError, StoreExistsError
-from mmreplay.storage import anchors, commits, control, copies, disk, metadata, uncommitted
-from mmreplay.storage.commits import Commit, Head
-from mmreplay.storage.control import Control
-from mmreplay.storage.journal import Entry, Journal
-from mmreplay.storage.locks import Lock, is_held
-from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest, is_unfinished
-from mmreplay.storage.partition import Partition, Progress
+from mmreplay.errors import StoreExistsError
+from mmreplay.storage.format import commits, metadata
+from mmreplay.storage.format.commits import Commit
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.journal import Entry
+from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest, is_unfinished
+from mmreplay.storage.locking import GATE, gate, remove_other_generations
+from mmreplay.system import disk
+
 
 def make_partition_folders(manifest: Manifest, partition: int) -> None:
     folder = manifest.folder(partition)
@@ -77,5 +76,3 @@ def _check_vacant(root: Path) -> None:
     # Another process may have begun, or even finished, to create it meanwhile.
     if not ours.issuperset(names) and not is_unfinished(root) and not (root / METADATA).exists():
         raise StoreExistsError(f"{root} is neither empty nor a store: it has no {METADATA}")
-
-

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mmreplay.storage.anchors import locate
+from mmreplay.system.anchors import locate
 
 UNFINISHED = ".unfinished"  # the suffix of what is not published yet
 _PIECE = 1 << 20

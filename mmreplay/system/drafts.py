@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from mmreplay.arguments import local_path
 from mmreplay.errors import MovedError, StoreExistsError
-from mmreplay.storage import disk
-from mmreplay.workshops import Workshop
+from mmreplay.schema.arguments import local_path
+from mmreplay.system import disk
+from mmreplay.system.workshops import Workshop
 
 DRAFT = ".mmreplay-draft"  # the suffix of the hidden folder
 _own: set[Path] = set()  # the drafts that this process is filling

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from mmreplay.errors import LockedError
-from mmreplay.storage import disk, interrupts
+from mmreplay.system import disk, interrupts
 
 # A fork must not fall between opening a lock's file and listing it here, or the child would keep it.
 _listing = threading.RLock()

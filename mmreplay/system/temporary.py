@@ -3,14 +3,13 @@
 import os
 import re
 import tempfile
-import threading
 import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from mmreplay.storage.background import is_background_thread
-from mmreplay.workshops import Workshop
+from mmreplay.system.background import off_background
+from mmreplay.system.workshops import Workshop
 
 _SUFFIX = ".mmreplay-temporary"
 

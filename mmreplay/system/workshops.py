@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from mmreplay.storage import disk
-from mmreplay.storage.locks import Lock
+from mmreplay.system import disk
+from mmreplay.system.locks import Lock
 
 _LOCK = "lock"
 _PATIENCE = 0.2  # another process may be asking whether it is abandoned

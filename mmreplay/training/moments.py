@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import trees
-from mmreplay.buffer import Fields, ReplayBuffer
-from mmreplay.schema import FieldPath
+from mmreplay.buffer import ReplayBuffer
+from mmreplay.sampling.requests import Fields
+from mmreplay.schema import trees
+from mmreplay.schema.fields import FieldPath
 
 _PIECE_VALUES = 1 << 19
 

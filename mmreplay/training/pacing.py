@@ -7,12 +7,10 @@ is the samples that the steps have earned, less those drawn. Nobody holds a lock
 import time
 from collections.abc import Callable
 
-from mmreplay.arguments import real, whole
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.errors import SchemaError, WaitError
-from mmreplay.storage.compiling import kernel
-from mmreplay.storage.control import SAMPLED, Control
-from mmreplay.storage.native import acquire, address, fetch_add, release
+from mmreplay.kernels.control import add_to_word, replace_word
+from mmreplay.schema.arguments import real, whole
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.005
 # The default tolerance leaves room for a batch of this many samples, and for one add of this many steps.

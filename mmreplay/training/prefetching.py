@@ -8,8 +8,8 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, Self, TypeVar
 
-from mmreplay.arguments import whole
 from mmreplay.errors import SchemaError
+from mmreplay.schema.arguments import whole
 
 _Batch = TypeVar("_Batch")
 _END: Any = object()

@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 
-from mmreplay import trees
+from mmreplay.buffer.values import on_host
 from mmreplay.errors import SchemaError
-from mmreplay.intake import on_host
-from mmreplay.spaces import is_custom_text
+from mmreplay.schema import trees
+from mmreplay.schema.spaces import is_custom_text
 
 if TYPE_CHECKING:
     from mmreplay.buffer import ReplayBuffer

@@ -14,9 +14,9 @@ from ray_nodes import ray_nodes
 from werkzeug.serving import make_server
 
 import mmreplay
-from mmreplay import trees
 from mmreplay.errors import CorruptError, DatasetError, SchemaError, StoreExistsError
 from mmreplay.ray import read_episodes, read_steps, write_dataset
+from mmreplay.schema import trees
 
 pytestmark = pytest.mark.usefixtures("no_syncs", "cluster")
 OBS = spaces.Dict(

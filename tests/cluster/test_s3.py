@@ -146,7 +146,7 @@ def s3(running, server):
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr("mmreplay.storage.layout.MAX_ROWS", 16)
+    monkeypatch.setattr("mmreplay.layout.planning.MAX_ROWS", 16)
     return tmp_path / "source"
 
 
@@ -333,7 +333,7 @@ def test_a_missing_or_changed_object_is_an_error_that_names_it(source, s3, serve
 def test_opening_fetches_no_chunk_and_the_cache_stays_within_its_bound(
     tmp_path, s3, server, atari_play, monkeypatch
 ):
-    monkeypatch.setattr("mmreplay.storage.layout.MAX_ROWS", 128)
+    monkeypatch.setattr("mmreplay.layout.planning.MAX_ROWS", 128)
     observation_space, action_space, steps = atari_play
     with mmreplay.create(tmp_path / "atari", observation_space, action_space) as buffer:
         for step in steps:
@@ -344,8 +344,10 @@ def test_opening_fetches_no_chunk_and_the_cache_stays_within_its_bound(
         assert not [path for _, path in server.requests if "/c." in path]
         for number in [*range(0, 600, 67)] * 2:
             np.testing.assert_array_equal(buffer.get(number)["next_obs"], steps[number][3])
-            assert sum(held.size for held in buffer._handle.reader.view.table.held.values()) <= size // 3
-        folder = buffer._handle.root
+            assert (
+                sum(held.size for held in buffer._engine.reader.view.mapper.table.held.values()) <= size // 3
+            )
+        folder = buffer._engine.root
         assert not list(folder.rglob("c.*"))
     assert not folder.exists()
     with mmreplay.open(s3.url, cache_bytes=0) as buffer:

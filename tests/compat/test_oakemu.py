@@ -17,7 +17,7 @@ from scipy import stats
 import mmreplay
 from mmreplay.compat.oakemu import HostBatchArrays, SumTree
 from mmreplay.compat.oakemu import PrioritizedExperienceReplayBuffer as Buffer
-from mmreplay.storage import disk
+from mmreplay.system import disk
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
 

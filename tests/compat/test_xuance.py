@@ -154,7 +154,7 @@ def test_a_copy_has_storage_of_its_own(tmp_path, name, duplicate):
 
 @every_class
 def test_a_temporary_folder_goes_with_its_buffer(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("mmreplay.temporary._folder_on_disk", lambda: tmp_path)
+    monkeypatch.setattr("mmreplay.system.temporary._folder_on_disk", lambda: tmp_path)
     closed, dropped = new(name), new(name)
     store(closed, 1)
     store(dropped, 1)

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import mmreplay
-from mmreplay import trees
 from mmreplay.errors import DatasetError, SchemaError
 from mmreplay.formats import reading
+from mmreplay.schema import trees
 
 FIELDS = ("obs", "action", "next_obs", "terminated", "truncated", "is_last", "has_next_obs", "episode")
 CLEAN = """episode,obs_0,obs_1,action,reward,terminated,truncated,note

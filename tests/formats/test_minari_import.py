@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import minari as importer
 from mmreplay.formats import reading
+from mmreplay.schema import trees
 
 h5py = pytest.importorskip("h5py")
 minari = pytest.importorskip("minari")

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import dreamerv3, exorl, ogbench, reading
+from mmreplay.schema import trees
 
 
 @pytest.fixture(params=[1, 5, 10_000])

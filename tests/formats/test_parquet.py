@@ -9,10 +9,10 @@ import pytest
 from gymnasium import spaces
 
 import mmreplay
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading
 from mmreplay.formats.exporting import export
+from mmreplay.schema import trees
 
 
 @pytest.fixture

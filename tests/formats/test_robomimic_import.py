@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from mmreplay import trees
 from mmreplay.errors import DatasetError
 from mmreplay.formats import d4rl, minari, reading, robomimic
+from mmreplay.schema import trees
 
 h5py = pytest.importorskip("h5py")
 

@@ -8,7 +8,7 @@ import samples
 from samples import CHANNELS_LAST, EPISODE, NESTED, STACK, VECTOR, step, unpack
 
 import mmreplay
-from mmreplay import trees
+from mmreplay.schema import trees
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
 KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")

@@ -8,12 +8,12 @@ from typing import Any, Self, dataclass_transform
 
 import numpy as np
 
-from mmreplay.arguments import whole
 from mmreplay.compat._home import Location
 from mmreplay.compat.evorl import _trees as trees
 from mmreplay.compat.evorl._store import Store, as_array
 from mmreplay.compat.evorl._trees import find_jax
 from mmreplay.errors import SchemaError
+from mmreplay.schema.arguments import whole
 
 __all__ = ["AbstractReplayBuffer", "ReplayBuffer", "ReplayBufferState"]
 

@@ -15,7 +15,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from zlib import crc32
 
-from mmreplay import forking
 from mmreplay.compat.mpcrl._index import APPEND, Index
 from mmreplay.errors import (
     ClosedError,
@@ -25,11 +24,11 @@ from mmreplay.errors import (
     SchemaError,
     StoreExistsError,
 )
-from mmreplay.storage import disk
-from mmreplay.storage.anchors import Anchor
-from mmreplay.storage.background import Background, is_background_thread
-from mmreplay.storage.journal import decoding
-from mmreplay.storage.locks import Lock
+from mmreplay.storage.format.journal import decoding
+from mmreplay.system import disk, forking
+from mmreplay.system.anchors import Anchor
+from mmreplay.system.background import Background, is_background_thread
+from mmreplay.system.locks import Lock
 
 SLACK_BYTES = 1 << 20  # dead bytes that are kept on top of as many as are live
 _FLUSH_SECONDS = 5.0

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arguments import real, whole
 from mmreplay.compat import _loading
 from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
@@ -16,7 +15,8 @@ from mmreplay.compat.mushroom._dataset import POLICY, Stored, read, store
 from mmreplay.compat.mushroom._history import ACTION, HistoryManager
 from mmreplay.compat.mushroom._saving import Saveable
 from mmreplay.errors import LockedError
-from mmreplay.spaces import unbounded
+from mmreplay.schema.arguments import real, whole
+from mmreplay.schema.spaces import unbounded
 
 __all__ = ["HistoryManager", "ReplayMemory"]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arguments import as_array
 from mmreplay.errors import SchemaError
+from mmreplay.schema.arguments import as_array
 
 Shape = tuple[int, ...]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.buffer.values import convert
 from mmreplay.compat._column import Column
 from mmreplay.compat._ring import Ring
 from mmreplay.compat.mushroom._backend import Backend, Shape, take
 from mmreplay.errors import SchemaError
-from mmreplay.intake import convert
-from mmreplay.sampling.plan import Batch
+from mmreplay.schema.trees import Batch
 
 POLICY = ("policy_state", "policy_next_state")
 _FIELDS = {

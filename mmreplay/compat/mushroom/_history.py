@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay.arguments import whole
 from mmreplay.compat.mushroom._backend import Backend, Shape, layout, numpy_dtype, take
 from mmreplay.compat.mushroom._saving import Saveable
 from mmreplay.errors import SchemaError
+from mmreplay.schema.arguments import whole
 
 OBS, ACTION = "obs_history", "action_history"
 

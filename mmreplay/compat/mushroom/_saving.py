@@ -6,9 +6,9 @@ import pickle
 from typing import Any, Self
 from zipfile import ZipFile
 
-from mmreplay.arguments import local_path
 from mmreplay.compat._home import replacing
 from mmreplay.errors import SchemaError
+from mmreplay.schema.arguments import local_path
 
 
 class _Config(dict[str, Any]):

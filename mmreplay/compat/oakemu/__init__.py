@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay.arguments import as_array, local_path, real, whole
+from mmreplay.buffer.values import convert
 from mmreplay.compat import _snapshots
 from mmreplay.compat._home import Home, Location, replacing
 from mmreplay.compat.oakemu import _archive as archives
@@ -20,9 +20,9 @@ from mmreplay.compat.oakemu._store import Settings, Store, Summary
 from mmreplay.compat.oakemu._swap import settle, sibling, swap
 from mmreplay.compat.oakemu._tree import BufferTree, SlotError, SumTree, checked_slots
 from mmreplay.errors import SchemaError, StoreExistsError
-from mmreplay.intake import convert
-from mmreplay.sampling.tree import EPSILON
-from mmreplay.storage import disk
+from mmreplay.kernels.priorities.powers import EPSILON
+from mmreplay.schema.arguments import as_array, local_path, real, whole
+from mmreplay.system import disk
 
 __all__ = ["HostBatchArrays", "PrioritizedExperienceReplayBuffer", "SumTree"]
 
@@ -78,7 +78,7 @@ class PrioritizedExperienceReplayBuffer:
 
     def _open(self, settings: Settings, seed: int | None = None) -> None:
         self._store = Store(self._path, settings, self._home.is_temporary, seed)
-        self._home.closers[:] = [self._store.handle.close]
+        self._home.closers[:] = [self._store.engine.close]
 
     @property
     def capacity(self) -> int:
@@ -263,8 +263,8 @@ class PrioritizedExperienceReplayBuffer:
         """Builds another store beside this one, and swaps them once it is whole."""
         old, folder = self._store, sibling(self._path, "new")
         old.claim()
-        with old.handle.reading:
-            old.handle.claim_priorities()  # another handle's updates would go to the replaced store
+        with old.engine.reading:
+            old.engine.claim_priorities()  # another handle's updates would go to the replaced store
         old.buffer.flush()  # refuses if the path now holds another store
         settle(self._path)
         try:
@@ -282,13 +282,13 @@ class PrioritizedExperienceReplayBuffer:
             disk.remove_tree(folder)
 
     def _reopen(self, settings: Settings) -> None:
-        random = self._store.handle.random
+        random = self._store.engine.random
         try:
             settle(self._path)
         finally:
             if self._path.exists():  # an empty store made here would pass for the replacement
                 self._open(settings)
-                self._store.handle.random = random
+                self._store.engine.random = random
         self._store.claim()
 
     # Copies, which each get a temporary folder

@@ -12,10 +12,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from mmreplay.arguments import real, whole
 from mmreplay.compat.oakemu._store import Settings, Store, Summary
 from mmreplay.errors import CorruptError, SchemaError
-from mmreplay.sampling.tree import EPSILON
+from mmreplay.kernels.priorities.powers import EPSILON
+from mmreplay.schema.arguments import real, whole
 
 _FORMAT = 1
 _SLOTS_AT_ONCE = 1 << 16

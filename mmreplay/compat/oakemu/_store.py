@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import opening
-from mmreplay.arguments import as_array, real
+from mmreplay.buffer import engine_of, opening
+from mmreplay.buffer.values import convert
 from mmreplay.compat import _snapshots
 from mmreplay.compat._ring import unbroken
 from mmreplay.compat.oakemu._swap import sibling
 from mmreplay.errors import NotEnoughData, SchemaError
-from mmreplay.intake import convert
-from mmreplay.sampling.plan import look_up
-from mmreplay.sampling.tree import EPSILON
-from mmreplay.spaces import unbounded
-from mmreplay.storage import disk
-from mmreplay.storage.manifest import METADATA
+from mmreplay.kernels.priorities.powers import EPSILON
+from mmreplay.schema.arguments import as_array, real
+from mmreplay.schema.spaces import unbounded
+from mmreplay.schema.trees import look_up
+from mmreplay.storage.format.manifest import METADATA
+from mmreplay.system import disk
 
 CELLS = 16  # for metadata, in a new store
 _KEY = "oakemu"  # in the store's info
@@ -112,8 +112,8 @@ class Store:
             seed=seed,
             exist_ok=True,
         )
-        self.handle = self.buffer._handle
-        self.handle.checks_loop = False  # n-step rows do not join up, and are right all the same
+        self.engine = engine_of(self.buffer)
+        self.engine.options.checks_loop = False  # n-step rows do not join up, and are right all the same
         self._end: int | None = None  # the next id, while this is the writer
         self._read_info()
         _snapshots.sweep(path)
@@ -121,7 +121,7 @@ class Store:
     @property
     def run(self) -> str:
         """The id of the first store at this path. Those that replace it pass it on."""
-        return self.buffer.info.get(RUN, self.handle.manifest.store_id)
+        return self.buffer.info.get(RUN, self.engine.manifest.store_id)
 
     def _read_info(self) -> None:
         info = self.buffer.info.get(_KEY, {"gone": 0, "columns": []})
@@ -138,9 +138,8 @@ class Store:
 
     def claim(self) -> None:
         """Becomes the only writer."""
-        if self._end is None or self.handle.writer is None:
-            with self.handle.adding:
-                self.handle.claim_writer()
+        if self._end is None or not self.engine.is_writer:
+            self.engine.claim_writer()
             self._read_info()
             self._end = self.buffer.total_added
             disk.remove_tree(sibling(self.buffer.path, "new"))  # what a killed replacement left
@@ -154,7 +153,7 @@ class Store:
 
     @property
     def written(self) -> int:
-        is_counted = self._end is not None and self.handle.writer is not None
+        is_counted = self._end is not None and self.engine.is_writer
         return self._gone + (self._end or 0 if is_counted else self.buffer.total_added)
 
     def places(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -169,7 +168,7 @@ class Store:
         return versions * capacity + (slots - (capacity + self._gone)), versions.view(np.uint64)
 
     def tree(self) -> Any:
-        return self.handle.read(self.handle.reader.priorities.current)
+        return self.engine.priority_tree()
 
     # Rows
 
@@ -219,8 +218,8 @@ class Store:
             raise NotEnoughData("the buffer is empty")
         priorities = self.buffer.priorities(ids) + EPSILON
         masses = (priorities / priorities.max()) ** alpha
-        bounds, rng = masses.cumsum(), np.random.default_rng(self.handle.random.seed(None))
-        self.handle.count_draw()
+        bounds, rng = masses.cumsum(), np.random.default_rng(self.engine.random.seed(None))
+        self.engine.count_draw()
         points = (np.arange(count) + rng.random(count)) / count * bounds[-1]
         picks = bounds.searchsorted(np.minimum(points, np.nextafter(bounds[-1], 0)), "right")
         batch = self.buffer.get(ids[picks])

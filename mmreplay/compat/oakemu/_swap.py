@@ -5,8 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from mmreplay.storage import checkpoints, disk
-from mmreplay.storage.manifest import JOURNAL
+from mmreplay.storage import checkpoints
+from mmreplay.storage.format.manifest import JOURNAL
+from mmreplay.system import disk
 
 
 def sibling(path: Path, role: str) -> Path:

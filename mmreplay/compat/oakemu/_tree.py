@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arguments import as_array, integers, whole
+from mmreplay.buffer.values import convert
 from mmreplay.errors import NotEnoughData, SchemaError
-from mmreplay.intake import convert
-from mmreplay.sampling.tree import EPSILON
+from mmreplay.kernels.priorities.powers import EPSILON
+from mmreplay.schema.arguments import as_array, integers, whole
 
 _FLOAT64 = np.dtype(np.float64)
 

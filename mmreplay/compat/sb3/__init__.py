@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 require("stable_baselines3", "sb3")
 
@@ -20,7 +20,6 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from mmreplay.arguments import real, whole
 from mmreplay.compat import _loading
 from mmreplay.compat._column import Column
 from mmreplay.compat._home import Location
@@ -28,7 +27,8 @@ from mmreplay.compat._ring import Ring
 from mmreplay.compat.sb3 import _saves
 from mmreplay.compat.sb3._steps import Steps
 from mmreplay.errors import LockedError, NotEnoughData, SchemaError
-from mmreplay.sampling.plan import look_up
+from mmreplay.schema.arguments import real, whole
+from mmreplay.schema.trees import look_up
 
 __all__ = ["ReplayBuffer"]
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from mmreplay.arguments import local_path
+from mmreplay.buffer import engine_of
 from mmreplay.compat import _loading
 from mmreplay.compat._home import Location
 from mmreplay.compat._loading import Origin
 from mmreplay.compat._ring import Ring
 from mmreplay.errors import LockedError, NotAStoreError, SchemaError
-from mmreplay.storage.manifest import METADATA
+from mmreplay.schema.arguments import local_path
+from mmreplay.storage.format.manifest import METADATA
 
 ORIGIN = "_mmreplay_origin"  # an attribute of the model, which `model.save` keeps with all the others
 _PREFIX = "sb3-"
@@ -77,7 +78,7 @@ def go_on(loaded: Ring, origin: Origin | None, own: Ring | None) -> Ring:
         if origin is None and loaded.home.is_temporary:
             return loaded
         return _loading.detached(loaded, "load it with load_replay_buffer, into a model that has a path")
-    if own.buffer._handle.is_closed:
+    if engine_of(own.buffer).is_closed:
         own = Ring.open(own.home.path)
     try:
         _loading.check_fits(own, loaded)

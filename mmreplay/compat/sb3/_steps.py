@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from mmreplay.buffer.values import convert
 from mmreplay.errors import SchemaError
-from mmreplay.intake import convert
 
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 

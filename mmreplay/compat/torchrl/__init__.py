@@ -7,7 +7,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from mmreplay.optional import require
+from mmreplay.system.optional import require
 
 require("torchrl", "torchrl")
 
@@ -18,7 +18,6 @@ from tensordict import is_tensor_collection
 from torch.utils._pytree import tree_map
 from torchrl.data import PrioritizedSampler, RoundRobinWriter, TensorStorage
 
-from mmreplay.arguments import local_path, whole
 from mmreplay.compat import _loading, _snapshots
 from mmreplay.compat._home import Location
 from mmreplay.compat._leaves import Keys, Leaf, Table, difference, name_of
@@ -28,6 +27,7 @@ from mmreplay.compat.torchrl import _views as views
 from mmreplay.compat.torchrl._indexing import ids_at, slots_of
 from mmreplay.compat.torchrl._priorities import PriorityKeeper
 from mmreplay.errors import ClosedError, NotEnoughData, ReadOnlyError, SchemaError
+from mmreplay.schema.arguments import local_path, whole
 
 __all__ = ["Storage"]
 

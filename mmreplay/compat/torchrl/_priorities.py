@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from mmreplay.compat._ring import Ring
-from mmreplay.storage.background import is_background_thread
+from mmreplay.system.background import is_background_thread
 
 _KEY = "max_priority"  # in the store's info
 _SECONDS = 5.0

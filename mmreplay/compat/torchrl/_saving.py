@@ -9,7 +9,7 @@ from torchrl.data import ReplayBuffer
 
 from mmreplay.compat import _snapshots
 from mmreplay.compat._leaves import Table
-from mmreplay.storage import disk
+from mmreplay.system import disk
 
 
 def dump(table: Table, target: Path) -> None:

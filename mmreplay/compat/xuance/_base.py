@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arguments import whole
 from mmreplay.errors import SchemaError
+from mmreplay.schema.arguments import whole
 
 Shape = tuple[int, ...] | dict[Any, tuple[int, ...]]
 

@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay import opening
-from mmreplay.arguments import as_array
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of, opening
+from mmreplay.buffer.values import convert
 from mmreplay.compat import _snapshots
 from mmreplay.compat._home import Home, Location
 from mmreplay.compat.xuance._base import each
 from mmreplay.errors import ClosedError, ReadOnlyError, SchemaError
-from mmreplay.intake import convert
-from mmreplay.schema import stored_dtype
-from mmreplay.spaces import unbounded
-from mmreplay.storage.manifest import METADATA
+from mmreplay.schema.arguments import as_array
+from mmreplay.schema.fields import stored_dtype
+from mmreplay.schema.spaces import unbounded
+from mmreplay.storage.format.manifest import METADATA
 
 _KEY = "xuance_episodes"  # in the store's info
 _LISTS = ("obs", "action", "reward", "done")
@@ -140,8 +139,8 @@ class Queue:
             if (before := buffer.info[_KEY].get(name)) != now:
                 raise SchemaError(f"{buffer.path} does not match: {name} is {before} in the store, not {now}")
         _snapshots.sweep(buffer.path)
-        buffer._handle.checks_loop = False
-        self._home.closers.append(buffer._handle.close)
+        engine_of(buffer).options.checks_loop = False
+        self._home.closers.append(engine_of(buffer).close)
         self._buffer = buffer
 
     def _scan(self, buffer: ReplayBuffer) -> None:

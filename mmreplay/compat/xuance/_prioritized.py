@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arguments import integers
 from mmreplay.compat._home import Location
 from mmreplay.compat.xuance._base import require
 from mmreplay.compat.xuance._rings import TransitionBuffer
 from mmreplay.errors import SchemaError
+from mmreplay.schema.arguments import integers
 
 _KEY = "xuance_maxima"  # in the store's info
 _FAN = 32  # wide, because a level costs a few numpy calls whatever its width

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arguments import whole
 from mmreplay.compat._column import Column
 from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
 from mmreplay.compat.xuance._base import Buffer, create_memory, each, require
 from mmreplay.errors import NotEnoughData, SchemaError
-from mmreplay.sampling.plan import look_up
-from mmreplay.spaces import unbounded
+from mmreplay.schema.arguments import whole
+from mmreplay.schema.spaces import unbounded
+from mmreplay.schema.trees import look_up
 
 _FLOAT32 = np.dtype(np.float32)
 

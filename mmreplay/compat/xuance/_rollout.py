@@ -13,10 +13,10 @@ import numpy as np
 
 from mmreplay.compat._home import Home, Location
 from mmreplay.errors import ClosedError, CorruptError, LockedError, MovedError, SchemaError, StoreExistsError
-from mmreplay.storage import disk
-from mmreplay.storage.anchors import Anchor
-from mmreplay.storage.locks import Lock
-from mmreplay.storage.mapping import Mapping
+from mmreplay.kernels.mapping import Mapping
+from mmreplay.system import disk
+from mmreplay.system.anchors import Anchor
+from mmreplay.system.locks import Lock
 
 Layout = dict[str, tuple[tuple[int, ...], str]]  # for each column, the shape and dtype of one step
 

@@ -1,8 +1,45 @@
 """The kernel that adds steps. It writes each step whole, beyond the head, and then moves the head."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 from mmreplay.kernels import control
+from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer, Struct, struct
+from mmreplay.kernels.compiling import inline, inner, kernel
+from mmreplay.kernels.native import (
+    accessor,
+    copy_value,
+    equal,
+    get,
+    get_f64,
+    get_u8,
+    get_u32,
+    load,
+    put,
+    put_32,
+    put_f64,
+    release,
+    row_data,
+    store,
+    store_32,
+    store_f64,
+)
+from mmreplay.kernels.stacks import extract_frame, is_shifted
+from mmreplay.kernels.tables import FIELD_BYTES, FieldState, TableState, field_at, locate
+from mmreplay.layout.rows import (
+    EPISODE,
+    FLAGS,
+    HAS_NEXT_OBS,
+    IS_LAST,
+    MAX_LINK,
+    NEXT,
+    PREVIOUS,
+    PRIORITY,
+    STEPS,
+    STREAM_SHIFT,
+    TIME,
+    WRITTEN,
+)
 
 SKIPPED = 64  # among the flags given to the kernel: the row is masked out
 
@@ -75,7 +112,7 @@ def _relate(field: FieldState, before: Address, after: Address) -> int:
 
 
 @inner
-def _is_in_reach(writer: WriterState, field: FieldState, row: int, frames: Address) -> bool:
+def _is_in_reach(writer: WriterState, field: FieldState, row: int, frames: int) -> bool:
     """Whether the frames that end at `row` are recent enough to share. Older ones would pin their files."""
     for _ in range(frames - 1):
         if row < field.floor:
@@ -86,7 +123,9 @@ def _is_in_reach(writer: WriterState, field: FieldState, row: int, frames: Addre
 
 
 @inline
-def _store_frames(writer: WriterState, field: FieldState, stream: Address, value: Address, relation: int) -> int:
+def _store_frames(
+    writer: WriterState, field: FieldState, stream: Address, value: Address, relation: int
+) -> int:
     """Stores the frames of `value` that the stream does not have, and returns the row of the newest."""
     row = load(stream + field.cursor)
     shared = field.stack if relation == _SAME else field.stack - 1 if relation == _SHIFTED else 0
@@ -187,7 +226,9 @@ def _advance(writer: WriterState, stream: StreamState, is_same: bool, distance: 
 
 
 @inline
-def _store_fields(writer: WriterState, stream: Address, step: Address, arrays: Arrays, row: int, has_next_obs: bool) -> bool:
+def _store_fields(
+    writer: WriterState, stream: Address, step: Address, arrays: Arrays, row: int, has_next_obs: bool
+) -> bool:
     """Returns whether `next_obs` differs from `obs`."""
     has_moved = False
     for number in range(writer.field_count):
@@ -255,7 +296,13 @@ def _suspicion(writer: WriterState) -> int:
 
 @kernel
 def append_steps(
-    writer_address: Pointer[WriterState], arrays: Arrays, flags: Address, streams: Address, priorities: Address, done: int, count: int
+    writer_address: Pointer[WriterState],
+    arrays: Arrays,
+    flags: Address,
+    streams: Address,
+    priorities: Address,
+    done: int,
+    count: int,
 ) -> int:
     """Adds the rows from `done` to `count`, and returns the partition's new end.
 

@@ -1,5 +1,17 @@
 """Owns the memory that `append_steps` works in."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmreplay.kernels.adding.append import StreamState, WriterState, append_steps
+from mmreplay.kernels.addresses import NULL, address, arrays_of, members, pointer
+from mmreplay.kernels.tables import FileTable
+from mmreplay.layout.columns import Layout
+from mmreplay.layout.rows import STEPS
+from mmreplay.schema.fields import MAX_STREAMS
+
 
 class Rows(NamedTuple):
     """Steps that were checked, with a row for each in every array."""
@@ -56,7 +68,9 @@ class Appender:
     def append_rows(self, rows: Rows, done: int) -> int:
         arrays, flags, streams, priorities = rows
         given = NULL if priorities is None else address(priorities)
-        return append_steps(self._pointer, arrays_of(arrays), address(flags), address(streams), given, done, len(flags))
+        return append_steps(
+            self._pointer, arrays_of(arrays), address(flags), address(streams), given, done, len(flags)
+        )
 
     def grow_streams(self, room: int) -> None:
         # Pages that no stream has reached stay untouched, and so take no memory.

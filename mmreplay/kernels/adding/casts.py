@@ -2,6 +2,10 @@
 
 import numpy as np
 
+from mmreplay.kernels.addresses import Arrays, arrays_of
+from mmreplay.kernels.compiling import kernel
+from mmreplay.kernels.native import array_data, get_f64, get_u8, put_8, store_f32
+from mmreplay.layout.rows import IS_LAST, TERMINATED, TRUNCATED
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 

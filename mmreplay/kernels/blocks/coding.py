@@ -1,5 +1,26 @@
 """Encodes and decodes the blocks of a sealed file. Its index has an offset and a size for each."""
 
+import numpy as np
+
+from mmreplay.kernels.addresses import NULL, Address, CFunction, Pointer, Struct, address, pointer, struct
+from mmreplay.kernels.blocks.functions import Loaded
+from mmreplay.kernels.blocks.lz4_frames import LARGEST_BLOCK, SCRATCH_BYTES, encode_frames
+from mmreplay.kernels.checksums import crc32c
+from mmreplay.kernels.compiling import inner, kernel
+from mmreplay.kernels.native import (
+    accessor,
+    as_c_int,
+    call,
+    copy_bytes,
+    equal,
+    load,
+    load_u8,
+    load_u32,
+    store,
+    store_32,
+)
+from mmreplay.layout import codecs
+
 # Zarr's standard way to LZ4 is Blosc. With one block and no shuffle, that is a header and plain LZ4.
 _BLOSC_START = 2 | 1 << 8 | (1 << 5 | 1 << 4) << 16 | 1 << 24  # versions, LZ4 and unsplit, items of one byte
 _BLOSC_STORED = 2  # a flag: the data did not compress, and follows a shorter header
@@ -32,7 +53,11 @@ class Coder:
         self._loaded = Loaded(function)
         self._scratch = np.empty(SCRATCH_BYTES if frame_bytes else 0, np.uint8)
         self._state = state = CoderState()
-        state.in_blosc, state.function, state.context = entry.in_blosc, self._loaded.address, self._loaded.context
+        state.in_blosc, state.function, state.context = (
+            entry.in_blosc,
+            self._loaded.address,
+            self._loaded.context,
+        )
         state.level, state.frame_bytes, state.scratch = function.level, frame_bytes, address(self._scratch)
         if frame_bytes:
             state.checker = Loaded(entry.decode).address
@@ -70,7 +95,14 @@ def _encode_block(coder: CoderState, source: Address, size: int, target: Address
 
 
 @kernel
-def _encode(coder: Pointer[CoderState], source: Address, block_bytes: int, wanted: Address, blocks: int, target: Address) -> int:
+def _encode(
+    coder: Pointer[CoderState],
+    source: Address,
+    block_bytes: int,
+    wanted: Address,
+    blocks: int,
+    target: Address,
+) -> int:
     end, is_promising = 16 * blocks + 4, False
     for block in range(blocks):
         offset = size = -1
@@ -101,7 +133,9 @@ def find_block(file: Address, file_bytes: int, block: int) -> tuple[Address, int
 
 
 @inner
-def decode_block(coder_address: Pointer[CoderState], source: Address, size: int, target: Address, wanted: int, whole: int) -> int:
+def decode_block(
+    coder_address: Pointer[CoderState], source: Address, size: int, target: Address, wanted: int, whole: int
+) -> int:
     """Decodes at least `wanted` of a block's `whole` bytes. Returns how many, or 0 if it is damaged."""
     coder = _coder_at(coder_address)
     size -= 4
@@ -122,7 +156,13 @@ def decode_block(coder_address: Pointer[CoderState], source: Address, size: int,
 
 @kernel
 def _decode(
-    coder: Pointer[CoderState], file: Address, file_bytes: int, blocks: int, block_bytes: int, rows: Address, intact: Address
+    coder: Pointer[CoderState],
+    file: Address,
+    file_bytes: int,
+    blocks: int,
+    block_bytes: int,
+    rows: Address,
+    intact: Address,
 ) -> None:
     for block in range(blocks):
         source, size = find_block(file, file_bytes, block)
@@ -130,12 +170,16 @@ def _decode(
         store(intact + 8 * block, done)
 
 
-def encode_blocks(codec: str, rows: np.ndarray, wanted: np.ndarray, block: int, row_bytes: int, hard: bool) -> np.ndarray:
+def encode_blocks(
+    codec: str, rows: np.ndarray, wanted: np.ndarray, block: int, row_bytes: int, hard: bool
+) -> np.ndarray:
     """The index, and then those blocks of `block` rows that `wanted` marks."""
     blocks, block_bytes = len(wanted), block * row_bytes
     if rows.nbytes < blocks * block_bytes:
         raise IndexError("a sealed file needs all its rows")
-    has_frames = codecs.TABLE[codec].in_blosc and not hard and row_bytes >= 256 and block_bytes <= LARGEST_BLOCK
+    has_frames = (
+        codecs.TABLE[codec].in_blosc and not hard and row_bytes >= 256 and block_bytes <= LARGEST_BLOCK
+    )
     coder = Coder(codec, encodes=True, hard=hard, frame_bytes=row_bytes * has_frames)
     file = np.empty(blocks * (16 + block_bytes + (block_bytes >> 7) + _GROWTH + 4) + 4, np.uint8)
     size = _encode(coder.pointer, address(rows), block_bytes, address(wanted), blocks, address(file))
@@ -144,10 +188,16 @@ def encode_blocks(codec: str, rows: np.ndarray, wanted: np.ndarray, block: int, 
     return file[:size]
 
 
-def decode_blocks(codec: str, file: np.ndarray, blocks: int, block_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+def decode_blocks(
+    codec: str, file: np.ndarray, blocks: int, block_bytes: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The bytes of each block, and whether it is intact."""
     if len(file) < 16 * blocks:
         raise IndexError("a sealed file needs its index")
-    rows, done, coder = np.zeros((blocks, block_bytes), np.uint8), np.zeros(blocks, np.int64), Coder(codec, encodes=False)
+    rows, done, coder = (
+        np.zeros((blocks, block_bytes), np.uint8),
+        np.zeros(blocks, np.int64),
+        Coder(codec, encodes=False),
+    )
     _decode(coder.pointer, address(file), len(file), blocks, block_bytes, address(rows), address(done))
     return rows, done > 0

@@ -1,5 +1,14 @@
 """Finds the C functions of a codec."""
 
+import ctypes
+import functools
+import importlib
+
+from mmreplay.errors import MissingLibraryError
+from mmreplay.kernels.addresses import NULL, CFunction, function_address
+from mmreplay.layout.codecs import Function
+
+
 @functools.cache
 def _address(module: str, symbol: str) -> CFunction:
     library = ctypes.CDLL(importlib.import_module(f"numcodecs.{module}").__file__)

@@ -5,11 +5,29 @@ keep up with a writer. This one first tries the same place in the frame before, 
 with the same bytes. On Atari that comes close to the thorough encoder: fewer matches, which decode faster.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
+from mmreplay.kernels.addresses import Address
+from mmreplay.kernels.compiling import inline, inner
+from mmreplay.kernels.native import (
+    I8,
+    I32,
+    I64,
+    copy_bytes,
+    fill,
+    get_u32,
+    load,
+    load_u8,
+    operation,
+    put_32,
+    random_bits,
+    store_8,
+    store_32,
+)
 
 LARGEST_BLOCK = 1 << 16  # so that every match is within LZ4's reach
 _HASHES = 4096
@@ -29,7 +47,9 @@ def _emit_same_bytes(builder: Any, one: Any, other: Any) -> Any:
 
 
 # How many of 32 bytes are equal before the first that differs.
-_same_bytes: Callable[[Address, Address], int] = operation(types.int64(types.int64, types.int64), _emit_same_bytes)
+_same_bytes: Callable[[Address, Address], int] = operation(
+    types.int64(types.int64, types.int64), _emit_same_bytes
+)
 
 
 @inline
@@ -57,7 +77,9 @@ def _put_length(out: Address, length: int) -> Address:
 
 
 @inner
-def encode_frames(source: Address, size: int, frame_bytes: int, target: Address, most: int, scratch: Address) -> int:
+def encode_frames(
+    source: Address, size: int, frame_bytes: int, target: Address, most: int, scratch: Address
+) -> int:
     """Returns the size of the result, or 0 if that would exceed `most`."""
     newest, older = scratch, scratch + 4 * _HASHES  # chains of the positions that were tried, by hash
     fill(newest, 0, 4 * _HASHES)

@@ -1,5 +1,28 @@
 """Draws steps in proportion to their masses, and weighs them."""
 
+import math
+
+from mmreplay.kernels.addresses import Address, Arrays, Pointer
+from mmreplay.kernels.compiling import inline, kernel
+from mmreplay.kernels.native import (
+    array_data,
+    bits_float,
+    copy_bytes,
+    float_bits,
+    get,
+    get_f64,
+    prefetch,
+    put,
+    put_f64,
+    random_bits,
+    shift_down,
+    store_f32,
+)
+from mmreplay.kernels.priorities.powers import EPSILON, log2, raise_two, to_masses
+from mmreplay.kernels.priorities.tree import TILE, TreeState, leaf_of, level_of, sum_of_eight, tree_at
+from mmreplay.layout.rows import PARTITION_SHIFT
+
+
 @inline
 def _unless(condition: bool, value: float) -> float:
     """The value or 0, without a branch, which would be mispredicted half the time."""
@@ -63,7 +86,9 @@ def draw_fractions(seed: int, fractions: Address, count: int, is_stratified: boo
 
 
 @kernel
-def find_weights(tree_address: Pointer[TreeState], ids: Address, count: int, beta: float, scratch: Address, arrays: Arrays) -> None:
+def find_weights(
+    tree_address: Pointer[TreeState], ids: Address, count: int, beta: float, scratch: Address, arrays: Arrays
+) -> None:
     """Fills the first array with each id's mass ** -beta, over the maximum of those."""
     tree, least = tree_at(tree_address), math.inf
     for index in range(count):

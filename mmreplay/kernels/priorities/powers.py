@@ -1,5 +1,13 @@
 """Raises priorities to a power, in loops that LLVM vectorises. The `pow` of libm takes one at a time."""
 
+import math
+
+import numpy as np
+
+from mmreplay.kernels.addresses import Address
+from mmreplay.kernels.compiling import inline, inner
+from mmreplay.kernels.native import bits_float, float_bits, get_f64, multiply_add, put_f64
+
 EPSILON = 1e-6  # added to every priority, so that any step can be drawn
 
 _ROUNDER = 1.5 * 2.0**52  # adding this leaves a float's nearest integer in its low bits
@@ -46,5 +54,3 @@ def raise_two(powers: Address, count: int) -> None:
         power = get_f64(powers, index)
         result = _exp2(power)
         put_f64(powers, index, result if power > -1000.0 else 0.0)
-
-

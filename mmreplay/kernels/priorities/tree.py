@@ -8,11 +8,14 @@ A leaf holds its priority negated. So the sign tells a step from an empty leaf, 
 """
 
 import functools
-import math
-from typing import Any
 
 import numpy as np
 
+from mmreplay.kernels.addresses import Address, Pointer, Struct, address, pointer, struct
+from mmreplay.kernels.compiling import inline, inner, kernel
+from mmreplay.kernels.native import accessor, copy_bytes, get, get_f64, put_f64
+from mmreplay.kernels.priorities.powers import EPSILON, to_masses
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 
 TILE = 64  # rows whose leaves are turned into masses at once
 
@@ -47,8 +50,13 @@ class SumTree:
         self.bounds = np.zeros((partitions, 2), np.int64)  # the first step and the end of each partition
         self._offsets, self._scratch = np.cumsum([0, *sizes]), np.zeros(10 * TILE)
         self._state = state = TreeState()
-        state.leaves, state.nodes, state.offsets = map(address, (self.leaves, self._nodes, self._offsets))
-        state.bounds, state.changed, state.scratch = map(address, (self.bounds, self.changed, self._scratch))
+        state.leaves, state.nodes, state.offsets = (
+            address(self.leaves),
+            address(self._nodes),
+            address(self._offsets),
+        )
+        state.bounds, state.changed = address(self.bounds), address(self.changed)
+        state.scratch = address(self._scratch)
         state.levels, state.ring, state.alpha, state.top = len(sizes), ring, alpha, top
         self.pointer = pointer(state)
 
@@ -161,5 +169,3 @@ def sum_steps(tree: TreeState, partition: int, first: int, end: int) -> None:
 @kernel
 def _sum_steps(tree_address: Pointer[TreeState], partition: int, first: int, end: int) -> None:
     sum_steps(tree_at(tree_address), partition, first, end)
-
-

@@ -1,5 +1,38 @@
 """Keeps a tree in step with the live steps, and changes their priorities."""
 
+from typing import Any, cast
+
+import numpy as np
+
+from mmreplay.errors import SchemaError
+from mmreplay.kernels.addresses import NULL, Arrays, Pointer, arrays_of
+from mmreplay.kernels.compiling import inner, kernel
+from mmreplay.kernels.native import (
+    array_data,
+    float_bits,
+    get,
+    get_f64,
+    get_u8,
+    load_f64,
+    prefetch,
+    put,
+    put_8,
+    put_f64,
+)
+from mmreplay.kernels.priorities.tree import (
+    SumTree,
+    TreeState,
+    largest_priority,
+    leaf_of,
+    sum_leaves,
+    sum_steps,
+    tree_at,
+)
+from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
+from mmreplay.kernels.reading.steps import is_live
+from mmreplay.kernels.tables import locate
+from mmreplay.layout.rows import PARTITION_SHIFT, PRIORITY
+
 _CAUGHT_UP, _STOPPED = 0, -1
 _NO_TREE: Pointer[TreeState] = cast(Any, NULL)
 
@@ -48,7 +81,9 @@ def _catch_up(view_address: Pointer[ViewState], tree_address: Pointer[TreeState]
 
 
 @kernel
-def _update(view_address: Pointer[ViewState], tree_address: Pointer[TreeState], arrays: Arrays, count: int) -> int:
+def _update(
+    view_address: Pointer[ViewState], tree_address: Pointer[TreeState], arrays: Arrays, count: int
+) -> int:
     """Takes ids, their priorities, and as much scratch memory. Returns how many ids were skipped."""
     view, tree = view_at(view_address), tree_at(tree_address)
     ids, priorities, positions = array_data(arrays, 0), array_data(arrays, 1), array_data(arrays, 2)

@@ -1,5 +1,13 @@
 """Asks for bytes before they are needed, from memory or from the disk, so that the waits overlap."""
 
+import mmap
+
+from mmreplay.kernels.addresses import NULL, Address
+from mmreplay.kernels.compiling import inner
+from mmreplay.kernels.native import call, get_address, prefetch
+from mmreplay.kernels.reading.live import ViewState
+from mmreplay.kernels.tables import locate_rows
+
 _WILL_NEED = mmap.MADV_WILLNEED
 _MOST_ASKED = 128 << 10  # the system cuts a request off at its read-ahead size, which is at least this
 
@@ -14,7 +22,9 @@ def send_advice(view: ViewState) -> None:
             view.advised = view.touches
             size = view.wanted_end - view.wanted_start
             for done in range(0, size, _MOST_ASKED):
-                call(view.madvise, view.wanted_start + done, min(_MOST_ASKED, size - done), _WILL_NEED, 0, 0, 0)
+                call(
+                    view.madvise, view.wanted_start + done, min(_MOST_ASKED, size - done), _WILL_NEED, 0, 0, 0
+                )
         view.wanted_end = NULL
 
 

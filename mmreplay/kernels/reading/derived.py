@@ -1,7 +1,35 @@
 """The fields of a batch that are worked out from the rows of `steps`, such as flags and episodes."""
 
+from mmreplay.kernels.addresses import Address
+from mmreplay.kernels.compiling import inner
+from mmreplay.kernels.native import (
+    copy_bytes,
+    get,
+    get_address,
+    load,
+    load_i32,
+    load_u8,
+    load_u32,
+    put,
+    put_8,
+)
 from mmreplay.kernels.reading import items
-from mmreplay.layout.rows import EPISODE, TIME
+from mmreplay.kernels.reading.items import MOST_TILE, ItemState
+from mmreplay.kernels.reading.live import PART_BYTES, ViewState, part_at
+from mmreplay.kernels.reading.steps import is_live, row_of
+from mmreplay.kernels.tables import locate
+from mmreplay.layout.rows import (
+    EPISODE,
+    FLAGS,
+    HAS_NEXT_OBS,
+    IS_LAST,
+    NEXT,
+    PARTITION_SHIFT,
+    STEP_MASK,
+    STREAM_SHIFT,
+    TERMINATED,
+    TIME,
+)
 
 
 @inner
@@ -10,7 +38,7 @@ def _is_cut(view: ViewState, step: int) -> bool:
     distance = load_i32(link) if link else 0
     if distance > 0 and is_live(view, step + distance):
         following = row_of(view, step + distance)
-        return bool(following != 0 and load_u32(following + TIME) == 0)
+        return load_u32(following + TIME) == 0 if following else False
     # The next step may also be one that a repair gave up.
     end = part_at(view.parts + (step >> PARTITION_SHIFT) * PART_BYTES).end
     return bool(distance != 0 and (step & STEP_MASK) + distance < end)
@@ -27,7 +55,14 @@ def _is_last_row(view: ViewState, step: int, row: Address, is_final: bool) -> bo
 
 @inner
 def derive(
-    view: ViewState, item: ItemState, rows: Address, origins: Address, outcomes: Address, count: int, out: Address, start: int
+    view: ViewState,
+    item: ItemState,
+    rows: Address,
+    origins: Address,
+    outcomes: Address,
+    count: int,
+    out: Address,
+    start: int,
 ) -> None:
     kind, bit = item.kind, item.field
     if kind == items.ID:
@@ -40,7 +75,10 @@ def derive(
         return
     for index in range(count):
         is_final = get(origins, index) < 0
-        step, row = get(outcomes if is_final else origins, index), get_address(rows, is_final * MOST_TILE + index)
+        step, row = (
+            get(outcomes if is_final else origins, index),
+            get_address(rows, is_final * MOST_TILE + index),
+        )
         if not row:
             value = -1 if kind <= items.TIME else 0
         elif kind == items.HAS_OBS:
@@ -63,5 +101,3 @@ def derive(
             put(out, start + index, value)
         else:
             put_8(out, start + index, value)
-
-

@@ -1,7 +1,17 @@
 """Reading stacks of frames inside kernels, from plain files and from compressed blocks."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
+from mmreplay.kernels.addresses import NULL, Address, Pointer, Struct, struct
+from mmreplay.kernels.blocks.coding import CoderState, decode_block, find_block
+from mmreplay.kernels.compiling import inline, inner
+from mmreplay.kernels.native import accessor, copy_bytes, copy_past_cache, fill, get, load, load_u8, load_u32
+from mmreplay.kernels.reading.ahead import touch
+from mmreplay.kernels.reading.live import ViewState
+from mmreplay.kernels.stacks import interleave
+from mmreplay.kernels.tables import DAMAGED, FieldState, file_at, find_file, locate, stop_for
+from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, STEP_MASK, STEPS
 
 
 @struct
@@ -133,7 +143,9 @@ def _frame_address(view: ViewState, workspace: WorkspaceState, field: FieldState
 
 
 @inner
-def _copy_run(view: ViewState, workspace: WorkspaceState, field: FieldState, frame: int, target: Address, left: int) -> tuple[int, int]:
+def _copy_run(
+    view: ViewState, workspace: WorkspaceState, field: FieldState, frame: int, target: Address, left: int
+) -> tuple[int, int]:
     """Copies the newest of the `left` frames that a stack lacks, as many as lie together.
 
     Returns the row of the frame before them, and how many are left then.
@@ -154,7 +166,13 @@ def _copy_run(view: ViewState, workspace: WorkspaceState, field: FieldState, fra
 
 @inner
 def copy_stacks(
-    view: ViewState, workspace: WorkspaceState, field: FieldState, frame: int, target: Address, next_frame: int, next_target: Address
+    view: ViewState,
+    workspace: WorkspaceState,
+    field: FieldState,
+    frame: int,
+    target: Address,
+    next_frame: int,
+    next_target: Address,
 ) -> None:
     """Fills a value and its `next_obs`, newest frames first, so that each block is decoded once."""
     frames = workspace.stacks if field.unit else target

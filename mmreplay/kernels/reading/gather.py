@@ -5,6 +5,33 @@ entry, and from there to the bytes. Each may miss the cache or wait for the disk
 over its items. The first three each ask for all that is one link further on, and the last one copies.
 """
 
+import functools
+from typing import Any
+
+from mmreplay.kernels.addresses import NULL, Address, Arrays, CFunction, Pointer, Struct, offset_of, struct
+from mmreplay.kernels.compiling import c_function, inner
+from mmreplay.kernels.native import accessor, array_data, copy_value, fetch_add, fill, get, get_address, put
+from mmreplay.kernels.reading.ahead import locate_all, send_advice
+from mmreplay.kernels.reading.derived import derive
+from mmreplay.kernels.reading.frames import (
+    WorkspaceState,
+    copy_stacks,
+    forget_blocks,
+    newest_frame,
+    touch_stack,
+    workspace_at,
+)
+from mmreplay.kernels.reading.items import (
+    MOST_TILE,
+    NEXT_REFERENCED,
+    OF_ORIGIN,
+    OF_OUTCOME,
+    REFERENCED,
+    STACKED,
+    ItemState,
+)
+from mmreplay.kernels.reading.live import ViewState, view_at
+from mmreplay.kernels.tables import FIELD_BYTES, FieldState, field_at, locate_rows
 from mmreplay.layout.rows import STEPS
 
 _COPYING = 3  # the last pass
@@ -42,13 +69,24 @@ _item_at, job_at = accessor(ItemState), accessor(JobState)
 
 @inner
 def _find_frames(
-    view: ViewState, field: FieldState, is_next: bool, rows: Address, origins: Address, outcomes: Address, count: int, frames: Address
+    view: ViewState,
+    field: FieldState,
+    is_next: bool,
+    rows: Address,
+    origins: Address,
+    outcomes: Address,
+    count: int,
+    frames: Address,
 ) -> None:
     for index in range(count):
         # Dreamer's final row has no step of its own, and shows where the last one led.
         of_outcome = is_next or (field.paired != 0 and get(origins, index) < 0)
         step = get(outcomes if of_outcome else origins, index)
-        put(frames, index, newest_frame(view, field, step, get_address(rows, of_outcome * MOST_TILE + index), of_outcome))
+        put(
+            frames,
+            index,
+            newest_frame(view, field, step, get_address(rows, of_outcome * MOST_TILE + index), of_outcome),
+        )
 
 
 @inner
@@ -61,7 +99,9 @@ def _copy_rows(sources: Address, count: int, size: int, target: Address) -> None
 
 
 @inner
-def _work_on(view: ViewState, workspace: WorkspaceState, job: JobState, number: int, depth: int, start: int, count: int) -> None:
+def _work_on(
+    view: ViewState, workspace: WorkspaceState, job: JobState, number: int, depth: int, start: int, count: int
+) -> None:
     """One pass over one item of a tile."""
     item, rows = _item_at(job.items + number * _ITEM_BYTES), workspace.rows
     origins, outcomes = job.origins + 8 * start, job.outcomes + 8 * start
@@ -108,7 +148,9 @@ def _work_on(view: ViewState, workspace: WorkspaceState, job: JobState, number: 
     send_advice(view)
 
 
-def _fill_tiles(job_address: Pointer[JobState], workspace_address: Pointer[WorkspaceState], start: int) -> int:
+def _fill_tiles(
+    job_address: Pointer[JobState], workspace_address: Pointer[WorkspaceState], start: int
+) -> int:
     """Takes tiles of rows from the job's cursor until none is left, and returns -1.
 
     After a stop it returns that tile's start. Given back as `start`, the tile is done again.
@@ -138,5 +180,3 @@ def _fill_tiles(job_address: Pointer[JobState], workspace_address: Pointer[Works
 def tile_function() -> Any:
     """`_fill_tiles` as a C function, so that it is compiled once for the caller and the helpers."""
     return c_function(_fill_tiles)
-
-

@@ -6,6 +6,18 @@ import threading
 
 import numpy as np
 
+from mmreplay.kernels.addresses import address, arrays_of, pointer, structs
+from mmreplay.kernels.blocks.coding import Coder
+from mmreplay.kernels.mapping import libc_function
+from mmreplay.kernels.reading.frames import DecodedState, WorkspaceState
+from mmreplay.kernels.reading.gather import JobState, tile_function
+from mmreplay.kernels.reading.helpers import resume_job, run_job, serve_jobs
+from mmreplay.kernels.reading.items import MOST_TILE, Items
+from mmreplay.kernels.reading.live import LiveSteps, ViewState
+from mmreplay.kernels.reading.selection import Selection
+from mmreplay.layout import codecs
+from mmreplay.layout.columns import Layout
+from mmreplay.system import interrupts
 
 _MOST_HELPERS = 3  # beyond that, memory is the limit
 _BYTES_A_THREAD = 768 << 10  # a smaller share is done before a helper has woken up
@@ -22,7 +34,9 @@ class _Workspace:
         coders = {column.codec: Coder(column.codec, encodes=False) for column in compressed}
         block_bytes = max((column.block * column.row_bytes for column in compressed), default=0)
         stack_bytes = max((p.field.size for p in layout.framed if p.geometry.last_axis), default=0)
-        pointers = np.array([coders[name].pointer if name in coders else 0 for name in codecs.TABLE], np.int64)
+        pointers = np.array(
+            [coders[name].pointer if name in coders else 0 for name in codecs.TABLE], np.int64
+        )
         rows = np.empty((2 * len(layout.placements) + _DERIVED_ITEMS, 2 * MOST_TILE), np.int64)
         stacks, blocks = np.empty(2 * stack_bytes, np.uint8), np.empty((2, block_bytes), np.uint8)
         self.state = state = WorkspaceState()
@@ -52,12 +66,18 @@ class Gatherer:
             self.close()
             self._workspace = _Workspace(layout, self._view.state)
             self._job, self._message = job, message = JobState(), np.zeros(16, np.uint8)
-            job.view, job.message, job.fill_tiles = self._view.pointer, address(message), tile_function().address
+            job.view, job.message, job.fill_tiles = (
+                self._view.pointer,
+                address(message),
+                tile_function().address,
+            )
             job.read, job.write, job.sched_yield = map(libc_function, ("read", "write", "sched_yield"))
             self._job_pointer = pointer(job)
         self._layout = layout
 
-    def gather(self, layout: Layout, items: Items, row_bytes: int, windows: Selection, arrays: tuple[np.ndarray, ...]) -> None:
+    def gather(
+        self, layout: Layout, items: Items, row_bytes: int, windows: Selection, arrays: tuple[np.ndarray, ...]
+    ) -> None:
         """Fills arrays that have a row for each row of the windows."""
         total, tile, helpers = windows.kept * windows.rule.rows, MOST_TILE, 0
         if layout is not self._layout:

@@ -1,17 +1,35 @@
 """The kernels by which a large batch is shared out. Helpers sleep on a pipe, and never take the GIL."""
 
+from mmreplay.kernels.addresses import Address, Arrays, Pointer, offset_of
+from mmreplay.kernels.compiling import kernel
+from mmreplay.kernels.native import call, copy_bytes, fetch_add
+from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
+from mmreplay.kernels.reading.gather import JobState, job_at
+from mmreplay.kernels.reading.items import ItemState
+from mmreplay.kernels.reading.live import ViewState, view_at
+
 _IS_OPEN, _ACTIVE = offset_of(JobState, "is_open"), offset_of(JobState, "active")
 _VIEW_BYTES = ViewState.dtype.itemsize
 
 
 @kernel
 def run_job(
-    job_address: Pointer[JobState], workspace: Pointer[WorkspaceState], items: Pointer[ItemState], item_count: int, arrays: Arrays,
-    origins: int, outcomes: Address, total: int, tile: int, helpers: int, is_huge: bool,
-) -> int:  # fmt: skip
-    """Does a job, with so many helpers if they come in time. Returns -1, or the start of a tile that stopped."""
+    job_address: Pointer[JobState],
+    workspace: Pointer[WorkspaceState],
+    items: Pointer[ItemState],
+    item_count: int,
+    arrays: Arrays,
+    origins: Address,
+    outcomes: Address,
+    total: int,
+    tile: int,
+    helpers: int,
+    is_huge: bool,
+) -> int:
+    """Does a job, with helpers if they come in time. Returns -1, or the start of a tile that stopped."""
     job = job_at(job_address)
-    job.items, job.item_count, job.arrays, job.origins, job.outcomes = items, item_count, arrays, origins, outcomes
+    job.items, job.item_count, job.arrays = items, item_count, arrays
+    job.origins, job.outcomes = origins, outcomes
     job.total, job.tile, job.cursor, job.is_huge = total, tile, 0, is_huge
     if helpers:
         fetch_add(job_address + _IS_OPEN, 1)

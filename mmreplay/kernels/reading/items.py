@@ -1,5 +1,7 @@
 """What the gather kernel is to fill. Each item stands for one array of a batch, or for two."""
 
+from mmreplay.kernels.addresses import Struct, struct, structs
+
 MOST_TILE = 256  # the rows that are worked on together
 
 # Stored fields. The first four have one row to copy; STACKED ones are put together or decoded.

@@ -1,5 +1,18 @@
 """Which steps are live, as the reading kernels see it."""
 
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mmreplay.kernels.addresses import Address, CFunction, Pointer, Struct, address, pointer, struct, structs
+from mmreplay.kernels.compiling import kernel
+from mmreplay.kernels.control import END, FLOOR, PRIORITIES_FROM
+from mmreplay.kernels.mapping import libc_function
+from mmreplay.kernels.native import accessor, acquire, get
+from mmreplay.kernels.tables import FileTable, TableState
+
 
 @struct
 class PartState(Struct):
@@ -58,7 +71,9 @@ class LiveSteps:
         self.is_cold = self.has_holes = False
         self.total = 0  # of live ids, counting holes
 
-    def attach(self, table: FileTable, heads: list[np.ndarray], holes: list[np.ndarray], capacity: int) -> None:
+    def attach(
+        self, table: FileTable, heads: list[np.ndarray], holes: list[np.ndarray], capacity: int
+    ) -> None:
         """Takes the head words and the holes of each partition."""
         parts, first_part = structs(PartState, len(heads))
         parts["head"], parts["end"] = [address(words) for words in heads], [words[END] for words in heads]

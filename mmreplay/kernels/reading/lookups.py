@@ -1,12 +1,24 @@
 """Questions about given ids: whether they are live, and which step lies so many further on."""
 
+import numpy as np
+
+from mmreplay.kernels.addresses import NULL, Address, Pointer, address
+from mmreplay.kernels.compiling import inner, kernel
+from mmreplay.kernels.native import get, load, load_u32, put, put_8
+from mmreplay.kernels.reading.live import LiveSteps, ViewState, view_at
+from mmreplay.kernels.reading.steps import is_live, predecessor, row_of, successor
+from mmreplay.layout.rows import EPISODE, PARTITION_SHIFT, PREVIOUS, TIME
+
+
 @inner
 def _shift(view: ViewState, step: int, row: Address, offset: int) -> tuple[int, bool]:
     episode, time = load(row + EPISODE), load_u32(row + TIME)
     if abs(offset) < 1 << 30:
         # Streams mostly take turns evenly, which gives the target without a walk.
         guess = step + offset * max(1, load_u32(row + PREVIOUS))
-        found = row_of(view, guess) if is_live(view, guess) and (guess ^ step) >> PARTITION_SHIFT == 0 else NULL
+        found = (
+            row_of(view, guess) if is_live(view, guess) and (guess ^ step) >> PARTITION_SHIFT == 0 else NULL
+        )
         if found and load(found + EPISODE) == episode and load_u32(found + TIME) == time + offset:
             return guess, True
     while offset > 0:
@@ -21,7 +33,9 @@ def _shift(view: ViewState, step: int, row: Address, offset: int) -> tuple[int, 
 
 
 @kernel
-def _shift_all(view_address: Pointer[ViewState], ids: Address, offsets: Address, valid: Address, done: int, count: int) -> int:
+def _shift_all(
+    view_address: Pointer[ViewState], ids: Address, offsets: Address, valid: Address, done: int, count: int
+) -> int:
     view = view_at(view_address)
     for index in range(done, count):
         row = row_of(view, get(ids, index))

@@ -1,9 +1,24 @@
 """Discounted sums of rewards over n-step windows."""
 
-import math
-
-import numpy as np
-
+from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer
+from mmreplay.kernels.compiling import inner, kernel
+from mmreplay.kernels.native import (
+    array_data,
+    bits_float,
+    get,
+    get_f64,
+    load,
+    load_f32,
+    load_f64,
+    load_u8,
+    put_f64,
+    shift_down,
+    store_f32,
+)
+from mmreplay.kernels.reading.live import ViewState, view_at
+from mmreplay.kernels.reading.steps import successor
+from mmreplay.kernels.tables import DAMAGED, locate, stop_for
+from mmreplay.layout.rows import FLAGS, NEXT, STEPS, TERMINATED
 
 _FLOAT, _SIGNED = ord("f"), ord("i")
 
@@ -36,7 +51,7 @@ def _number(at: Address, kind: int, size: int) -> float:
 @kernel
 def find_returns(
     view_address: Pointer[ViewState], column: int, kind: int, size: int, width: int, gamma: float,
-    origins: int, counts: Address, sums: Address, done: int, count: int,
+    origins: Address, counts: Address, sums: Address, done: int, count: int,
 ) -> int:  # fmt: skip
     view = view_at(view_address)
     for index in range(done, count):
@@ -60,7 +75,13 @@ def find_returns(
 
 @kernel
 def find_discounts(
-    view_address: Pointer[ViewState], gamma: float, outcomes: Address, counts: Address, arrays: Arrays, done: int, count: int
+    view_address: Pointer[ViewState],
+    gamma: float,
+    outcomes: Address,
+    counts: Address,
+    arrays: Arrays,
+    done: int,
+    count: int,
 ) -> int:
     for index in range(done, count):
         row = locate(view_at(view_address), STEPS, get(outcomes, index))

@@ -1,5 +1,20 @@
 """The windows that were chosen for one batch."""
 
+import math
+
+import numpy as np
+
+from mmreplay.kernels.addresses import Address, Pointer, address, arrays_of
+from mmreplay.kernels.compiling import kernel
+from mmreplay.kernels.native import below, put, random_bits
+from mmreplay.kernels.priorities.drawing import draw_fractions, find_steps, find_weights
+from mmreplay.kernels.priorities.tree import SumTree
+from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
+from mmreplay.kernels.reading.returns import find_discounts, find_returns
+from mmreplay.kernels.reading.windows import Rule, select_windows
+from mmreplay.layout.columns import Placement
+from mmreplay.layout.rows import PARTITION_SHIFT
+
 _AHEAD = 512  # steps whose rows are asked for at once
 _KEPT_WORDS = 1 << 18  # scratch memory beyond this is given back
 
@@ -20,7 +35,9 @@ def _draw_uniform(view_address: Pointer[ViewState], seed: int, ids: Address, cou
         put(ids, index, low << PARTITION_SHIFT | part.first + rank - part.before)
 
 
-def _propose(view: LiveSteps, tree: SumTree | None, seed: int, ids: Address, count: int, is_stratified: bool) -> None:
+def _propose(
+    view: LiveSteps, tree: SumTree | None, seed: int, ids: Address, count: int, is_stratified: bool
+) -> None:
     if tree is None:
         _draw_uniform(view.pointer, seed, ids, count)
     else:

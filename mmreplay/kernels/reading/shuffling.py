@@ -1,5 +1,13 @@
 """A random order of any number of ranks, which takes no memory."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmreplay.kernels.addresses import Address, address
+from mmreplay.kernels.compiling import kernel
+from mmreplay.kernels.native import get, put, random_bits
+
 _PIECE = 1 << 11  # numbers that are permuted together, within the first-level cache
 _FEW_BITS = 12
 

@@ -1,8 +1,11 @@
 """Looking at single steps inside kernels. After a stop these give NULL or -1, and the caller returns."""
 
-import mmap
-from typing import Any
-
+from mmreplay.kernels.addresses import NULL, Address
+from mmreplay.kernels.compiling import inline, inner
+from mmreplay.kernels.native import get, load_i32, load_u8, load_u32
+from mmreplay.kernels.reading.live import PART_BYTES, PartState, ViewState, part_at
+from mmreplay.kernels.tables import DAMAGED, locate, stop_for
+from mmreplay.layout.rows import FLAGS, NEXT, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, WRITTEN
 
 
 @inner
@@ -57,5 +60,3 @@ def successor(view: ViewState, step: int) -> tuple[int, Address]:
 def predecessor(view: ViewState, step: int, row: Address) -> int:
     distance = load_u32(row + PREVIOUS)
     return step - distance if distance and is_live(view, step - distance) else -1
-
-

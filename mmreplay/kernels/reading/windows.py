@@ -1,13 +1,18 @@
 """Windows over a stream: n-step transitions and sequences.
 
-A window becomes rows, and a row is a pair of ids. Its *origin* gives `obs` and the action. Its *outcome* gives
-the reward, the flags and `next_obs`. Either may be -1, for padding and at the edges of Dreamer's episodes.
+A window becomes rows, and a row is a pair of ids. Its *origin* gives `obs` and the action. Its *outcome*
+gives the reward, the flags and `next_obs`. Either may be -1, for padding and where Dreamer's episodes meet.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from mmreplay.kernels.addresses import NULL, Address, Pointer
+from mmreplay.kernels.compiling import inner, kernel
+from mmreplay.kernels.native import get, load, load_u8, load_u32, put
+from mmreplay.kernels.reading.ahead import locate_all
+from mmreplay.kernels.reading.live import ViewState, view_at
+from mmreplay.kernels.reading.steps import is_live, predecessor, row_of, successor
+from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, IS_LAST, STEPS, TERMINATED, TIME
 
 # Kinds of window. Any live step starts a LOOKUP; a TRANSITION must also know where it leads.
 LOOKUP, TRANSITION, WITHIN, PAD, CROSS = range(5)
@@ -45,7 +50,14 @@ def _transition(view: ViewState, step: int, row: Address, length: int) -> tuple[
 
 @inner
 def _sequence(
-    view: ViewState, step: int, row: Address, kind: int, length: int, observations: int, origins: Address, outcomes: Address
+    view: ViewState,
+    step: int,
+    row: Address,
+    kind: int,
+    length: int,
+    observations: int,
+    origins: Address,
+    outcomes: Address,
 ) -> bool:
     """Whether a sequence may start here. Writes its rows, unless `origins` is NULL."""
     arrival = -1
@@ -82,7 +94,7 @@ def _sequence(
 @kernel
 def select_windows(
     view_address: Pointer[ViewState], kind: int, length: int, stride: int, observations: int,
-    candidates: int, ahead: Address, scratch: Address, wanted: int, rows: int, done: int, count: int,
+    candidates: Address, ahead: Address, scratch: Address, wanted: int, rows: int, done: int, count: int,
 ) -> int:  # fmt: skip
     """Appends the eligible candidates to `scratch`, and returns how many were looked at.
 
@@ -113,7 +125,14 @@ def select_windows(
         else:
             offset = 8 * kept * rows
             is_eligible = (stride == 1 or load_u32(row + TIME) % stride == 0) and _sequence(
-                view, step, row, kind, length, observations, origins + offset if rows else NULL, outcomes + offset
+                view,
+                step,
+                row,
+                kind,
+                length,
+                observations,
+                origins + offset if rows else NULL,
+                outcomes + offset,
             )
         if view.stop:
             break
@@ -123,5 +142,3 @@ def select_windows(
         done += 1
     put(scratch, 0, kept)
     return count if kept == wanted else done
-
-

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.schema import MAX_STREAMS
-from mmreplay.storage.journal import Entry, Journal, Record, decoding
-from mmreplay.storage.layout import STEP_MASK, Layout
+from mmreplay.layout.columns import Layout
+from mmreplay.layout.rows import PRIORITY, STEP_MASK
+from mmreplay.schema.fields import MAX_STREAMS
+from mmreplay.storage.format.journal import Entry, Journal, SavedEntry, decoding
 from mmreplay.storage.ranges import Ranges, without
 
 
@@ -41,7 +42,7 @@ class Extent:
 class Commit:
     head: Head
     extents: tuple[Extent, ...]
-    tails: np.ndarray  # rows of (stream, its newest step)
+    newest: np.ndarray  # rows of (stream, its newest step)
     closed: bool = True  # no writer is at work, and the Zarr metadata is up to date
     resumes: bool = False  # the next writer continues the open episodes
     rollbacks: tuple[tuple[int, int], ...] = ()  # from which step and episode on ids were issued again
@@ -62,7 +63,7 @@ class Commit:
 
 def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry:
     """With `since`, only the checksums that changed after that commit."""
-    extents, blob = [], [np.ascontiguousarray(commit.tails)]
+    extents, blob = [], [np.ascontiguousarray(commit.newest)]
     for number, (column, extent) in enumerate(zip(layout.columns, commit.extents, strict=True)):
         unchanged = since.extents[number].settled // column.span - extent.first_sum if since else 0
         sums = extent.sums[max(0, unchanged) :]
@@ -77,7 +78,7 @@ def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry
         "sum": commit.running_sum,
         "extents": extents,
         "open": [[extent.unfilled, extent.open_sums] for extent in commit.extents],
-        "tails": len(commit.tails),
+        "tails": len(commit.newest),
     }
     return Entry(body, blob, sum(piece.nbytes for piece in blob))
 
@@ -86,26 +87,26 @@ def read(journal: Journal, layout: Layout) -> Commit:
     return replay(journal, journal.read(), layout)
 
 
-def replay(journal: Journal, records: list[Record], layout: Layout) -> Commit:
-    """The commit that the last of these records made."""
+def replay(journal: Journal, entries: list[SavedEntry], layout: Layout) -> Commit:
+    """The commit that the last of these entries made."""
     with decoding(journal.path):
         sums = [(0, bytearray()) for _ in layout.columns]
-        for record in records:
-            offset = 16 * record.body["tails"]
-            for number, (*_, first_sum, count, given) in enumerate(record.body["extents"]):
+        for entry in entries:
+            offset = 16 * entry.body["tails"]
+            for number, (*_, first_sum, count, given) in enumerate(entry.body["extents"]):
                 before, known = sums[number]
                 del known[: 4 * max(0, first_sum - before)]
-                known[4 * (count - given) :] = record.blob[offset : offset + 4 * given].tobytes()
+                known[4 * (count - given) :] = entry.blob[offset : offset + 4 * given].tobytes()
                 sums[number], offset = (first_sum, known), offset + 4 * given
-        commit = _decode(records[-1], [np.frombuffer(known, np.uint32) for _, known in sums])
+        commit = _decode(entries[-1], [np.frombuffer(known, np.uint32) for _, known in sums])
         _check(commit, layout)
-        return replace(commit, tails=commit.tails[commit.tails[:, 1] >= commit.head.first])
+        return replace(commit, newest=commit.newest[commit.newest[:, 1] >= commit.head.first])
 
 
-def read_alone(journal: Journal, record: Record, layout: Layout, earlier: Commit) -> Commit:
-    """The commit of a record whose forerunners are lost. It has only the checksums of an `earlier` one."""
+def read_alone(journal: Journal, entry: SavedEntry, layout: Layout, earlier: Commit) -> Commit:
+    """The commit of an entry whose forerunners are lost. It has only the checksums of an `earlier` one."""
     with decoding(journal.path):
-        commit = _decode(record, [extent.sums for extent in earlier.extents])
+        commit = _decode(entry, [extent.sums for extent in earlier.extents])
         pairs = zip(commit.extents, earlier.extents, strict=True)
         extents = tuple(
             Extent(new.first, new.end, old.settled, old.first_sum, old.sums) for new, old in pairs
@@ -115,8 +116,8 @@ def read_alone(journal: Journal, record: Record, layout: Layout, earlier: Commit
         return commit
 
 
-def _decode(record: Record, sums: list[np.ndarray]) -> Commit:
-    body = record.body
+def _decode(entry: SavedEntry, sums: list[np.ndarray]) -> Commit:
+    body = entry.body
 
     def pairs(values: Any) -> tuple[tuple[int, int], ...]:
         return tuple((_count(one), _count(other)) for one, other in values)
@@ -141,12 +142,12 @@ def _decode(record: Record, sums: list[np.ndarray]) -> Commit:
         )
         for row, known, rest in zip(body["extents"], sums, body["open"], strict=True)
     )
-    tails = np.frombuffer(record.blob[: 16 * _count(body["tails"])].tobytes(), np.int64).reshape(-1, 2)
+    newest = np.frombuffer(entry.blob[: 16 * _count(body["tails"])].tobytes(), np.int64).reshape(-1, 2)
     closed, resumes = bool(body["closed"]), bool(body["resumes"])
     return Commit(
         head,
         extents,
-        tails,
+        newest,
         closed,
         resumes,
         pairs(body["rollbacks"]),
@@ -164,7 +165,7 @@ def _count(value: Any) -> int:
 
 
 def _check(commit: Commit, layout: Layout) -> None:
-    head, streams, steps = commit.head, commit.tails[:, 0], commit.tails[:, 1]
+    head, streams, steps = commit.head, commit.newest[:, 0], commit.newest[:, 1]
     edges = [edge for hole in commit.holes for edge in hole]
     sound = (
         head.first <= head.end == commit.extents[0].end
@@ -191,5 +192,3 @@ def column_ranges(layout: Layout, head: Head, first_frames: list[int]) -> Ranges
         if placement.link >= 0:
             ranges[placement.link] = (first // placement.geometry.lease, end // placement.geometry.lease)
     return ranges
-
-

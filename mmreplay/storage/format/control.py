@@ -15,41 +15,56 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import disk
-from mmreplay.storage.commits import Commit, Head
-from mmreplay.storage.manifest import JOURNAL, Manifest
-from mmreplay.storage.mapping import Mapping
+from mmreplay.kernels.control import (
+    END,
+    END_FACTOR,
+    EPISODES,
+    FLOOR,
+    FRAMES,
+    HEADER_WORDS,
+    HOST,
+    PRIORITIES_FROM,
+    SUM,
+    SUM_BEFORE,
+    SUM_MASK,
+    TOP_PRIORITY,
+)
+from mmreplay.kernels.mapping import Mapping
+from mmreplay.storage.format.commits import Commit, Head
+from mmreplay.storage.format.manifest import JOURNAL, Manifest
+from mmreplay.system import disk
 
-def slot_words(manifest: Manifest) -> int:
+
+def head_size(manifest: Manifest) -> int:
     return -(-(FRAMES + 2 * len(manifest.layout.framed)) // 8) * 8  # whole cache lines
 
 
-def read_head(slot: np.ndarray, manifest: Manifest) -> Head:
+def read_head(words: np.ndarray, manifest: Manifest) -> Head:
     # The end comes first: it is published last, so the other words are at least as new.
-    end, capacity = int(slot[END]), manifest.settings.partition_capacity
-    first = min(end, max(int(slot[FLOOR]), end - capacity if capacity else 0))
-    frame_ends = tuple(slot[FRAMES::2][: len(manifest.layout.framed)].tolist())
-    top_priority = float(slot.view(np.float64)[TOP_PRIORITY])
-    return Head(first, end, int(slot[EPISODES]), top_priority, int(slot[PRIORITIES_FROM]), frame_ends)
+    end, capacity = int(words[END]), manifest.settings.partition_capacity
+    first = min(end, max(int(words[FLOOR]), end - capacity if capacity else 0))
+    frame_ends = tuple(words[FRAMES::2][: len(manifest.layout.framed)].tolist())
+    top_priority = float(words.view(np.float64)[TOP_PRIORITY])
+    return Head(first, end, int(words[EPISODES]), top_priority, int(words[PRIORITIES_FROM]), frame_ends)
 
 
-def has_sum(slot: np.ndarray, running_sum: int, end: int) -> bool:
-    return running_sum + end * END_FACTOR & SUM_MASK in (int(slot[SUM]), int(slot[SUM_BEFORE]))
+def has_sum(words: np.ndarray, running_sum: int, end: int) -> bool:
+    return running_sum + end * END_FACTOR & SUM_MASK in (int(words[SUM]), int(words[SUM_BEFORE]))
 
 
-def write_head(slot: np.ndarray, head: Head, commit: Commit, manifest: Manifest) -> None:
-    slot[FLOOR], slot[EPISODES], slot[PRIORITIES_FROM] = head.first, head.episodes, head.priorities_from
-    slot.view(np.float64)[TOP_PRIORITY] = head.top_priority
+def write_head(words: np.ndarray, head: Head, commit: Commit, manifest: Manifest) -> None:
+    words[FLOOR], words[EPISODES], words[PRIORITIES_FROM] = head.first, head.episodes, head.priorities_from
+    words.view(np.float64)[TOP_PRIORITY] = head.top_priority
     for number, placement in enumerate(manifest.layout.framed):
-        slot[FRAMES + 2 * number :][:2] = head.frame_ends[number], commit.extents[placement.column].first
-    slot[END] = head.end
+        words[FRAMES + 2 * number :][:2] = head.frame_ends[number], commit.extents[placement.column].first
+    words[END] = head.end
 
 
 class Control:
     def __init__(self, manifest: Manifest, *, writable: bool) -> None:
         self._path = manifest.root / JOURNAL / "control"
-        self._slot_words = slot_words(manifest)
-        size = 8 * (HEADER_WORDS + manifest.settings.writers * self._slot_words)
+        self._head_size = head_size(manifest)
+        size = 8 * (HEADER_WORDS + manifest.settings.writers * self._head_size)
         if writable:
             disk.allocate(self._path, size)  # also mends one that is missing or short
         self.is_shared, self._identity = True, (0, 0)
@@ -66,8 +81,8 @@ class Control:
         except OSError:
             return False
 
-    def slot(self, partition: int) -> np.ndarray:
-        return self.words[HEADER_WORDS + partition * self._slot_words :][: self._slot_words]
+    def head_words(self, partition: int) -> np.ndarray:
+        return self.words[HEADER_WORDS + partition * self._head_size :][: self._head_size]
 
     def announce(self, word: int) -> None:
         self.words[word] = int.from_bytes(os.urandom(7))
@@ -76,14 +91,14 @@ class Control:
         return _digest(boot_id(), self._identity, manifest.store_id, manifest.generation)
 
     def sign(self, manifest: Manifest, partition: int) -> None:
-        self.slot(partition)[HOST] = self._signature(manifest)
+        self.head_words(partition)[HOST] = self._signature(manifest)
 
     def revoke(self, partition: int) -> None:
-        self.slot(partition)[HOST] = 0
+        self.head_words(partition)[HOST] = 0
 
     def is_signed(self, manifest: Manifest, partition: int) -> bool:
-        """Whether the slot was written on this host, since it booted, and in this file rather than a copy."""
-        return bool(self.slot(partition)[HOST] == self._signature(manifest))
+        """Whether the head was written on this host, since it booted, and in this very file."""
+        return bool(self.head_words(partition)[HOST] == self._signature(manifest))
 
 
 def _digest(*parts: object) -> int:

@@ -5,10 +5,10 @@ import threading
 from typing import Any
 
 from mmreplay.errors import SchemaError
-from mmreplay.storage.commits import Commit
-from mmreplay.storage.journal import Entry, Journal, Record, decoding
-from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
-from mmreplay.storage.manifest import Manifest
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
+from mmreplay.storage.format.commits import Commit
+from mmreplay.storage.format.journal import Entry, Journal, SavedEntry, decoding
+from mmreplay.storage.format.manifest import Manifest
 
 
 def to_json(name: str, value: Any) -> str:
@@ -36,7 +36,7 @@ def _check_keys(value: Any) -> None:
         _check_keys(item)
 
 
-class Notes:
+class Infos:
     """What the journal holds, and over it what this handle has yet to save. Values are JSON text."""
 
     def __init__(self) -> None:
@@ -53,20 +53,20 @@ class Notes:
         journal = manifest.journal("notes")
         status = journal.status()
         if self._journal is None or status != self._status:
-            records = journal.read()
+            entries = journal.read()
             self._info, self._episodes, self._has_written = {}, {}, False
-            for record in records:
-                self._apply(journal, record)
+            for entry in entries:
+                self._apply(journal, entry)
             self._journal, self._status = journal, status
         return self._journal
 
-    def _apply(self, journal: Journal, record: Record) -> None:
+    def _apply(self, journal: Journal, entry: SavedEntry) -> None:
         with decoding(journal.path):
-            for text in filter(lambda text: text is not None, record.body.get("info", {}).values()):
+            for text in filter(lambda text: text is not None, entry.body.get("info", {}).values()):
                 json.loads(text)  # here, where nonsense counts as damage
-            self._info = _changed(self._info, record.body.get("info", {}))
+            self._info = _changed(self._info, entry.body.get("info", {}))
             self._episodes |= {
-                int(key): (int(rollbacks), text) for key, rollbacks, text in record.body.get("episodes", [])
+                int(key): (int(rollbacks), text) for key, rollbacks, text in entry.body.get("episodes", [])
             }
 
     def info(self, manifest: Manifest) -> dict[str, str]:

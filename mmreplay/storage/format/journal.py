@@ -1,7 +1,7 @@
-"""A file of checksummed records, of which the first holds a whole state and the rest hold changes.
+"""A file of checksummed entries, of which the first holds a whole state and the rest hold changes.
 
-A record is a header, a JSON object, a blob and a checksum. Each append is synced before the next, so only
-the last record can be torn. The first is published by rename and never is.
+An entry is a header, a JSON object, a blob and a checksum. Each append is synced before the next, so only
+the last entry can be torn. The first is published by rename and never is.
 """
 
 import contextlib
@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import disk
-from mmreplay.storage.checksums import checksum
-from mmreplay.storage.mapping import Mapping
+from mmreplay.kernels.checksums import checksum
+from mmreplay.kernels.mapping import Mapping
+from mmreplay.system import disk
 
 FOLD_BYTES = 128 << 10  # changes are folded once they exceed both this and the whole state
 
@@ -29,7 +29,7 @@ _SEARCH_BYTES = 1 << 22
 
 @dataclass
 class Entry:
-    """A record to write. The blob comes in pieces, so that a large one is never in memory twice."""
+    """An entry to write. The blob comes in pieces, so that a large one is never in memory twice."""
 
     body: dict[str, Any]
     blob: Iterable[Any] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Entry:
 
 
 @dataclass
-class Record:
+class SavedEntry:
     sequence: int
     body: dict[str, Any]
     blob: np.ndarray
@@ -64,15 +64,15 @@ class Journal:
         self._size = self._whole_size = 0
         self._is_rewrite = False
 
-    def read(self, *, despite_damage: bool = False) -> list[Record]:
-        """With `despite_damage`, the records before the damage, if there are any."""
-        return self._records(self._map(), despite_damage)
+    def read(self, *, despite_damage: bool = False) -> list[SavedEntry]:
+        """With `despite_damage`, the entries before the damage, if there are any."""
+        return self._entries(self._map(), despite_damage)
 
     def intact_bytes(self, *, despite_damage: bool = False) -> np.ndarray:
         """The file without its torn tail."""
         try:
             data = self._map()
-            return data[: self._records(data, despite_damage)[-1].end]
+            return data[: self._entries(data, despite_damage)[-1].end]
         except CorruptError:
             if despite_damage:
                 return np.zeros(0, np.uint8)
@@ -92,21 +92,21 @@ class Journal:
         except FileNotFoundError:
             raise CorruptError(f"{self.path} is missing") from None
 
-    def _records(self, data: np.ndarray, despite_damage: bool) -> list[Record]:
-        records: list[Record] = []
+    def _entries(self, data: np.ndarray, despite_damage: bool) -> list[SavedEntry]:
+        entries: list[SavedEntry] = []
         offset = 0
-        while record := self._parse(data, offset):
-            if records and record.sequence != records[-1].sequence + 1:
+        while entry := self._parse(data, offset):
+            if entries and entry.sequence != entries[-1].sequence + 1:
                 break
-            records.append(record)
-            offset = record.end
-        if not records or (not despite_damage and self._has_record_after(data, offset, records[-1].sequence)):
+            entries.append(entry)
+            offset = entry.end
+        if not entries or (not despite_damage and self._has_entry_after(data, offset, entries[-1].sequence)):
             raise CorruptError(f"{self.path} is damaged at byte {offset:,}")
-        self.sequence, self.torn = records[-1].sequence, offset < len(data)
-        self._size, self._whole_size = offset, records[0].end
-        return records
+        self.sequence, self.torn = entries[-1].sequence, offset < len(data)
+        self._size, self._whole_size = offset, entries[0].end
+        return entries
 
-    def _parse(self, data: np.ndarray, offset: int) -> Record | None:
+    def _parse(self, data: np.ndarray, offset: int) -> SavedEntry | None:
         start = offset + _HEADER.size + _CHECKSUM.size
         if start > len(data) or not self._is_intact(data[offset:start]):
             return None
@@ -116,7 +116,7 @@ class Journal:
             return None
         with decoding(self.path):
             body = dict(json.loads(data[start : start + body_size].tobytes()))
-        return Record(sequence, body, data[start + body_size : end - _CHECKSUM.size], end)
+        return SavedEntry(sequence, body, data[start + body_size : end - _CHECKSUM.size], end)
 
     def _is_intact(self, data: np.ndarray, sequence: int = 0) -> bool:
         content, stored = data[: -_CHECKSUM.size], data[-_CHECKSUM.size :].tobytes()
@@ -125,22 +125,22 @@ class Journal:
     def _seed(self, sequence: int) -> int:
         return (self._salt ^ sequence) & 0xFFFFFFFF
 
-    def _has_record_after(self, data: np.ndarray, offset: int, sequence: int) -> bool:
-        """A later record proves that the bad one was synced once: it is damaged, not torn."""
-        return any(record.sequence > sequence + 1 for record in self._search(data, offset))
+    def _has_entry_after(self, data: np.ndarray, offset: int, sequence: int) -> bool:
+        """A later entry proves that the bad one was synced once: it is damaged, not torn."""
+        return any(entry.sequence > sequence + 1 for entry in self._search(data, offset))
 
-    def _search(self, data: np.ndarray, offset: int) -> Iterator[Record]:
+    def _search(self, data: np.ndarray, offset: int) -> Iterator[SavedEntry]:
         for start in range(offset, len(data), _SEARCH_BYTES):
             piece = data[start : start + _SEARCH_BYTES + len(_MAGIC)].tobytes()
             found = -1
             while (found := piece.find(_MAGIC, found + 1)) >= 0:
-                if record := self._parse(data, start + found):
-                    yield record
+                if entry := self._parse(data, start + found):
+                    yield entry
 
-    def newest_intact(self) -> Record | None:
-        """Of all the records, whatever damage lies before it."""
+    def newest_intact(self) -> SavedEntry | None:
+        """Of all the entries, whatever damage lies before it."""
         try:
-            return max(self._search(self._map(), 0), key=lambda record: record.sequence, default=None)
+            return max(self._search(self._map(), 0), key=lambda entry: entry.sequence, default=None)
         except CorruptError:
             return None
 
@@ -159,11 +159,11 @@ class Journal:
         return self._size > self._whole_size
 
     def is_due(self, more: int = 0) -> bool:
-        """Whether the next record should be a whole state. That also drops a torn tail."""
+        """Whether the next entry should be a whole state. That also drops a torn tail."""
         return self.torn or self._size + more - self._whole_size > max(FOLD_BYTES, self._whole_size)
 
     def stage(self, entry: Entry, *, whole: bool) -> None:
-        """Writes a record, which `sync` makes durable. A whole state replaces the file."""
+        """Writes an entry, which `sync` makes durable. A whole state replaces the file."""
         self._is_rewrite = whole
         self.torn = True  # until `sync` returns
         if whole:

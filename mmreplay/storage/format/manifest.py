@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mmreplay import arguments
 from mmreplay.errors import CorruptError, NotAStoreError, SchemaError
-from mmreplay.schema import MAX_WRITERS
-from mmreplay.storage import anchors
-from mmreplay.storage.journal import Journal, decoding
-from mmreplay.storage.layout import COMPRESSIONS, Layout
+from mmreplay.layout.codecs import COMPRESSIONS
+from mmreplay.layout.columns import Layout, known_features
+from mmreplay.schema import arguments
+from mmreplay.schema.fields import MAX_WRITERS
+from mmreplay.storage.format.journal import Journal, decoding
+from mmreplay.system import anchors, drafts
 
 FORMAT = 1
 METADATA = "zarr.json"

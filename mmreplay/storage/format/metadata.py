@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.storage import codecs, disk
-from mmreplay.storage.layout import Column
-from mmreplay.storage.manifest import METADATA
+from mmreplay.layout import codecs
+from mmreplay.layout.columns import KINDS, Column
+from mmreplay.storage.format.manifest import METADATA
+from mmreplay.system import disk
 
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}

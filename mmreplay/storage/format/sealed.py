@@ -1,30 +1,14 @@
-"""Sealed frames: Zarr shards whose inner chunks, the blocks, are compressed and checksummed one by one."""
+"""Sealed frames: Zarr files whose inner chunks, the blocks, are compressed and checksummed one by one."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import codecs
-from mmreplay.storage.checksums import checksum, crc32c
-from mmreplay.storage.compiling import inner, kernel
-from mmreplay.storage.layout import Column
-from mmreplay.storage.lz4_frames import LARGEST_BLOCK, SCRATCH_BYTES, encode_frames
-from mmreplay.storage.native import (
-    accessor,
-    address,
-    as_c_int,
-    call,
-    copy,
-    equal,
-    load,
-    load_u8,
-    load_u32,
-    record,
-    store,
-    store_32,
-)
+from mmreplay.kernels.blocks.coding import decode_blocks, encode_blocks
+from mmreplay.kernels.checksums import checksum
+from mmreplay.layout.columns import Column
+
 
 def index_bytes(column: Column) -> int:
     return 16 * (column.rows // column.block) + 4

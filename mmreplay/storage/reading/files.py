@@ -1,18 +1,20 @@
 """A partition's chunk files, read whole and without kernels: for recovery and maintenance."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import shards
-from mmreplay.storage.checksums import checksum
-from mmreplay.storage.commits import Extent
-from mmreplay.storage.layout import EPISODE, STEPS, Column, Placement
-from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.mapping import Mapping
-from mmreplay.storage.ranges import Ranges, without
+from mmreplay.kernels.checksums import checksum, continue_sums
+from mmreplay.kernels.mapping import Mapping
+from mmreplay.layout.columns import Column, Placement
+from mmreplay.layout.rows import EPISODE, STEPS
+from mmreplay.storage.format import sealed
+from mmreplay.storage.format.commits import Commit, Extent
+from mmreplay.storage.format.manifest import Manifest
+from mmreplay.storage.ranges import Ranges, within, without
 
 ADVICE = "`mmreplay verify` names the steps, and with --repair keeps all the others"
 
@@ -36,13 +38,13 @@ class Files:
         if not column.is_compressed:
             return Mapping(self.path(number, chunk), column.file_bytes), False
         try:
-            return Mapping(self.path(number, chunk), shards.index_bytes(column)), True
+            return Mapping(self.path(number, chunk), sealed.index_bytes(column)), True
         except FileNotFoundError:
             pass
         try:
             return Mapping(self.plain_path(number, chunk), column.file_bytes), False
         except FileNotFoundError:  # sealed since the first look
-            return Mapping(self.path(number, chunk), shards.index_bytes(column)), True
+            return Mapping(self.path(number, chunk), sealed.index_bytes(column)), True
 
     def plain_bytes(self, number: int, chunk: int) -> np.ndarray:
         path, size = self.plain_path(number, chunk), self.columns[number].file_bytes
@@ -141,7 +143,9 @@ def has_sound_rows(column: Column, data: np.ndarray, chunk: int, extent: Extent)
         return True
     sums = span_sums(column, data, extent.settled - start)
     expected = extent.sums[max(0, start // column.span - extent.first_sum) :][: len(sums)]
-    return np.array_equal(sums, expected) and (unsettled is None or unsettled == open_sum(column, data, chunk, extent))
+    return np.array_equal(sums, expected) and (
+        unsettled is None or unsettled == open_sum(column, data, chunk, extent)
+    )
 
 
 def check_raw_files(files: Files, commit: Commit) -> None:

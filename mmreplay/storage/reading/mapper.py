@@ -1,5 +1,21 @@
 """Decides which of a generation's files a reader has mapped."""
 
+import mmap
+from typing import Protocol
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.kernels.control import FRAMES
+from mmreplay.kernels.mapping import Mapping
+from mmreplay.kernels.tables import FileTable
+from mmreplay.storage.format import sealed
+from mmreplay.storage.format.commits import Extent, column_ranges
+from mmreplay.storage.format.control import read_head
+from mmreplay.storage.format.manifest import Manifest
+from mmreplay.storage.ranges import Ranges
+from mmreplay.storage.reading.files import ADVICE, Files, has_sound_rows
+
 MOST_MAPS = 48_000  # in a process; Linux allows 65,530 by default
 FEWEST_MAPS = 2048  # that a reader may keep, however many others have
 _CHECKED_BYTES = 16 << 30  # that stay mapped while copying, when each file is needed only for a while
@@ -50,7 +66,9 @@ class Mapper:
             if is_sealed
             else has_sound_rows(self._columns[number], mapping.bytes(), chunk, extent)
         ):
-            raise CorruptError(f"{self.name(column, chunk, is_sealed=is_sealed)} fails its checksums; {ADVICE}")
+            raise CorruptError(
+                f"{self.name(column, chunk, is_sealed=is_sealed)} fails its checksums; {ADVICE}"
+            )
         return mapping, is_sealed
 
     def keep(self, column: int, chunk: int, mapping: Mapping, is_sealed: bool, needed: int) -> None:

@@ -1,4 +1,22 @@
-"""A reader's picture of a store. It follows the writers through the control file, and takes no lock on disk."""
+"""A reader's picture of a store. It follows the writers through the control file, without a lock."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mmreplay.errors import CorruptError, NotAStoreError
+from mmreplay.kernels.control import FILES, GENERATION, WRITERS
+from mmreplay.kernels.reading.live import LiveSteps
+from mmreplay.kernels.tables import DAMAGED, take_stop
+from mmreplay.layout.rows import STEP_MASK
+from mmreplay.storage.format.commits import Extent, Head
+from mmreplay.storage.format.control import Control, read_head, write_head
+from mmreplay.storage.format.manifest import METADATA, Manifest
+from mmreplay.storage.reading.mapper import Mapper, Remote
+from mmreplay.storage.recovery.survey import Standing, survey
 
 _Result = TypeVar("_Result")
 
@@ -41,7 +59,7 @@ class View(LiveSteps):
         return read_head(self.heads[partition], self.manifest)
 
     def check_reads(self) -> None:
-        """From now on each file must pass its checksums. Sampling trusts uncompressed ones; a copy must not."""
+        """From now on each file must pass its checksums. Otherwise uncompressed ones are trusted."""
         if not self._checks:
             self._checks, self.standings = True, []
             self._reload()
@@ -117,12 +135,14 @@ class View(LiveSteps):
         return False
 
     def resolve(self, progress: int) -> None:
-        """What was mapped since `progress` last changed stays, so that a kernel gets past any piece of work."""
+        """What was mapped since `progress` last changed stays, so a kernel gets past any piece of work."""
         reason, column, chunk = take_stop(self.state)
         if reason == DAMAGED:
             if self._reload():
                 raise _Stale
-            raise CorruptError(f"{self.mapper.name(column, chunk)} is damaged; `mmreplay verify` names the steps")
+            raise CorruptError(
+                f"{self.mapper.name(column, chunk)} is damaged; `mmreplay verify` names the steps"
+            )
         try:
             mapping, is_sealed = self.mapper.open(column, chunk, self._extent(column))
         except FileNotFoundError:

@@ -9,23 +9,22 @@ import warnings
 from dataclasses import replace
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import commits
-from mmreplay.storage.commits import Commit
-from mmreplay.storage.damage import Examination
-from mmreplay.storage.files import Files, references
-from mmreplay.storage.journal import Journal
-from mmreplay.storage.layout import PRIORITY, STEPS
-from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.partition import column_ranges
+from mmreplay.layout.rows import PRIORITY, STEPS
+from mmreplay.storage.format import commits
+from mmreplay.storage.format.commits import Commit, column_ranges
+from mmreplay.storage.format.journal import Journal
+from mmreplay.storage.format.manifest import Manifest
+from mmreplay.storage.reading.files import Files, references
+from mmreplay.storage.recovery.damage import Examination
 
 
 def newest_whole_commit(manifest: Manifest, partition: int, journal: Journal) -> Commit:
     """This reads all the data, once for a good copy and a few times for a torn one."""
-    records, layout = journal.read(), manifest.layout
+    entries, layout = journal.read(), manifest.layout
     whole: dict[int, Commit] = {}
 
     def is_torn(count: int) -> bool:
-        commit = commits.replay(journal, records[:count], layout)
+        commit = commits.replay(journal, entries[:count], layout)
         try:
             commit = _without_evicted(manifest, partition, commit)
         except CorruptError:
@@ -35,9 +34,9 @@ def newest_whole_commit(manifest: Manifest, partition: int, journal: Journal) ->
         whole[count] = commit
         return False
 
-    if is_torn(len(records)):
-        bisect.bisect_left(range(1, len(records)), True, key=is_torn)
-    listed = commits.replay(journal, records, layout).head
+    if is_torn(len(entries)):
+        bisect.bisect_left(range(1, len(entries)), True, key=is_torn)
+    listed = commits.replay(journal, entries, layout).head
     head = whole[max(whole)].head if whole else None
     if head is None or (head.first == head.end and listed.first < listed.end):
         raise CorruptError(
@@ -81,4 +80,4 @@ def _without_evicted(manifest: Manifest, partition: int, commit: Commit) -> Comm
     head = replace(commit.head, first=first)
     ranges = zip(commit.extents, column_ranges(layout, head, first_frames), strict=True)
     extents = tuple(replace(extent, first=low) for extent, (low, _) in ranges)
-    return replace(commit, head=head, extents=extents, tails=commit.tails[commit.tails[:, 1] >= first])
+    return replace(commit, head=head, extents=extents, newest=commit.newest[commit.newest[:, 1] >= first])

@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import commits, metadata, shards
-from mmreplay.storage.checksums import continue_sums
-from mmreplay.storage.commits import Commit
-from mmreplay.storage.files import Files, open_sum, references, step_rows
-from mmreplay.storage.layout import CUT, FLAGS, NEXT, PREVIOUS, PRIORITY, STEPS, WRITTEN, Column, Placement
-from mmreplay.storage.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
+from mmreplay.layout.rows import CUT, FLAGS, NEXT, PREVIOUS, STEPS, WRITTEN
+from mmreplay.storage.format import commits, metadata, sealed
+from mmreplay.storage.format.commits import Commit
+from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
 from mmreplay.storage.ranges import Ranges, merged, runs, within, without
+from mmreplay.storage.reading.files import Files, frame_rows, open_sum, span_sums, step_rows
 
 _MOST_MISSING = 100_000  # files; beyond this it is the list that is wrong, and too long to go through
 
@@ -122,7 +121,7 @@ class Examination:
 
     def _check_sealed(self, number: int, chunk: int) -> tuple[str, Ranges]:
         column = self._layout.columns[number]
-        _, intact, is_sound = shards.decode(column, self._files.path(number, chunk))
+        _, intact, is_sound = sealed.decode(column, self._files.path(number, chunk))
         return (
             ("", [])
             if is_sound

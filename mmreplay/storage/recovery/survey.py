@@ -1,5 +1,18 @@
 """Finds out where a partition stands: its last commit, and the steps beyond it that count."""
 
+from dataclasses import dataclass
+
+from mmreplay.storage.format import commits, control
+from mmreplay.storage.format.commits import Commit, Head
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.journal import Journal
+from mmreplay.storage.format.manifest import Manifest
+from mmreplay.storage.locking import live_lock_path
+from mmreplay.storage.recovery import uncommitted
+from mmreplay.storage.recovery.copied import newest_whole_commit
+from mmreplay.system.locks import is_held
+
+
 @dataclass(frozen=True)
 class Standing:
     """Where a partition stands."""
@@ -19,20 +32,20 @@ def survey(manifest: Manifest, shared: Control, partition: int, *, checks_copies
             return Standing(journal, commit, commit.head, False)
         is_signed = shared.is_signed(manifest, partition)
         if is_signed and is_held(live_lock_path(manifest.root, partition)):
-            head = control.read_head(shared.slot(partition), manifest)
+            head = control.read_head(shared.head_words(partition), manifest)
             is_live = True
         else:
             if checks_copies and is_copy(commit, journal):
                 commit = newest_whole_commit(manifest, partition, journal)
             head, is_live = commit.head, False
             if commit.running_sum is not None or is_signed:  # without a sum, only the signature vouches
-                head = uncommitted.whole_head(manifest, partition, commit, shared.slot(partition).copy())
-        # A writer that took over meanwhile may have committed the steps, and moved the slot on.
+                head = uncommitted.whole_head(
+                    manifest, partition, commit, shared.head_words(partition).copy()
+                )
+        # A writer that took over meanwhile may have committed the steps, and moved the head words on.
         if head != commit.head or is_live or journal.status() == status:
             return Standing(journal, commit, head, is_live)
 
 
 def is_copy(commit: Commit, journal: Journal) -> bool:
     return commit.home != journal.path.parent.stat().st_ino
-
-

@@ -10,22 +10,22 @@ from dataclasses import replace
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import control, shards
-from mmreplay.storage.commits import Commit, Head
-from mmreplay.storage.damage import frame_rows
-from mmreplay.storage.files import Files, episodes
-from mmreplay.storage.layout import CUT, NEXT, PREVIOUS, PRIORITY, STEPS, WRITTEN, Placement
-from mmreplay.storage.manifest import Manifest
+from mmreplay.layout.columns import Placement
+from mmreplay.layout.rows import CUT, NEXT, PREVIOUS, STEPS, WRITTEN
+from mmreplay.storage.format import control, sealed
+from mmreplay.storage.format.commits import Commit, Head, column_ranges
+from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.ranges import within
+from mmreplay.storage.reading.files import Files, episodes, frame_rows
 
 
 class _NotWhole(Exception):
     pass
 
 
-def whole_head(manifest: Manifest, partition: int, commit: Commit, slot: np.ndarray) -> Head:
-    """The head in a copy of the partition's slot if its steps are whole, and otherwise the commit's."""
-    head = control.read_head(slot, manifest)
+def whole_head(manifest: Manifest, partition: int, commit: Commit, words: np.ndarray) -> Head:
+    """The head in a copy of the partition's head words if its steps are whole, and otherwise the commit's."""
+    head = control.read_head(words, manifest)
     if head.end <= commit.head.end or head.first < commit.head.first:
         return commit.head
     head = replace(head, frame_ends=tuple(map(max, head.frame_ends, commit.head.frame_ends)))
@@ -33,13 +33,15 @@ def whole_head(manifest: Manifest, partition: int, commit: Commit, slot: np.ndar
         added = _sum_since(manifest, Files(manifest, partition), commit, head)
     except (_NotWhole, CorruptError, FileNotFoundError):
         return commit.head
-    is_whole = commit.running_sum is None or control.has_sum(slot, commit.running_sum + added, head.end)
+    is_whole = commit.running_sum is None or control.has_sum(words, commit.running_sum + added, head.end)
     return head if is_whole else commit.head
 
 
 def _sum_since(manifest: Manifest, files: Files, commit: Commit, head: Head) -> int:
     layout, start, total = manifest.layout, commit.head.end, 0
-    for number, (first, end) in enumerate(column_ranges(layout, replace(head, first=start), [0] * len(layout.framed))):
+    for number, (first, end) in enumerate(
+        column_ranges(layout, replace(head, first=start), [0] * len(layout.framed))
+    ):
         if (kind := layout.columns[number].kind).is_by_step and kind.is_final:
             total += sum(_sum(rows) for _, rows in files.pieces(number, first, end))
     for first, steps in files.pieces(STEPS, start, head.end):
@@ -86,7 +88,7 @@ def _sum_rows(files: Files, number: int, rows: np.ndarray) -> int:
     for part in np.split(rows, np.flatnonzero(np.diff(rows // column.rows)) + 1) if len(rows) else ():
         chunk = int(part[0]) // column.rows
         mapping, is_sealed = files.map(number, chunk)
-        data = shards.decode(column, files.path(number, chunk))[0] if is_sealed else mapping.bytes()
+        data = sealed.decode(column, files.path(number, chunk))[0] if is_sealed else mapping.bytes()
         total += _sum(data[: column.file_bytes].reshape(column.rows, -1)[part % column.rows])
     return total
 

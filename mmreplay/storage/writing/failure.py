@@ -1,5 +1,12 @@
 """Remembers that saving has failed for good."""
 
+import errno
+import os
+from pathlib import Path
+
+from mmreplay.errors import MovedError
+from mmreplay.system.background import is_background_thread
+
 
 class Failure:
     """A failed sync must never be tried again: the second try can succeed without the data."""

@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.storage import commits, disk, metadata, shards
-from mmreplay.storage.checksums import continue_sums
-from mmreplay.storage.commits import Commit, Extent, Head
-from mmreplay.storage.files import Files, open_sum, step_rows
-from mmreplay.storage.journal import Journal
-from mmreplay.storage.layout import CUT, NEXT, PRIORITY, STEP_MASK, STEPS, STREAM_SHIFT, WRITTEN, Layout
-from mmreplay.storage.manifest import Manifest
+from mmreplay.kernels.blocks.coding import Coder
+from mmreplay.kernels.checksums import continue_sums
+from mmreplay.layout.rows import CUT, NEXT, PRIORITY, STEP_MASK, STEPS, STREAM_SHIFT, WRITTEN
+from mmreplay.storage.format import commits, metadata, sealed
+from mmreplay.storage.format.commits import Commit, Extent, Head, column_ranges
+from mmreplay.storage.format.journal import Journal
+from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.ranges import Ranges
+from mmreplay.storage.reading.files import Files, open_sum, step_rows
+from mmreplay.system import disk
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Progress:
     """What a commit is to cover."""
 
     head: Head
-    tails: np.ndarray
+    newest: np.ndarray
     unfilled: dict[int, Ranges]  # by column, the rows that streams have leased and may still fill
     touched: int = STEP_MASK  # the oldest step whose `next` changed since the last commit
     running_sum: int = 0
@@ -40,11 +42,11 @@ class Partition:
             for position, placement in enumerate(manifest.layout.framed)
             if placement.geometry.codec != "none"
         }
-        self._sealed = dict.fromkeys(self._compressed.values(), 0)  # how many shards are durably sealed
+        self._sealed = dict.fromkeys(self._compressed.values(), 0)  # how many files are durably sealed
         self.sealed_bytes = 0
         for column in self._compressed.values():
             # Imports the codec now. A fork while the sealing thread imports would leave the child stuck.
-            shards.Coder(self._layout.columns[column].codec, encodes=True)
+            Coder(self._layout.columns[column].codec, encodes=True)
 
     def recover(self, head: Head, *, cut: bool) -> Progress:
         """Makes the files fit `head`, which is the last commit's or a later one, ready for a commit."""
@@ -58,14 +60,14 @@ class Partition:
             if not old.closed and not self._layout.columns[number].is_compressed:
                 oldest = ranges[number][0] - ranges[number][0] % self._layout.columns[number].rows
                 self._rewrite(number, max(old.extents[number].settled, oldest), end)
-        tails = find_tails(self.files, old.tails, [(max(old.head.end, head.first), head.end)])
-        tails = tails[tails[:, 1] >= head.first]
+        newest = find_newest(self.files, old.newest, [(max(old.head.end, head.first), head.end)])
+        newest = newest[newest[:, 1] >= head.first]
         # The links of the commit's newest steps were written after it, and so must be synced. Those of the
         # newest steps now may point at steps that are lost.
-        changed = np.union1d(tails[:, 1], old.tails[old.tails[:, 1] >= head.first, 1])
+        changed = np.union1d(newest[:, 1], old.newest[old.newest[:, 1] >= head.first, 1])
         for chunk, mask, positions in self.files.by_chunk(NEXT, changed):
             links = self.files.rows(NEXT, chunk).copy()
-            ends = positions[np.isin(changed[mask], tails[:, 1])]
+            ends = positions[np.isin(changed[mask], newest[:, 1])]
             links[ends if cut else ends[links[ends] > 0]] = CUT
             disk.write_at(self.files.path(NEXT, chunk), 0, [links])
         frame_ends = list(head.frame_ends)
@@ -74,7 +76,7 @@ class Partition:
             self._seal_leftovers(number, old.extents[number].first, frame_ends[position])
             frame_ends[position] += -frame_ends[position] % rows  # a sealed shard takes no more
         head = replace(head, frame_ends=tuple(frame_ends))
-        return Progress(head, tails, {}, int(np.append(changed, old.tails[:, 1]).min(initial=STEP_MASK)))
+        return Progress(head, newest, {}, int(np.append(changed, old.newest[:, 1]).min(initial=STEP_MASK)))
 
     def _remove_strays(self, number: int, first: int, end: int) -> None:
         """Deletes unfinished files, and those without rows from `first` to `end`."""
@@ -117,13 +119,13 @@ class Partition:
     def _seal(self, number: int, chunk: int, end: int) -> None:
         column = self._layout.columns[number]
         wanted = np.arange(chunk * column.rows, (chunk + 1) * column.rows, column.block) < end
-        shard = shards.encode(column, self.files.plain_bytes(number, chunk), wanted)
+        shard = sealed.encode(column, self.files.plain_bytes(number, chunk), wanted)
         self.sealed_bytes += disk.publish(self.files.path(number, chunk), [shard])
         self._sealed[number] = chunk + 1
         disk.remove(self.files.plain_path(number, chunk))
 
     def sealing_lag(self, finished: list[int]) -> int:
-        """The most shards of one field that are finished and not yet sealed."""
+        """The most files of one field that are finished and not yet sealed."""
         return max((finished[i] - self._sealed[number] for i, number in self._compressed.items()), default=0)
 
     def seal_one_each(self, finished: list[int]) -> None:
@@ -139,7 +141,7 @@ class Partition:
         self.commit(replace(progress, unfilled={}), closed=True, whole=True)
 
     def commit(self, progress: Progress, *, closed: bool = False, whole: bool = False) -> None:
-        """Syncs the data, then the record that lists it, and only then deletes what that record drops.
+        """Syncs the data, then the entry that lists it, and only then deletes what that entry drops.
 
         `whole` starts a new journal and clears strays. No other thread may be at work on the files then.
         Unless a sync has failed, a commit that stopped anywhere can be made again.
@@ -162,7 +164,7 @@ class Partition:
             old,
             head=head,
             extents=tuple(extents),
-            tails=progress.tails,
+            newest=progress.newest,
             closed=closed,
             home=home,
             holes=holes,
@@ -231,12 +233,12 @@ class Partition:
         return replace(extent, open_sums=found)
 
 
-def find_tails(files: Files, known: np.ndarray, later: Ranges) -> np.ndarray:
+def find_newest(files: Files, known: np.ndarray, later: Ranges) -> np.ndarray:
     """Each stream's newest step, from those known and the steps that came later."""
-    tails = dict(known.tolist())
+    newest = dict(known.tolist())
     for start, steps in step_rows(files, later):
         if not (steps[:, 0] & WRITTEN).all():
             raise CorruptError(f"{files.path(STEPS, start // files.columns[STEPS].rows)} lacks steps")
         streams, from_end = np.unique(steps[::-1, 0] >> STREAM_SHIFT, return_index=True)
-        tails.update(zip(streams.tolist(), (start + len(steps) - 1 - from_end).tolist(), strict=True))
-    return np.array(list(tails.items()), np.int64).reshape(-1, 2)
+        newest.update(zip(streams.tolist(), (start + len(steps) - 1 - from_end).tolist(), strict=True))
+    return np.array(list(newest.items()), np.int64).reshape(-1, 2)

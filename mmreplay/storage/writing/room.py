@@ -1,5 +1,20 @@
 """Keeps the files mapped that the append kernel writes into, and makes the next ones ahead of need."""
 
+import contextlib
+import mmap
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.kernels.adding.appender import Appender
+from mmreplay.kernels.control import PRIORITIES_FROM
+from mmreplay.kernels.mapping import Mapping
+from mmreplay.kernels.tables import take_stop
+from mmreplay.layout.columns import Layout
+from mmreplay.layout.rows import NEXT, PRIORITY
+from mmreplay.storage.reading.files import Files
+from mmreplay.system import anchors, disk
+
 
 class Room:
     """For one thread at a time, apart from `prepare`."""
@@ -7,7 +22,9 @@ class Room:
     def __init__(self, layout: Layout, files: Files, appender: Appender, head_words: np.ndarray) -> None:
         self._layout, self._files, self._appender, self._head_words = layout, files, appender, head_words
         self._state, self._table, self._framed = appender.state, appender.table, appender.framed
-        self._plain = [n for n, column in enumerate(layout.columns) if column.kind.is_by_step and n != PRIORITY]
+        self._plain = [
+            n for n, column in enumerate(layout.columns) if column.kind.is_by_step and n != PRIORITY
+        ]
         self._retired: list[Mapping] = []
         self._wanted: dict[int, int] = {}  # for some columns, the chunk to prepare
         self._prepared: dict[tuple[int, int], Mapping] = {}

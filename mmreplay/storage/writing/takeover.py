@@ -1,5 +1,22 @@
 """Takes a partition over from its last writer, who may have died."""
 
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from mmreplay.errors import LockedError
+from mmreplay.kernels.control import WRITERS
+from mmreplay.storage.format import commits
+from mmreplay.storage.format.control import Control
+from mmreplay.storage.format.manifest import Manifest
+from mmreplay.storage.locking import check_not_barred, gate, writer_lock_path
+from mmreplay.storage.reading.files import Files, check_raw_files
+from mmreplay.storage.recovery.survey import survey
+from mmreplay.storage.writing.partition import Partition, Progress
+from mmreplay.system.locks import Lock
+
+
 def take_over(
     manifest: Manifest, shared: Control, number: int, *, to_add: bool
 ) -> tuple[Partition, Progress]:
@@ -7,7 +24,7 @@ def take_over(
     standing = survey(manifest, shared, number)
     commit, head = standing.commit, standing.head
     shared.revoke(number)
-    shared.announce(control.WRITERS)
+    shared.announce(WRITERS)
     if not commit.closed:
         # Even a whole head may be just an older one that reached the disk, and later ids may be in use.
         commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
@@ -23,7 +40,7 @@ def close_abandoned(manifest: Manifest, shared: Control, number: int) -> None:
         # Closing rewrites the arrays' metadata, so a power cut must not bring back an older, closed commit.
         partition.commit(progress, whole=True)
         partition.close(progress)
-        shared.announce(control.WRITERS)
+        shared.announce(WRITERS)
 
 
 def tidy(root: Path, partitions: Iterable[int]) -> None:

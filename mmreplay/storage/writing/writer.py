@@ -1,7 +1,7 @@
 """The one handle that adds to a partition."""
 
 import contextlib
-import errno
+import functools
 import os
 import time
 import warnings
@@ -11,18 +11,29 @@ from pathlib import Path
 
 import numpy as np
 
-from mmreplay.errors import MovedError
-from mmreplay.storage import control, disk, store
-from mmreplay.storage.append import MOSTLY_CUT, STALE_STARTS, STOPPED, append
-from mmreplay.storage.appender import Appender
-from mmreplay.storage.background import Background, is_background_thread
-from mmreplay.storage.control import Control
-from mmreplay.storage.layout import PARTITION_SHIFT, STEP_MASK
-from mmreplay.storage.manifest import Manifest
-from mmreplay.storage.native import address
-from mmreplay.storage.partition import Progress
+from mmreplay.kernels.adding.append import MOSTLY_CUT, STALE_STARTS, STOPPED
+from mmreplay.kernels.adding.appender import Appender, Rows
+from mmreplay.kernels.control import END, FILES, FLOOR, FRAMES, GENERATION, TOP_PRIORITY, WRITERS
+from mmreplay.layout.rows import CUT, PARTITION_SHIFT, STEP_MASK
+from mmreplay.storage.format.commits import Head
+from mmreplay.storage.format.control import Control, read_head, write_head
+from mmreplay.storage.format.manifest import Manifest
+from mmreplay.storage.locking import (
+    check_not_barred,
+    gate,
+    live_lock,
+    lock_any,
+    remove_other_generations,
+    settle,
+)
+from mmreplay.storage.writing.failure import Failure
+from mmreplay.storage.writing.partition import Progress
+from mmreplay.storage.writing.room import Room
+from mmreplay.storage.writing.takeover import take_over
+from mmreplay.system import disk
+from mmreplay.system.background import Background
 
-_MOST_LAG = 2  # shards that wait to be sealed, before `add` waits too
+_MOST_LAG = 2  # files that wait to be sealed, before `add` waits too
 _COMMIT_BYTES = 512 << 20  # evicted files go only at a commit, so a fast writer commits early
 
 _WARNINGS = {
@@ -37,7 +48,13 @@ class Writer:
     """Its owner lets one thread at a time change the steps, and one at a time commit or close."""
 
     def __init__(
-        self, root: Path, partitions: Iterable[int], failure: Failure, *, to_add: bool, has_barrier: bool = False
+        self,
+        root: Path,
+        partitions: Iterable[int],
+        failure: Failure,
+        *,
+        to_add: bool,
+        has_barrier: bool = False,
     ) -> None:
         """Takes the first of the partitions that is free."""
         self.ask_for_commit: Callable[[], None] = lambda: None
@@ -67,7 +84,7 @@ class Writer:
         self.resumable = progress.newest[: None if to_add and self._partition.committed.resumes else 0]
         if to_add:
             self._partition.committed = replace(self._partition.committed, resumes=False)
-        # The sum starts at random, so that nothing which an earlier writer left in the control file matches it.
+        # The sum starts at random, so that no sum of an earlier writer can match it.
         progress = replace(progress, running_sum=int.from_bytes(os.urandom(7)))
         # This starts a new journal, since what the last writer appended may be in the page cache alone.
         self._partition.commit(progress, whole=True)
@@ -84,7 +101,11 @@ class Writer:
         self.appender = Appender(layout, self._head_words, commit.newest)
         state = self.appender.state
         state.capacity = self._manifest.settings.partition_capacity or STEP_MASK
-        state.end, state.episodes, state.running_sum = commit.head.end, commit.head.episodes, commit.running_sum or 0
+        state.end, state.episodes, state.running_sum = (
+            commit.head.end,
+            commit.head.episodes,
+            commit.running_sum or 0,
+        )
         for field, end in zip(self.appender.framed, commit.head.frame_ends, strict=True):
             field.end = end
         # The kernel's counts from the last `progress`, and this one from the last commit that succeeded.
@@ -105,7 +126,9 @@ class Writer:
             self._room.start_priorities()
         end = self.appender.append_step(arrays, flags, stream, priority, 0)
         if end < 0:
-            end = self._go_on(end, 1, functools.partial(self.appender.append_step, arrays, flags, stream, priority))
+            end = self._go_on(
+                end, 1, functools.partial(self.appender.append_step, arrays, flags, stream, priority)
+            )
         return self.first_id + end - 1
 
     def add_rows(self, rows: Rows) -> int:
@@ -180,7 +203,9 @@ class Writer:
         appender, state, unfilled = self.appender, self.appender.state, {}
         for number, placement in enumerate(self._manifest.layout.framed):
             following, lease = appender.newest_frames(number) + 1, placement.geometry.lease
-            starts = np.sort(following[(following > appender.framed[number].floor) & (following % lease != 0)])
+            starts = np.sort(
+                following[(following > appender.framed[number].floor) & (following % lease != 0)]
+            )
             unfilled[placement.column] = [(start, start + -start % lease) for start in starts.tolist()]
         head, streams = self.head(), appender.streams()
         newest = np.stack([streams["number"], streams["step"]], axis=1)[streams["step"] >= head.first]

@@ -1,0 +1,120 @@
+"""Ctrl-C anywhere in a call, and then carrying on with the same buffer, as in a notebook."""
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+from children import TORTURE, Child, add_steps, assert_exact, assert_whole, create, priority
+
+import mmreplay
+from mmreplay.storage import locking
+from mmreplay.system import interrupts
+
+pytestmark = pytest.mark.usefixtures("tiny_files", "no_syncs")
+MOST_PLACES = 100_000 if TORTURE else 20  # for each call
+
+
+class CtrlC:
+    """Sends a real SIGINT at one of the places where Python looks for signals. Lists the places too."""
+
+    def __init__(self, target=None):
+        self.places, self._target = [], target
+
+    def _watch(self, frame, event, _):
+        if event in ("call", "c_return"):
+            self.places.append((frame.f_code, frame.f_lasti))
+            if len(self.places) - 1 == self._target:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+    def run(self, call, *arguments):
+        """Returns the interrupt, whose traceback keeps all that the call held, as a notebook does."""
+        try:
+            sys.setprofile(self._watch)
+            call(*arguments)
+        except KeyboardInterrupt as error:
+            return error
+        finally:
+            sys.setprofile(None)
+
+
+def reload_and_sample(buffer):
+    buffer.sample_sequences(4, 2, prioritized=True)
+
+
+CALLS = {
+    "first add": (lambda buffer: None, lambda buffer: add_steps(buffer, 1)),
+    "add": (
+        lambda buffer: add_steps(buffer, 2),
+        lambda buffer: add_steps(buffer, 7, first=buffer.total_added),
+    ),
+    "first sample": (lambda buffer: None, lambda buffer: buffer.sample(2000, n_step=2, gamma=0.5)),
+    "sample after a new writer": (lambda buffer: (buffer.sample(1), add_steps(buffer, 9)), reload_and_sample),
+    "update": (lambda buffer: None, lambda buffer: buffer.update_priorities([11], [priority(11)])),
+    "flush": (lambda buffer: (add_steps(buffer, 9), buffer.info.update(a=1)), lambda buffer: buffer.flush()),
+    "checkpoint": (lambda buffer: add_steps(buffer, 2), lambda buffer: buffer.checkpoint("new")),
+    "restore": (lambda buffer: add_steps(buffer, 2), lambda buffer: buffer.restore("old")),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_buffer_goes_on_after_an_interrupt_anywhere(tmp_path, name):
+    original, path, (before, call) = tmp_path / "original", tmp_path / "store", CALLS[name]
+    with create(original, "frames", capacity=10, flush_seconds=None) as buffer:
+        add_steps(buffer, 12)
+        buffer.checkpoint("old")
+
+    def attempt(target):
+        shutil.rmtree(path, ignore_errors=True)
+        with mmreplay.open(shutil.copytree(original, path), "a") as buffer:
+            before(buffer)
+            ctrl_c = CtrlC(target)
+            interrupt = ctrl_c.run(call, buffer)
+            assert_whole(buffer, "frames")
+            add_steps(buffer, 9)
+            assert_exact(buffer.sample(2000, prioritized=True), "frames")
+            buffer.checkpoint("last")
+        assert mmreplay.verify(path)["faults"] == []
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return ctrl_c.places, interrupt
+
+    def job(say):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None  # an interrupt in a finalizer is only printed
+        attempt(None)
+        package, turns = os.path.dirname(mmreplay.__file__), {}
+        for index, place in enumerate(attempt(None)[0]):
+            if place[0].co_filename.startswith(package):
+                turns.setdefault(place, []).append(index)
+        rng = np.random.default_rng(0)
+        shuffled = [
+            rng.permutation(turns[place]).tolist() for place in sorted(turns, key=lambda _: rng.random())
+        ]
+        targets = [index for turn in itertools.zip_longest(*shuffled) for index in turn if index is not None]
+        for target in targets[: min(MOST_PLACES, 2 * len(turns))]:
+            say("case", target)
+            signal.alarm(60)
+            say("struck", attempt(target)[1] is not None)
+
+    struck = Child(job).finish().said("struck")
+    assert sum(struck) > len(struck) / 2
+
+
+def test_an_interrupt_waits_for_the_block_but_not_for_a_lock(tmp_path):
+    def job(say):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        (tmp_path / "journal").mkdir()
+        with pytest.raises(KeyboardInterrupt), interrupts.postponed():
+            signal.raise_signal(signal.SIGINT)
+            say("went on")
+        with locking.gate(tmp_path), pytest.raises(KeyboardInterrupt), interrupts.postponed():
+            signal.raise_signal(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                locking.gate(tmp_path)
+            raise KeyboardInterrupt
+
+    assert Child(job).finish().said("went on")

@@ -1,0 +1,91 @@
+"""Merged steps keep their meaning, and only spaces that nobody declared give way."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import mmreplay
+from mmreplay.schema.spaces import unbounded
+
+INDEX = unbounded((), np.int64)
+
+
+@pytest.fixture
+def store(make):
+    """A store of one episode with these extras, as an import leaves it."""
+
+    def store(extras, kinds, episode_info=None, **info):
+        steps = np.arange(len(next(iter(extras.values()), "ab")))
+        last = steps == steps[-1]
+        with make(extras=kinds) as buffer:
+            buffer.extend(steps, steps % 4, steps, steps + 1, last, last & False, extras=extras or None)
+            buffer.set_episode_info(0, episode_info or {})
+            buffer.info = {"imported": {"format": "lerobot"}, **info}
+        return buffer.path
+
+    return store
+
+
+def merged(sources, dest):
+    notes = mmreplay.copy(sources, dest)["notes"]
+    with mmreplay.open(dest) as buffer:
+        extras = {key: values.tolist() for key, values in buffer.get(buffer.ids())["extras"].items()}
+        return extras, buffer.extras, dict(buffer.info), notes
+
+
+@pytest.mark.parametrize("name", ["task_index", "annotation.human.task"])
+def test_each_step_still_names_its_own_task(store, tmp_path, name):
+    sources = [
+        store({name: [0, 1, 2]}, {name: INDEX}, tasks={"0": "open", "1": "close"}),
+        store({name: [0, 2, 1]}, {name: INDEX}, tasks={"0": "stack", "1": "open", "2": "wipe"}),
+        store({name: [0, 0]}, {name: INDEX}, tasks={}),
+    ]
+    extras, _, info, notes = merged(sources, tmp_path / "all")
+    named = [info["tasks"].get(str(number)) for number in extras[name]]
+    assert named == ["open", "close", None, "stack", "wipe", "open", None, None]
+    assert extras[name] == [0, 1, 2, 3, 4, 0, 5, 5]
+    assert notes == [f"renumbered extras/{name}, to index the merged info['tasks']"]
+
+
+def test_tasks_that_outgrow_their_space_are_refused(store, tmp_path):
+    kinds = {"task_index": spaces.Discrete(1)}
+    sources = [store({"task_index": [0]}, kinds, tasks={"0": task}) for task in "ab"]
+    with pytest.raises(mmreplay.SchemaError, match="2 tasks do not fit"):
+        mmreplay.copy(sources, tmp_path / "all")
+
+
+def test_inferred_texts_widen_wherever_the_import_put_them(store, tmp_path):
+    def text(*texts):
+        return {"say": spaces.Text(max(map(len, texts)), min_length=0, charset="".join(set("".join(texts))))}
+
+    sources = [
+        store({}, None, {"say": "stay put"}),
+        store({"say": ["go", "no"]}, text("go", "no")),
+        store({"say": ["öffne die Tür", ""]}, text("öffne die Tür")),
+    ]
+    extras, kinds, _, _ = merged(sources, tmp_path / "all")
+    assert extras["say"] == ["stay put", "stay put", "go", "no", "öffne die Tür", ""]
+    assert all(said in kinds["say"] for said in extras["say"])
+
+
+def test_logs_whose_numbers_happened_to_be_whole_merge_exactly_or_not_at_all(store, tmp_path):
+    def log(value):
+        kinds = {"cost": unbounded((), np.asarray(value).dtype)}
+        return store({"cost": [value]}, kinds, imported={"format": "csv"})
+
+    assert merged([log(3), log(0.5), log(True)], tmp_path / "all")[0] == {"cost": [3, 0.5, 1]}
+    with pytest.raises(mmreplay.SchemaError, match="would be rounded"):
+        mmreplay.copy([log(0.5), log(2**53 + 1)], tmp_path / "rounded")
+
+
+@pytest.mark.parametrize(
+    ("value", "kinds"),
+    [
+        ("a", [spaces.Text(3), spaces.Text(5)]),
+        (1, [spaces.Box(0, 1, (), np.float32), spaces.Box(0, 1, (), np.float64)]),
+        (1, [unbounded((), np.uint8), unbounded((), np.float32)]),
+    ],
+)
+def test_spaces_that_mean_something_else_are_refused(store, tmp_path, value, kinds):
+    with pytest.raises(mmreplay.SchemaError, match="cannot be merged: extras/x has"):
+        mmreplay.copy([store({"x": [value]}, {"x": kind}) for kind in kinds], tmp_path / "all")
