@@ -31,7 +31,7 @@ from workloads import Workload
 import mmreplay
 from mmreplay.ray import ShardedBuffer
 
-sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "cluster")]
+sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "support"), str(ROOT / "tests" / "cluster")]
 import loopback  # noqa: E402
 from ray_nodes import ray_nodes  # noqa: E402
 

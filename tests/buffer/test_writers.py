@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from actors import EPISODE_LENGTH, SPAN, Actor, add, assert_exact, look_on, step
+from frequencies import assert_frequencies, draws
 from gymnasium import spaces
 from model import assert_same
-from test_frequencies import assert_frequencies, draws
 
 import mmreplay
 

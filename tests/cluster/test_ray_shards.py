@@ -8,10 +8,10 @@ import gymnasium
 import numpy as np
 import pytest
 import ray
+from frequencies import assert_frequencies
 from gymnasium.spaces import Box, Discrete
 from ray_nodes import ray_nodes
 from released import samples
-from test_frequencies import assert_frequencies
 
 import mmreplay
 from mmreplay.ray import ShardedBuffer, ShardUnavailable

@@ -303,7 +303,7 @@ WRITER = """
 import os, signal, sys
 import numpy as np
 from mmreplay.compat.oakemu import PrioritizedExperienceReplayBuffer as Buffer
-from mmreplay.storage import disk
+from mmreplay.system import disk
 
 path, fatal = sys.argv[1:]
 os.fsync = lambda descriptor: None  # only a power cut could tell

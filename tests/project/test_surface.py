@@ -1,6 +1,6 @@
 """surface.txt lists all that is public. A line of it may be extended by optional arguments, but never go.
 
-After adding something, `python tests/test_surface.py > tests/surface.txt` writes the list anew.
+After adding something, `python tests/project/test_surface.py` writes the list anew.
 """
 
 import dataclasses

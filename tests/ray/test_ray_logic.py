@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from frequencies import assert_frequencies
 from gymnasium.spaces import Box, Dict, Discrete, Text
-from test_frequencies import assert_frequencies
 
 pytest.importorskip("ray")
 

@@ -20,7 +20,7 @@ import mmreplay
 from mmreplay.ray import ShardedBuffer
 
 TESTS = Path(__file__).parents[1]
-sys.path += [str(TESTS), str(TESTS / "cluster")]
+sys.path += [str(TESTS / "support"), str(TESTS / "cluster")]
 import loopback  # noqa: E402
 from ray_nodes import ray_nodes  # noqa: E402
 

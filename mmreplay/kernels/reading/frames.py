@@ -29,7 +29,7 @@ class WorkspaceState(Struct):
     """One thread's working memory."""
 
     unfinished: int  # the start of a tile that a helper had to leave to the caller, or -1
-    view: Pointer[ViewState]  # a helper has a copy, so that it can note a stop of its own
+    own_view: Pointer[ViewState]  # a helper has a copy, so that it can note a stop of its own
     coders: Address  # a pointer for each entry of `codecs.TABLE`
     rows: Address  # the addresses that each item of a tile needs
     stacks: Address  # two stacks, before they are interleaved

@@ -41,7 +41,7 @@ _COPYING = 3  # the last pass
 class JobState(Struct):
     """What the caller's thread and its helpers share."""
 
-    view: Pointer[ViewState]  # the caller's
+    main_view: Pointer[ViewState]  # the caller's
     items: Pointer[ItemState]
     item_count: int
     arrays: Arrays
@@ -156,7 +156,7 @@ def _fill_tiles(
     After a stop it returns that tile's start. Given back as `start`, the tile is done again.
     """
     job, workspace = job_at(job_address), workspace_at(workspace_address)
-    view = view_at(workspace.view)
+    view = view_at(workspace.own_view)
     forget_blocks(workspace)
     workspace.is_huge = job.is_huge
     while True:

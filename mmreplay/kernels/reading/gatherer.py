@@ -42,7 +42,7 @@ class _Workspace:
         self.state = state = WorkspaceState()
         decoded, state.decoded = structs(DecodedState, 2)
         decoded["memory"], decoded["column"] = [address(block) for block in blocks], -1
-        state.view, state.coders, state.unfinished = pointer(view), address(pointers), -1
+        state.own_view, state.coders, state.unfinished = pointer(view), address(pointers), -1
         state.rows, state.stacks = address(rows), address(stacks)
         self._kept = view, coders, pointers, rows, stacks, blocks, decoded
         self.pointer = pointer(state)
@@ -66,7 +66,7 @@ class Gatherer:
             self.close()
             self._workspace = _Workspace(layout, self._view.state)
             self._job, self._message = job, message = JobState(), np.zeros(16, np.uint8)
-            job.view, job.message, job.fill_tiles = (
+            job.main_view, job.message, job.fill_tiles = (
                 self._view.pointer,
                 address(message),
                 tile_function().address,

@@ -55,7 +55,7 @@ def serve_jobs(job_address: Pointer[JobState], workspace_address: Pointer[Worksp
     while call(job.read, job.pipe_out, job.message + 8, 1, 0, 0, 0) and not job.is_stopping:
         fetch_add(job_address + _ACTIVE, 1)
         if fetch_add(job_address + _IS_OPEN, 0) and workspace.unfinished < 0:
-            copy_bytes(workspace.view, job.view, _VIEW_BYTES)
-            view_at(workspace.view).stop = 0
+            copy_bytes(workspace.own_view, job.main_view, _VIEW_BYTES)
+            view_at(workspace.own_view).stop = 0
             workspace.unfinished = call(job.fill_tiles, job_address, workspace_address, -1, 0, 0, 0)
         fetch_add(job_address + _ACTIVE, -1)
