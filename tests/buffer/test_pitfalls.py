@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from model import Model, assert_holds_the_steps, assert_same, play, stack
 
 import mmreplay
-from mmreplay.kernels.priorities import tree
+from mmreplay.kernels.priorities.drawing import find_steps
 
 FRAMES = Box(0, 255, (4, 16, 16), np.uint8)
 
@@ -164,7 +164,7 @@ def test_a_draw_at_either_end_of_the_mass_gives_a_live_id(make, fill, evicted):
     buffer.trim(evicted)
     # No generator can be made to draw these, so ask the tree itself. It overwrites them with ids.
     fractions = np.array([0, np.nextafter(1, 0), 1])
-    tree.find(sum_tree(buffer).address, fractions.ctypes.data, 3)
+    find_steps(sum_tree(buffer).pointer, fractions.ctypes.data, 3)
     ids = fractions.view(np.int64)
     assert np.isin(ids, buffer.ids()).all() and ids[0] != ids[1] == ids[2]
 

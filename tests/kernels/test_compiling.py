@@ -13,7 +13,7 @@ from numba.core import codegen
 from mmreplay.kernels import compiling
 
 SOURCE = """
-from mmreplay.storage.compiling import c_function, inner, kernel
+from mmreplay.kernels.compiling import c_function, inner, kernel
 
 @inner
 def factor():

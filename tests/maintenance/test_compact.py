@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import mmreplay
 from mmreplay.layout import codecs
-from mmreplay.layout.columns import Column
+from mmreplay.layout.columns import KINDS, Column
 from mmreplay.maintenance.inspect import bytes_on_disk
 from mmreplay.storage.format import sealed
 from mmreplay_cli.options import COMPRESSION
@@ -49,7 +49,7 @@ def saved_by_compacting(path):
 @pytest.mark.parametrize("codec", codecs.TABLE)
 def test_the_thorough_encoder_beats_the_quick_one(atari_play, codec, tmp_path):
     frames = np.array([step[3][-1] for step in atari_play[2][:256]])
-    column, wanted = Column("obs", frames.dtype, (84, 84), 256, codec, 8), np.ones(32, bool)
+    column, wanted = Column("obs", KINDS["frames"], frames.dtype, (84, 84), 256, codec, 8), np.ones(32, bool)
     quick, hard = (sealed.encode(column, frames, wanted, hard=hard) for hard in (False, True))
     assert len(hard) < len(quick)
     hard.tofile(tmp_path / "shard")

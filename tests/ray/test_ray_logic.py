@@ -7,11 +7,13 @@ import pytest
 from frequencies import assert_frequencies
 from gymnasium.spaces import Box, Dict, Discrete, Text
 
+from mmreplay.buffer.intake import Intake
+from mmreplay.sampling.memory import BatchMemory
+
 pytest.importorskip("ray")
 
 import mmreplay
 from mmreplay.kernels.reading.windows import PAD, TRANSITION, WITHIN, Rule
-from mmreplay.mirrors.soundness import Checker
 from mmreplay.ray import ShardUnavailable, _race
 from mmreplay.ray._collector import Collector
 from mmreplay.ray._ledger import Ledger
@@ -43,7 +45,9 @@ class Local:
     def draw(self, rule, count, seed, fields=("id",), added=(), observations=False):
         request = _race.Request((fields, added, False, observations), rule, count, 1.0)
         parts = self.collector.collect(request, seed, skips=False)
-        return _race.merge(parts, Plan(self.manifest.layout, *request.plan), request, 0.6, 0.4, None)
+        return _race.merge(
+            parts, Plan(self.manifest.layout, BatchMemory(), *request.plan), request, 0.6, 0.4, None
+        )
 
 
 @pytest.fixture
@@ -130,10 +134,10 @@ def test_a_draw_says_why_nothing_is_eligible(local):
 def test_atari_steps_travel_as_one_frame_each_and_arrive_unchanged(local, atari_play):
     *spaces, steps = atari_play
     shards, columns = local(1, tuple(spaces)), [np.array(column) for column in zip(*steps, strict=True)]
-    rows = Checker(shards.manifest).rows(*columns, None, None, None, None, stream=0)
+    rows = Intake(shards.manifest.layout.schema, 0.6).rows(*columns, None, None, None, None, stream=0)
     pieces = pack(rows, shards.manifest.layout)
     assert sum(map(len, pieces)) < 600 * 84 * 84
-    assert [a.tobytes() for a in unpack(pieces).arrays] == [a.tobytes() for a in rows.arrays]
+    assert [a.tobytes() for a in unpack(pieces, BatchMemory()).arrays] == [a.tobytes() for a in rows.arrays]
     shards.actors[0].raise_top(1.0)
     shards.actors[0].add("client", 1, *pieces)
     for rule in (Rule(TRANSITION), Rule(PAD, 40)):
@@ -176,7 +180,9 @@ def test_nested_steps_keep_their_bytes(local):
     step = obs, None, np.zeros(40), next_obs, never, never, None, None, None, None
     shards.actors[0].raise_top(1.0)
     shards.actors[0].add(
-        "client", 1, *pack(Checker(shards.manifest).rows(*step, stream=0), shards.manifest.layout)
+        "client",
+        1,
+        *pack(Intake(shards.manifest.layout.schema, 0.6).rows(*step, stream=0), shards.manifest.layout),
     )
     batch = shards.draw(Rule(TRANSITION), 100, 0, fields=None)
     for key, ids in (("obs", batch["id"]), ("next_obs", batch["id"] + 1)):

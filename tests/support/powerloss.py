@@ -1,6 +1,6 @@
 """Works out what a power cut could leave of a folder, without privileges.
 
-A `Machine` watches the calls of `mmreplay.storage.disk` and reads the live files around them, which also
+A `Machine` watches the calls of `mmreplay.system.disk` and reads the live files around them, which also
 reveals writes through maps. It knows what is durable for each inode, and what is merely cached.
 
 The model is harsher than common file systems. A sync covers one file's content or one folder's names, and
