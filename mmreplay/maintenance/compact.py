@@ -29,6 +29,8 @@ from mmreplay.storage.reading.view import View
 from mmreplay.storage.recovery.damage import Examination
 from mmreplay.storage.writing.takeover import close_abandoned
 
+_LEAST_GAIN = 16  # bytes a partition; checksums and inode numbers differ in length by chance
+
 
 class _NoGain(Exception):
     """Discards the new generation."""
@@ -63,7 +65,7 @@ def compact(
             new.journal("notes").write(Infos().folded(old, oldest), whole=True)
             new.journal("priorities").write(_folded_priorities(view), whole=True)
             generation.copy_journal(old, new, "random")
-            if compression == old.compression and _growth(old, new) >= 0:
+            if compression == old.compression and _growth(old, new) > -_LEAST_GAIN * len(old.partitions):
                 raise _NoGain
         after = bytes_on_disk(root)
     return {

@@ -71,3 +71,73 @@ def test_the_commands_and_examples_use_only_public_modules():
     files = [*(ROOT / "cli").glob("*.py"), *(ROOT / "examples").glob("*.py")]
     used = {name for path in files for name in imports(path)}
     assert "mmreplay" in used and used <= {"mmreplay", *(f"mmreplay.{name}" for name in mmreplay._MODULES)}
+
+
+def nodes(path, *kinds):
+    return (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kinds))
+
+
+def is_own(node):
+    return ast.unparse(node.value) in ("self", "cls", "super()")
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def names_defined_in(path):
+    yield from (node.name for node in nodes(path, ast.FunctionDef, ast.ClassDef))
+    yield from (node.id for node in nodes(path, ast.Name) if isinstance(node.ctx, ast.Store))
+    yield from (n.attr for n in nodes(path, ast.Attribute) if isinstance(n.ctx, ast.Store) and is_own(n))
+
+
+def test_no_file_reaches_for_what_is_private_to_another():
+    """Names that no file of ours defines are those of the libraries that the drop-ins stand in for."""
+    defined = {path: set(filter(is_private, names_defined_in(path))) for path in MODULES.values()}
+    ours, reaches = set().union(*defined.values()) - {"_reopen", "_replace"}, []
+    for name, path in MODULES.items():
+        used = {node.attr for node in nodes(path, ast.Attribute) if not is_own(node)}
+        for node in nodes(path, ast.ImportFrom):
+            used |= {alias.name for alias in node.names if f"{node.module}.{alias.name}" not in MODULES}
+        reaches += [(name, member) for member in sorted(used & ours - defined[path])]
+    assert reaches == []
+
+
+def test_nothing_replaces_a_function_of_ours_at_run_time():
+    methods = {
+        member.name
+        for path in MODULES.values()
+        for kind in nodes(path, ast.ClassDef, ast.Module)
+        for member in kind.body
+        if isinstance(member, ast.FunctionDef) and not member.decorator_list
+    }
+    data = {
+        node.target.id for path in MODULES.values() for node in nodes(path, ast.AnnAssign) if node.simple
+    } | {
+        node.attr
+        for path in MODULES.values()
+        for node in nodes(path, ast.Attribute)
+        if is_own(node) and isinstance(node.ctx, ast.Store)
+    }
+    patches = [
+        (name, ast.unparse(node))
+        for name, path in MODULES.items()
+        for node in nodes(path, ast.Attribute)
+        if isinstance(node.ctx, ast.Store) and node.attr in methods - data
+    ]
+    assert patches == []
+
+
+def test_only_kernels_know_numba_and_raw_addresses():
+    unsafe = ("numba", "llvmlite", "ctypes", "mmreplay.kernels.addresses", "mmreplay.kernels.native")
+    for name, path in MODULES.items():
+        if not name.startswith("mmreplay.kernels"):
+            used = [node.module for node in nodes(path, ast.ImportFrom)]
+            used += [alias.name for node in nodes(path, ast.Import) for alias in node.names]
+            assert not [module for module in used if module.startswith(unsafe)], name
+            assert not {node.attr for node in nodes(path, ast.Attribute)} & {"pointer", "ctypes"}, name
+
+
+def test_only_public_modules_lie_at_the_top():
+    loose = {path.stem for path in (ROOT / "mmreplay").glob("*.py")}
+    assert loose <= {"__init__", "errors", *mmreplay._MODULES}
