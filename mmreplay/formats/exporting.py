@@ -19,7 +19,9 @@ def export(
     path: str | os.PathLike[str], dest: str | os.PathLike[str], *, format: str, progress: Progress = None
 ) -> dict[str, Any]:
     """Returns the `format`, the `steps` and `episodes` that it wrote, and `notes` on what was left out."""
-    module = importlib.import_module(f"mmreplay.formats.to_{arguments.one_of('format', format, FORMATS)}")
+    module = importlib.import_module(
+        f"mmreplay.formats.writers.to_{arguments.one_of('format', format, FORMATS)}"
+    )
     target = arguments.local_path(dest)
     with opening.open(path) as buffer, drafting(target) as draft:
         try:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import DatasetError, Error, SchemaError
-from mmreplay.formats import exported, folders
+from mmreplay.formats.containers import folders
+from mmreplay.formats.own import exported
 from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.writing import Progress, write
@@ -23,19 +24,19 @@ from mmreplay.training.prefetching import prefetch
 
 # Each module has `matches(path)` and the context manager `read(path, **options)`.
 FORMATS = {
-    "minari": "minari",
-    "lerobot": "lerobot",
-    "rlds": "rlds",
-    "dqn-replay": "dqn_replay",
-    "diffusion-policy": "diffusion_policy",
-    "npz": "exported_npz",
-    "dreamerv3": "dreamerv3",
-    "exorl": "exorl",
-    "ogbench": "ogbench",
-    "robomimic": "robomimic",
-    "d4rl": "d4rl",
-    "parquet": "parquet",
-    "csv": "csv",
+    "minari": "readers.minari",
+    "lerobot": "readers.lerobot",
+    "rlds": "readers.rlds",
+    "dqn-replay": "readers.dqn_replay",
+    "diffusion-policy": "readers.diffusion_policy",
+    "npz": "own.exported_npz",
+    "dreamerv3": "readers.dreamerv3",
+    "exorl": "readers.exorl",
+    "ogbench": "readers.ogbench",
+    "robomimic": "readers.robomimic",
+    "d4rl": "readers.d4rl",
+    "parquet": "tables.parquet",
+    "csv": "tables.csv",
 }
 ALIASES = {"d3rlpy": "d4rl", "drqv2": "exorl"}
 _ALONE = (".hdf5", ".h5", ".csv", ".tsv", ".zip")  # of files that are each a whole dataset

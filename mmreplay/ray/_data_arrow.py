@@ -9,8 +9,8 @@ from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import DatasetError
-from mmreplay.formats.arrow import is_list
-from mmreplay.formats.to_columns import Column, table_for
+from mmreplay.formats.containers.arrow import is_list
+from mmreplay.formats.writers.to_columns import Column, table_for
 
 INFO = "episode_info"  # JSON text, since infos need not share their keys or types
 OF_EPISODE = ("episode", "stream", "length", INFO)  # in a row for an episode, these are single values

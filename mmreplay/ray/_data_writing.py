@@ -18,8 +18,8 @@ from mmreplay.buffer.values import convert
 from mmreplay.errors import DatasetError, Error
 from mmreplay.formats import reading, writing
 from mmreplay.formats.source import Source, Steps, with_next_obs
-from mmreplay.formats.table_names import listing
-from mmreplay.formats.to_columns import columns
+from mmreplay.formats.tables.table_names import listing
+from mmreplay.formats.writers.to_columns import columns
 from mmreplay.ray._data_arrow import INFO, is_nested, joined, step_columns, to_arrow, to_numpy, to_rows
 from mmreplay.ray._data_spaces import Wishes
 from mmreplay.schema import trees

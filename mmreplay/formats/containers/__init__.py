@@ -1,0 +1,1 @@
+"""Kinds of files that several formats use, read in bounded memory."""

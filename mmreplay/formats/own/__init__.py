@@ -1,0 +1,1 @@
+"""Reads our own exports back."""

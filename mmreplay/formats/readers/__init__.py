@@ -1,0 +1,1 @@
+"""Other projects' datasets: a module for each format."""

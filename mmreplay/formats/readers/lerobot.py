@@ -1,0 +1,307 @@
+"""LeRobot datasets of versions 2 and 3: a Parquet row for each frame, and videos beside them."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import DatasetError
+from mmreplay.formats.containers import folders
+from mmreplay.formats.containers.video import Video
+from mmreplay.formats.named.roles import Roles, Tally, Texts, choose, constant_texts, lone_done, under
+from mmreplay.formats.readers import lerobot_tables as tables
+from mmreplay.formats.readers.lerobot_meta import Meta
+from mmreplay.formats.reading import Columns, box, piece_rows, space_bytes
+from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
+
+_SURVEY_ROWS = 1024
+_COUNTERS = ("timestamp", "frame_index", "task_index", "episode_index")
+_SIGNS = ("info.json", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
+
+
+def matches(path: Path) -> bool:
+    return bool(_roots(path))
+
+
+@contextlib.contextmanager
+def read(path: Path, *, columns: Columns = None, ending: str | None = None) -> Iterator[Source]:
+    meta, notes = Meta(folders.only(_roots(path), "meta/info.json")), list[str]()
+    keys = ("codebase_version", "robot_type", "fps", "features")
+    info = {key: meta.info.values[key] for key in keys if key in meta.info.values}
+    info["tasks"] = {str(number): task for number, task in meta.tasks.items()}
+    dataset = _Dataset(meta, columns, notes)
+    with contextlib.closing(dataset.steps()) as steps:  # type: ignore[type-var]
+        source = dataset.roles.source(with_next_obs(steps), total=dataset.total, info=info, notes=notes)
+        yield with_endings(source, ending)
+
+
+def _roots(path: Path) -> list[Path]:
+    def is_dataset(folder: Path) -> bool:
+        # Without info.json it is damaged. Taken for a Parquet log, it would lose its cameras unnoticed.
+        return any((folder / "meta" / name).is_file() for name in _SIGNS)
+
+    path = path.absolute()
+    folder = path.parent if path.name == "info.json" else path
+    if folder.name in ("meta", "data") and is_dataset(folder.parent):
+        return [folder.parent]
+    return folders.find(path, is_dataset, 1)
+
+
+@dataclass
+class _Episode:
+    number: int
+    first_time: float
+    task: int | None  # if it has just one
+    last_time: float = 0.0
+    rows: int = 0
+    frame_index: int = 0  # of its latest row
+    restarts: list[int] = field(default_factory=list)  # the rows at which frame_index falls back to 0
+
+
+class _Dataset:
+    def __init__(self, meta: Meta, columns: Columns, notes: list[str]) -> None:
+        self._meta, self._notes, self._tally = meta, notes, Tally(notes)
+        self._listed: dict[str, list[int]] = {}
+        for episode in meta.episodes:
+            self._listed.setdefault(meta.data_file(episode), []).append(episode)
+        found = (str(path.relative_to(meta.root)) for path in meta.root.glob("data/*/*.parquet"))
+        self._unlisted = sorted(set(found) - self._listed.keys())
+        self._columns, faults = self._find_columns()
+        self._cameras = self._find_cameras()
+        names = [name for name in (*self._columns, *faults, *self._cameras) if name != "episode_index"]
+        chosen = choose(columns, self._usual(names), names)
+        self._needed = {"episode_index", *(name for each in chosen.values() for name in each)}
+        for name, fault in faults.items():
+            self._skip(name, fault)
+        self._texts = {name: Texts() for name, column in self._columns.items() if column.kind == "text"}
+        self._files = self._find_episodes()
+        self.total = sum(episode.rows for episodes in self._files.values() for episode in episodes)
+        spaces = {name: column.space for name, column in self._columns.items()} | self._cameras
+        spaces |= {name: seen.space() for name, seen in self._texts.items()}
+        spaces.pop("episode_index", None)
+        self._constants = constant_texts(self._texts, chosen)
+        self._done = lone_done(spaces, chosen)
+        self.roles = Roles({name: spaces[name] for name in spaces if name not in self._constants}, chosen)
+        self._videos: dict[str, Video] = {}
+
+    def _usual(self, names: list[str]) -> dict[str, list[str]]:
+        pictures = [name for name, column in self._columns.items() if column.kind == "image"]
+        seen = under("observation", names, ".") or under("state", names, ".")
+        action = ["action"] if "action" in names else under("action", names, ".") or under("actions", names)
+        usual = {"obs": list(dict.fromkeys([*seen, *self._cameras, *pictures])), "action": action}
+        for key in ("reward", "terminated", "truncated"):
+            usual[key] = under(f"next.{key}", names) or under(key, names)
+        return usual
+
+    def _skip(self, name: str, fault: DatasetError) -> None:
+        """A fault in a side column costs only that column."""
+        if name in self._needed:
+            raise fault
+        self._columns.pop(name, None)
+        self._notes.append(f"skipped {name}: {fault}")
+
+    def _find_columns(self) -> tuple[dict[str, tables.Column], dict[str, DatasetError]]:
+        meta = self._meta
+        names = [
+            name for name in (*self._listed, *self._unlisted) if folders.inside(meta.root, name).exists()
+        ]
+        if not names:
+            raise DatasetError(
+                f"{min(self._listed)} is missing, and so is all that data_path in meta/info.json names"
+            )
+        for name in names:
+            with tables.opened(meta.root, name) as file:
+                first = next(tables.batches(file, file.schema_arrow.names, 1, name), None)
+            if first is not None:
+                break
+        else:
+            raise DatasetError("it holds no step")
+        columns, faults = {}, {}
+        for key in first.schema.names:
+            try:
+                column = tables.Column(meta.root, key, first[key], meta.shape(key))
+            except DatasetError as fault:
+                faults[key] = DatasetError(f"in {name}, {fault}")
+                continue
+            if column.kind != "other":
+                columns[key] = column
+            elif key not in meta.cameras:
+                self._notes.append(f"skipped {key}: it is empty, or {first[key].type} cannot be stored")
+        for key in meta.features:
+            if key not in first.schema.names and key not in meta.cameras:
+                if (video := meta.video_file(min(meta.episodes), key)) and (meta.root / video).exists():
+                    raise DatasetError(
+                        f'dtype in {meta.features[key].name} must be "video", as {video} exists'
+                    )
+                self._notes.append(f"skipped {key}: info.json declares it, but there is no such column")
+        return columns, faults
+
+    def _find_cameras(self) -> dict[str, Any]:
+        meta, cameras = self._meta, {}
+        for camera in (name for name in meta.cameras if name not in self._columns):
+            files = list(dict.fromkeys(meta.video_file(episode, camera) for episode in meta.episodes))
+            present = [name for name in files if name and folders.inside(meta.root, name).exists()]
+            if not present:
+                self._notes.append(f"skipped the camera {camera}: its video files are absent")
+                continue
+            if missing := set(files) - set(present):
+                raise DatasetError(f"{min(name or f'a video of {camera}' for name in missing)} is missing")
+            with contextlib.closing(self._open(camera, present[0])) as video:
+                cameras[camera] = box(camera, video.shape, video.dtype)
+        return cameras
+
+    def _open(self, camera: str, name: str) -> Video:
+        return Video(folders.existing(self._meta.root, name), name, self._meta.is_depth(camera))
+
+    def _find_episodes(self) -> dict[str, list[_Episode]]:
+        """LeRobot's converter to v3 lists some episodes under the wrong file, so the rows decide."""
+        meta = self._meta
+        files = {name: self._survey(name) for name in self._listed if (meta.root / name).exists()}
+        absent = {number for number in meta.episodes if meta.length(number) != 0}
+        absent -= {episode.number for episodes in files.values() for episode in episodes}
+        for name in self._unlisted if meta.shares_files else ():
+            if absent and absent & (numbers := {each.number for each in self._survey(name)}):
+                files[name], absent = self._survey(name), absent - numbers
+        if absent:
+            name = meta.data_file(min(absent))
+            cause = f"lacks episode {min(absent)}" if name in files else "is missing"
+            raise DatasetError(f"{name} {cause}; meta/episodes and data_path in meta/info.json lead there")
+        unseen = set(meta.episodes)
+        for name, episodes in files.items():
+            for number in (episode.number for episode in episodes):
+                if number not in unseen:
+                    cause = "are not all together" if number in meta.episodes else "are not in meta/episodes"
+                    raise DatasetError(f"{name} has rows of episode {number}, which {cause}")
+                unseen.remove(number)
+        if left := [name for name in self._unlisted if name not in files]:
+            self._notes.append(f"skipped {len(left):,} files that meta/episodes omits, such as {left[0]}")
+        return dict(sorted(files.items(), key=lambda item: [episode.number for episode in item[1]]))
+
+    def _survey(self, name: str) -> list[_Episode]:
+        """A first pass, for the episodes' extents, the lengths of texts, and faults in side columns."""
+        episodes = list[_Episode]()
+        with tables.opened(self._meta.root, name) as file:
+            for batch, values in self._light_columns(file, name):
+                if self._meta.shares_files or len(self._listed[name]) > 1:
+                    if (numbers := values.get("episode_index")) is None:
+                        raise DatasetError(f"{name} lacks the column episode_index")
+                else:
+                    numbers = np.full(len(batch), self._listed[name][0])
+                starts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist()]
+                for start, stop in zip(starts, [*starts[1:], len(batch)], strict=True):
+                    self._see(episodes, int(numbers[start]), {k: v[start:stop] for k, v in values.items()})
+                    episodes[-1].rows += stop - start
+        return episodes
+
+    def _light_columns(self, file: Any, name: str) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:
+        """Batches, with the values of all but the observations, actions and pictures, which can be large."""
+        present = file.schema_arrow.names
+        for key in [key for key in self._columns if key not in present]:
+            self._skip(key, DatasetError(f"{name} lacks the column {key}"))
+        for key in present:
+            is_known = key in self._columns or key in self._meta.cameras
+            if not is_known and not any(note.startswith(f"skipped {key}:") for note in self._notes):
+                self._notes.append(f"skipped {key}: only some of the files have it")
+        light = [
+            key
+            for key, column in self._columns.items()
+            if column.kind != "image" and (key not in self._needed or key in (*_COUNTERS, *self._texts))
+        ]
+        size = sum(space_bytes(space) for key in light if (space := self._columns[key].space) is not None)
+        for batch in tables.batches(file, light or present[:1], min(_SURVEY_ROWS, piece_rows(size)), name):
+            values = {}
+            for key in (key for key in light if key in self._columns):
+                try:
+                    values[key] = self._columns[key].read(batch[key], name).reshape(len(batch), -1)[:, 0]
+                except DatasetError as fault:
+                    self._skip(key, fault)
+            self._texts = {key: seen for key, seen in self._texts.items() if key in self._columns}
+            yield batch, values
+
+    def _see(self, episodes: list[_Episode], number: int, values: dict[str, np.ndarray]) -> None:
+        times, tasks = values.get("timestamp", np.zeros(1)), values.get("task_index")
+        if not episodes or episodes[-1].number != number:
+            episodes.append(_Episode(number, float(times[0]), None if tasks is None else int(tasks[0])))
+        episode = episodes[-1]
+        episode.last_time = float(times[-1])
+        if tasks is not None and (tasks != episode.task).any():
+            episode.task = None
+        if (frames := values.get("frame_index")) is not None:
+            falls = (frames == 0) & (np.r_[episode.frame_index, frames[:-1]] != 0)
+            episode.restarts += (episode.rows + np.flatnonzero(falls)).tolist()
+            episode.frame_index = frames[-1]
+        for name, seen in self._texts.items():
+            seen.see(number, values[name])
+
+    def steps(self) -> Iterator[Steps]:
+        size = min(max(1, self.total), piece_rows(self.roles.row_bytes))
+        try:
+            for name, episodes in self._files.items():
+                with tables.opened(self._meta.root, name) as file:
+                    batches = tables.batches(file, list(self._columns), size, name)
+                    batch: Any = ()
+                    for episode in episodes:
+                        done = 0
+                        while done < episode.rows:
+                            batch = batch if len(batch) else next(batches)
+                            rows, batch = batch[: episode.rows - done], batch[episode.rows - done :]
+                            yield self._piece(name, episode, done, rows)
+                            done += len(rows)
+        finally:
+            for video in self._videos.values():
+                video.close()
+        self._tally.finish()
+
+    def _piece(self, file: str, episode: _Episode, done: int, rows: Any) -> Steps:
+        values = {name: column.read(rows[name], file) for name, column in self._columns.items()}
+        places, shifted = done + np.arange(len(rows)), False
+        for camera in self._cameras:
+            stamps = values["timestamp"] if "timestamp" in values else places / self._meta.fps
+            stamps = stamps.astype(np.float64).reshape(-1)
+            values[camera], shift = self._frames(camera, episode, places, stamps)
+            shifted |= bool(shift)
+        piece = self.roles.steps(values, np.isin(places + 1, [*episode.restarts, episode.rows]))
+        piece.done = self._done and values[self._done].reshape(-1)
+        if not done:
+            info = self._meta.episode_info(episode.number) | {key: values[key][0] for key in self._constants}
+            if episode.task in self._meta.tasks:
+                info.setdefault("task", self._meta.tasks[episode.task])
+            piece.infos = {0: info}
+            if shifted:
+                self._tally.count("timestamps start late and outlast the video, so the first counts as 0")
+            if episode.restarts:
+                self._tally.count("frame_index starts again, so a new episode was begun there")
+            if self._meta.length(episode.number) not in (None, episode.rows):
+                self._tally.count("the length in meta/episodes is not the number of rows, which were trusted")
+        return piece
+
+    def _frames(
+        self, camera: str, episode: _Episode, places: np.ndarray, stamps: np.ndarray
+    ) -> tuple[np.ndarray, float]:
+        """The frames, and how much was taken off the timestamps to find them."""
+        name, video = str(self._meta.video_file(episode.number, camera)), self._videos.get(camera)
+        if video is None or video.name != name:
+            if video is not None:
+                video.close()
+            video = self._videos[camera] = self._open(camera, name)
+            found, first = (f"{each.dtype} {each.shape}" for each in (video, self._cameras[camera]))
+            if found != first:
+                raise DatasetError(f"{name} has frames of {found}, not {first}")
+        start, end = self._meta.video_span(episode.number, camera)
+        tolerance = 0.5 / self._meta.fps
+        span = np.searchsorted(video.times, [start - tolerance, math.inf if end is None else end - tolerance])
+        if span[1] - span[0] == episode.rows:  # a frame for each row, so the clock has no say
+            return video.frames(video.times[span[0] + places], tolerance), 0.0
+        latest = (end if end is not None else video.end or math.inf) - start - tolerance
+        # Some writers stamp a row with the time after its step, but start the video at 0 all the same.
+        shift = episode.first_time if episode.last_time > latest else 0.0
+        times = stamps - shift
+        # In a shared file, a time beyond the span would quietly find another episode's frame.
+        fits = (times >= -tolerance) & (times <= (math.inf if end is None else latest))
+        if not fits.all():
+            raise DatasetError(f"{name} has no frame at {stamps[~fits][0]:.3f} s of episode {episode.number}")
+        return video.frames(start + times, tolerance), shift

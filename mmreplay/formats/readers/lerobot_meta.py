@@ -1,0 +1,105 @@
+"""What the meta/ folder of a LeRobot dataset says, and how its two versions differ."""
+
+from pathlib import Path
+from typing import Any
+
+from mmreplay.errors import DatasetError
+from mmreplay.formats.containers import documents, folders
+from mmreplay.formats.containers.documents import Document
+from mmreplay.formats.readers.lerobot_tables import metadata_rows
+from mmreplay.formats.reading import as_json
+
+
+class Meta:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.info = documents.read(root, "meta/info.json")
+        version = self.info.get("codebase_version", str)
+        if not version.startswith(("v2.", "v3.")):
+            raise DatasetError(f"codebase_version in meta/info.json is {version!r}, which is not v2 or v3")
+        self.shares_files = version.startswith("v3.")  # among episodes
+        features = self.info.member("features")
+        self.features = {name: features.member(name) for name in features.values}
+        self.cameras = [name for name, each in self.features.items() if each.get("dtype", str) == "video"]
+        self.episodes = self._episodes()
+        self.tasks = self._tasks()
+
+    def _episodes(self) -> dict[int, Document]:
+        names = ["meta/episodes.jsonl"]
+        if self.shares_files:
+            names = [str(path.relative_to(self.root)) for path in self.root.glob("meta/episodes/*/*.parquet")]
+        episodes: dict[int, Document] = {}
+        for row in (row for name in names for row in metadata_rows(self.root, name)):
+            if episodes.setdefault(number := row.get("episode_index", int), row) is not row:
+                raise DatasetError(f"{row.name} repeats the episode_index {number}")
+        if not episodes:
+            raise DatasetError("meta/episodes lists no episode")
+        return dict(sorted(episodes.items()))
+
+    def _tasks(self) -> dict[int, str]:
+        name = "meta/tasks.parquet" if self.shares_files else "meta/tasks.jsonl"
+        tasks = {}
+        for row in metadata_rows(self.root, name) if (self.root / name).exists() else []:
+            key = "__index_level_0__" if "task" not in row.values and self.shares_files else "task"
+            if key not in row.values:
+                raise DatasetError(f"{row.name} lacks task")
+            tasks[row.get("task_index", int)] = row.values[key]
+        return tasks
+
+    @property
+    def fps(self) -> float:
+        if (fps := self.info.get("fps", float)) <= 0:
+            raise DatasetError(f"fps in meta/info.json must be above 0, not {fps}")
+        return float(fps)
+
+    def shape(self, name: str) -> list[int]:
+        """As declared, or empty. It is only a hint, since the files are trusted over it."""
+        try:
+            return self.features[name].each("shape", int)
+        except (KeyError, DatasetError):
+            return []
+
+    def is_depth(self, camera: str) -> bool:
+        groups = (self.features[camera].get(key, dict, {}) for key in ("info", "video_info"))
+        return any(
+            about.get(key) is True for about in groups for key in ("is_depth_map", "video.is_depth_map")
+        )
+
+    def length(self, episode: int) -> int | None:
+        length: int | None = self.episodes[episode].get("length", int, None)
+        return length
+
+    def data_file(self, episode: int) -> str:
+        return self._filled("data_path", episode, "data")
+
+    def video_file(self, episode: int, camera: str) -> str | None:
+        if not self.info.get("video_path", str, None):
+            return None
+        if self.shares_files and self.episodes[episode].get(f"videos/{camera}/file_index", int, None) is None:
+            return None
+        return self._filled("video_path", episode, f"videos/{camera}", video_key=camera)
+
+    def video_span(self, episode: int, camera: str) -> tuple[float, float | None]:
+        """Where the episode starts in its video, and where it ends if that is not the file's end."""
+        if not self.shares_files:
+            return 0.0, None
+        row, prefix = self.episodes[episode], f"videos/{camera}"
+        return row.get(f"{prefix}/from_timestamp", float), row.get(f"{prefix}/to_timestamp", float)
+
+    def episode_info(self, episode: int) -> dict[str, Any]:
+        layout = ("data/", "videos/", "meta/", "dataset_", "length")
+        kept = {
+            key: value for key, value in self.episodes[episode].values.items() if not key.startswith(layout)
+        }
+        return as_json(kept | {"episode_index": episode})
+
+    def _filled(self, template: str, episode: int, prefix: str, **values: Any) -> str:
+        if self.shares_files:
+            row = self.episodes[episode]
+            values |= {key: row.get(f"{prefix}/{key}", int) for key in ("chunk_index", "file_index")}
+        else:
+            if (size := self.info.get("chunks_size", int, 1000)) < 1:
+                raise DatasetError(f"chunks_size in meta/info.json must be above 0, not {size}")
+            values |= dict.fromkeys(("episode_chunk", "chunk_index"), episode // size)
+            values["episode_index"] = episode
+        return folders.fill(self.info.get(template, str), f"{template} in meta/info.json", **values)

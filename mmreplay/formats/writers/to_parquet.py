@@ -1,0 +1,36 @@
+"""A Parquet file with a row for each step."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmreplay.formats.stored import Stored
+from mmreplay.formats.writers.to_columns import OWN, Column, description, note_infos, table
+from mmreplay.formats.writing import Progress
+from mmreplay.system.optional import require
+
+
+def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:
+    arrow, parquet = require("pyarrow", "arrow"), require("pyarrow.parquet", "arrow")
+    chosen = table(stored)
+    schema = arrow.schema(
+        (column.name, _array(arrow, column, np.zeros((0, *column.shape), column.dtype)).type)
+        for column in chosen
+    ).with_metadata({OWN: json.dumps(description(stored, chosen))})
+    with parquet.ParquetWriter(str(draft), schema, compression="zstd") as writer:
+        for _, batch in stored.batches(progress=progress):
+            arrays = [_array(arrow, column, column.values(batch)) for column in chosen]
+            writer.write_table(arrow.Table.from_arrays(arrays, schema=schema))
+    note_infos(stored)
+    return len(stored), len(stored.runs)
+
+
+def _array(arrow: Any, column: Column, values: np.ndarray) -> Any:
+    if column.is_text:
+        return arrow.array(values.tolist(), arrow.string())
+    array = arrow.array(values.reshape(-1))
+    for length in reversed(column.shape):
+        array = arrow.FixedSizeListArray.from_arrays(array, length)
+    return array
