@@ -43,7 +43,29 @@ def create(
     seed: int | None = None,
     exist_ok: bool = False,
 ) -> ReplayBuffer:
-    """Makes a store and opens it to add. With `exist_ok`, the same call resumes a store that matches."""
+    """Makes a store, and opens it to add. It never erases one.
+
+    Args:
+        path: A folder that is empty or does not exist yet.
+        observation_space: A Gymnasium Box, Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple
+            of such spaces.
+        action_space: Likewise. None leaves the field out.
+        capacity: How many of the newest steps to keep. None keeps all.
+        reward_space: By default a float32 scalar. None leaves the field out.
+        extras: The space of each further field of a step, by name.
+        frame_stack: How many overlapping frames make an observation. None guesses; a wrong value only costs
+            space.
+        compression: "lz4", "zstd", "none", or "auto", which is LZ4 for images and long text.
+        alpha: The exponent of priorities, from 0 to 16.
+        writers: How many handles may add at once. They divide the capacity.
+        flush_seconds: The time between commits. With None, call `flush` yourself.
+        seed: Of the samplers. A stored random state wins over it.
+        exist_ok: Resume the store at `path` if there is one.
+
+    Raises:
+        FileExistsError: `path` holds other files, or a store while `exist_ok` is false.
+        SchemaError: An argument cannot be used, or differs from that of the store to resume.
+    """
     root = arguments.local_path(path)
     settings = Settings.checked(capacity, alpha, writers, frame_stack, compression, flush_seconds)
     schema = _schema(observation_space, action_space, reward_space, extras)
@@ -68,9 +90,19 @@ def open(
     seed: int | None = None,
     cache_bytes: int = 4 << 30,
 ) -> ReplayBuffer:
-    """Opens a store or a checkpoint. Mode "r" writes no byte; mode "a" may add steps and save priorities.
+    """Opens a store, or one of its checkpoints.
 
-    Of a store at `s3://bucket/prefix`, it keeps up to `cache_bytes` of chunk files on the local disk.
+    Args:
+        path: The store's folder, or in mode "r" also `s3://bucket/prefix`.
+        mode: "r" writes no byte, and works beside a live writer. "a" may add steps and save priorities.
+        checkpoint: The name of a checkpoint to open instead, in mode "r".
+        seed: Of the samplers. Without one, "a" continues the stored random state, and "r" draws afresh.
+        cache_bytes: How much of a store in S3 to keep on the local disk.
+
+    Raises:
+        FileNotFoundError: There is no such store or checkpoint.
+        CorruptError: A file is damaged or missing.
+        SchemaError: An argument cannot be used, or the store has a newer format.
     """
     return ReplayBuffer(Engine.at(path, mode, checkpoint, seed, cache_bytes))
 

@@ -32,7 +32,17 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 class ReplayBuffer:
-    """Steps on disk. `mmreplay.create` and `mmreplay.open` make one. Threads may share it."""
+    """An open store of steps on disk. `mmreplay.create` and `mmreplay.open` make one.
+
+    Threads may share it. Pickled or forked, it arrives read-only.
+
+    Besides the errors that each method names, any may raise:
+        SchemaError: A value or an argument does not fit.
+        PermissionError: The call writes, and the mode is "r".
+        ValueError: The buffer is closed.
+        CorruptError: A file is damaged or missing.
+        OSError: The disk is full or failed, or the store was moved, deleted or replaced.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._reader = engine, engine.reader
@@ -50,37 +60,46 @@ class ReplayBuffer:
 
     @property
     def mode(self) -> str:
+        """Either "r", which only reads, or "a", which may add steps and save priorities."""
         return self._engine.mode
 
     @property
     def capacity(self) -> int | None:
+        """How many of the newest steps are kept. None keeps all."""
         return self._settings.capacity
 
     @property
     def alpha(self) -> float:
+        """The exponent of priorities."""
         return self._settings.alpha
 
     @property
     def writers(self) -> int:
+        """How many handles may add at once."""
         return self._settings.writers
 
     @functools.cached_property
     def observation_space(self) -> Any:
+        """The Gymnasium space of `obs` and `next_obs`."""
         return spaces.build(self._spaces["obs"])
 
     @functools.cached_property
     def action_space(self) -> Any:
+        """The Gymnasium space of `action`, or None if the store has no actions."""
         return spaces.build(self._spaces["action"])
 
     @functools.cached_property
     def reward_space(self) -> Any:
+        """The Gymnasium space of `reward`, or None if the store has no rewards."""
         return spaces.build(self._spaces["reward"])
 
     @functools.cached_property
     def extras(self) -> dict[str, Any]:
+        """The space of each further field of a step, by name."""
         return dict(spaces.build(self._spaces["extras"]) or {})
 
     def __len__(self) -> int:
+        """The number of live steps."""
         return self._engine.read(self._reader.view.count)
 
     @property
@@ -90,7 +109,7 @@ class ReplayBuffer:
 
     @property
     def info(self) -> dict[str, Any]:
-        """JSON metadata of the caller's own, saved with commits."""
+        """JSON metadata of the caller's own, saved with commits. Set its keys, or assign a dict."""
         return self._engine.info()
 
     @info.setter
@@ -128,7 +147,26 @@ class ReplayBuffer:
         is_last: Any = None,
         has_next_obs: Any = None,
     ) -> int:
-        """Stores one step, and returns its id."""
+        """Stores one step, and returns its id.
+
+        Args:
+            obs: The observation. If it is not the stream's last `next_obs`, the episode is cut before it.
+            action: None if the store has no actions.
+            reward: None if the store has no rewards.
+            next_obs: At an episode's end the final observation, not the reset's. None if it is unknown.
+            terminated: Whether the task ended, so that no value follows.
+            truncated: Whether the episode was stopped from outside, as by a time limit.
+            extras: A dict with a value for each declared extra.
+            stream: The number of the environment that the step comes from.
+            priority: By default the largest so far.
+            is_last: Whether the episode ends here. By default `terminated or truncated`.
+            has_next_obs: False if `next_obs` is unknown. It then reads as zeros.
+
+        Raises:
+            SchemaError: A value does not fit its space. Nothing is stored.
+            LockedError: The store already has as many writers as it allows.
+            OSError: The disk is full. Add again once there is room.
+        """
         engine = self._engine
         with engine.adding:
             step = engine.intake.step(
@@ -153,7 +191,19 @@ class ReplayBuffer:
         is_last: Any = None,
         has_next_obs: Any = None,
     ) -> np.ndarray:
-        """Stores a step for each of several streams. Returns their ids, with -1 where `mask` is false."""
+        """Stores one step for each of several streams. Returns their ids, with -1 where `mask` is false.
+
+        Args:
+            obs, action, reward, next_obs, terminated, truncated: As in `add`, with a row for each stream.
+            extras, is_last, has_next_obs: Likewise.
+            streams: The rows' distinct streams. By default 0 to n-1.
+            mask: Which rows to store. By default all.
+            priority: One number, or one for each row.
+
+        Raises:
+            SchemaError, LockedError: As in `add`. No row is stored.
+            OSError: The disk is full. The rows before that stay, and the error's note counts them.
+        """
         step = (obs, action, reward, next_obs, terminated, truncated)
         with self._engine.adding:
             rows = self._engine.intake.rows(
@@ -181,7 +231,18 @@ class ReplayBuffer:
         is_last: Any = None,
         has_next_obs: Any = None,
     ) -> np.ndarray:
-        """Stores consecutive steps of one stream, and returns their ids."""
+        """Stores consecutive steps of one stream, and returns their ids.
+
+        Args:
+            obs, action, reward, next_obs, terminated, truncated: As in `add`, with a row for each step.
+            extras, is_last, has_next_obs: Likewise.
+            stream: The number of the environment that the steps come from.
+            priority: One number, or one for each row.
+
+        Raises:
+            SchemaError, LockedError: As in `add`. No row is stored.
+            OSError: The disk is full. The rows before that stay, and the error's note counts them.
+        """
         step, stream = (obs, action, reward, next_obs, terminated, truncated), whole("stream", stream, 0)
         with self._engine.adding:
             rows = self._engine.intake.rows(*step, extras, priority, is_last, has_next_obs, stream=stream)
@@ -189,12 +250,25 @@ class ReplayBuffer:
         return np.arange(end - len(rows.flags), end)
 
     def end_episode(self, stream: int = 0) -> None:
-        """Cuts the stream's open episode, if it has one."""
+        """Cuts the open episode of `stream`, if it has one, so that no window runs on into the next step.
+
+        Raises:
+            LockedError: The store already has as many writers as it allows.
+        """
         stream = whole("stream", stream, 0, MAX_STREAMS - 1)
         with self._engine.adding:
             self._engine.claim_writer().cut(stream)
 
     def set_episode_info(self, episode_id: int, info: Any) -> None:
+        """Sets an episode's `info`, which is saved with the next commit.
+
+        Args:
+            episode_id: As in a batch's key `episode`, or in `episodes`.
+            info: Any JSON value.
+
+        Raises:
+            KeyError: There is no such episode.
+        """
         self._engine.set_episode_info(self._id("episode_id", episode_id, 1 << 62), info)
 
     # Sampling
@@ -211,7 +285,24 @@ class ReplayBuffer:
         out: Batch | None = None,
         rng: np.random.Generator | None = None,
     ) -> Batch:
-        """Draws transitions with replacement. `gamma` adds `discount`, and `prioritized` adds `weight`."""
+        """Draws transitions with replacement, as a dict of arrays that nest like the spaces.
+
+        The keys are `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `id`, `has_next_obs`,
+        `is_last` and `extras`. A window whose `next_obs` is unknown is drawn only if it is terminated.
+
+        Args:
+            batch_size: How many to draw.
+            n_step: Sum the rewards of up to this many steps, and take `next_obs` and flags from the last.
+            gamma: The discount, which `n_step` above 1 requires. It adds the key `discount`.
+            prioritized: Draw in proportion to (priority + 1e-6) ** alpha. It adds the key `weight`.
+            beta: The exponent of `weight`.
+            fields: Only these keys, or paths as "obs/goal". Also "episode", "stream", "t" and "is_first".
+            out: A batch of the same shapes and dtypes, to fill and return.
+            rng: A generator to use in place of the buffer's own random state.
+
+        Raises:
+            NotEnoughData: No step can be drawn.
+        """
         plan, rule, gamma = self._transitions(TRANSITION, n_step, gamma, fields, prioritized)
         count = whole("batch_size", batch_size, 1, MOST_ROWS)
         return self._engine.draw(plan, rule, gamma, count, real("beta", beta, 0), out, rng)
@@ -230,7 +321,23 @@ class ReplayBuffer:
         out: Batch | None = None,
         rng: np.random.Generator | None = None,
     ) -> Batch:
-        """Draws arrays of shape [batch_size, length, ...], each row from one stream."""
+        """Draws arrays of shape [batch_size, length, ...], each row from one stream.
+
+        The keys are those of `sample`, with `valid` and `is_first`.
+
+        Args:
+            batch_size: How many sequences to draw.
+            length: The steps in each.
+            boundary: "within" stays in one episode, "pad" may run off its end, where `valid` is false,
+                and "cross" goes on into the stream's next episode.
+            stride: Start only at every such step of an episode.
+            layout: "transitions", or Dreamer's "observations", with a row for each observation.
+            prioritized: Draw by the first step's priority.
+            beta, fields, out, rng: As in `sample`.
+
+        Raises:
+            NotEnoughData: No such sequence can be drawn.
+        """
         keys, rule, gamma = requests.sequences(length, boundary, stride, layout, fields, prioritized)
         plan, count = self._engine.plan(*keys), whole("batch_size", batch_size, 1, MOST_ROWS // rule.rows)
         return self._engine.draw(plan, rule, gamma, count, real("beta", beta, 0), out, rng)
@@ -254,7 +361,18 @@ class ReplayBuffer:
         return resolved
 
     def update_priorities(self, ids: Any, priorities: Any) -> int:
-        """Sets the priorities of steps, and returns how many ids were skipped because their step is gone."""
+        """Sets the priorities of steps, and returns how many ids were skipped because their step is gone.
+
+        In mode "r" they are kept in memory only.
+
+        Args:
+            ids: Of any shape. The last of duplicates wins, and -1 is ignored.
+            priorities: Of the same shape.
+
+        Raises:
+            SchemaError: A priority is negative or not finite. Nothing is changed.
+            LockedError: Another handle saves this store's priorities.
+        """
         ids = self._ids(ids)
         values = convert("priorities", priorities, _FLOAT64, ids.shape)
         check_priorities("priorities", values, self._settings.alpha)
@@ -275,6 +393,11 @@ class ReplayBuffer:
         return integers("ids", array)
 
     def priorities(self, ids: Any) -> np.ndarray:
+        """The float64 priorities of `ids`, which may have any shape.
+
+        Raises:
+            KeyError: A step is gone.
+        """
         return self._engine.read(self._reader.look_up_priorities, self._ids(ids))
 
     # Reading by id
@@ -293,12 +416,29 @@ class ReplayBuffer:
         fields: Fields = None,
         out: Batch | None = None,
     ) -> Batch:
-        """The transitions that start at ids of any shape. Raises KeyError if one is gone."""
+        """The transitions that start at given steps, with the keys of `sample`.
+
+        Args:
+            ids: Of any shape, which becomes the arrays' leading axes.
+            n_step, gamma, fields, out: As in `sample`.
+
+        Raises:
+            KeyError: A step is gone.
+        """
         plan, rule, gamma = self._transitions(LOOKUP, n_step, gamma, fields)
         return self._engine.read(self._reader.get, plan, rule, self._ids(ids), gamma, out)
 
     def shift(self, ids: Any, offsets: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Moves ids within their episodes' live steps. Returns them, and whether each went the whole way."""
+        """Moves ids along their episodes. Returns the new ids, and whether each went the whole way.
+
+        Args:
+            ids: Of any shape.
+            offsets: Steps forward, or back if negative, broadcast with `ids`. A move stops at the
+                episode's first or last live step.
+
+        Raises:
+            KeyError: A step is gone.
+        """
         pair = self._ids(ids), integers("offsets", offsets)
         try:
             ids, offsets = (array.copy() for array in np.broadcast_arrays(*pair))
@@ -323,7 +463,14 @@ class ReplayBuffer:
     ) -> Iterator[Batch]:
         """Yields each step that is live now once, passing over those that are evicted meanwhile.
 
-        With `gamma` it yields only those that `sample` could draw, since a target needs to know the outcome.
+        Args:
+            batch_size: The steps in a batch. One can be short.
+            shuffle: Whether the order is random.
+            seed: Of the order. By default it comes from the buffer's random state.
+            shard: `(i, n)` takes the i-th of n shares that do not overlap, and `(i, n, j, m)` the j-th of m
+                shares of that.
+            gamma: As in `sample`. With it, only the steps that `sample` can draw are yielded.
+            n_step, fields, out, rng: As in `sample`.
         """
         kind = LOOKUP if gamma is None else TRANSITION
         plan, rule, discount = self._transitions(kind, n_step, gamma, fields)
@@ -346,7 +493,7 @@ class ReplayBuffer:
 
     @property
     def episodes(self) -> Episodes:
-        """A snapshot. Taking it reads every live step's flags and reward."""
+        """A snapshot of the episodes, in order of id. Taking it reads every live step's flags and reward."""
         return Episodes(self, self._engine)
 
     # Upkeep
@@ -356,34 +503,59 @@ class ReplayBuffer:
         self._engine.flush()
 
     def clear(self) -> None:
-        """Evicts every step. Ids go on counting, and new steps get the priority 1 again."""
+        """Evicts every step. Ids go on counting, and new steps get the priority 1 again.
+
+        Raises:
+            LockedError: Another handle is adding steps.
+        """
         history.evict(self._engine, self._engine.manifest.partitions, Writer.clear)
 
     def trim(self, before_id: int) -> None:
-        """Evicts the steps below `before_id`, in that id's partition."""
+        """Evicts the steps below `before_id`, in that id's partition.
+
+        Raises:
+            LockedError: Another handle is adding steps to that partition.
+        """
         before_id = self._id("before_id", before_id, (self.writers << PARTITION_SHIFT) - 1)
         history.evict(
             self._engine, [before_id >> PARTITION_SHIFT], lambda writer: writer.trim(before_id & STEP_MASK)
         )
 
     def checkpoint(self, name: str) -> None:
-        """Keeps the steps, priorities, random state and info as they are now. It copies almost nothing."""
+        """Keeps the steps, priorities, random state and infos as they are now. It copies almost nothing.
+
+        Args:
+            name: 1 to 100 ASCII letters, digits and `._-`, starting with a letter or digit.
+
+        Raises:
+            FileExistsError: The name is taken.
+        """
         history.checkpoint(self._engine, name)
 
     def restore(self, name: str) -> None:
-        """Goes back to a checkpoint. What was added since is lost, and its ids are issued again."""
+        """Goes back to the checkpoint `name`. What was added since is lost, and its ids are issued again.
+
+        Raises:
+            FileNotFoundError: There is no such checkpoint.
+            LockedError: Another handle has added steps or saved priorities, and is still open.
+        """
         history.restore(self._engine, name)
 
     @property
     def checkpoints(self) -> list[str]:
-        """Their names, oldest first."""
+        """The names of the checkpoints, oldest first."""
         return history.checkpoint_names(self._engine)
 
     def delete_checkpoint(self, name: str) -> None:
+        """Deletes the checkpoint `name`, and frees the files that nothing else uses.
+
+        Raises:
+            FileNotFoundError: There is no such checkpoint.
+        """
         history.delete_checkpoint(self._engine, name)
 
     def close(self) -> None:
-        """Commits, seals the newest frames and gives up the locks. Closing twice is harmless."""
+        """Commits and gives up the locks. Closing twice is harmless."""
         self._engine.close()
 
     def __enter__(self) -> Self:

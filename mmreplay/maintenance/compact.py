@@ -41,7 +41,20 @@ def compact(
 ) -> dict[str, Any]:
     """Drops evicted frames, compresses the rest harder and folds the journals. Ids and priorities stay.
 
-    Unless `compression` changes, the store never grows: one that would gain nothing stays as it is.
+    It is safe to kill. Unless `compression` changes, the store never grows.
+
+    Args:
+        path: The store's folder.
+        compression: As in `create`. None keeps the store's.
+        progress: Called as `progress(done, total)`.
+
+    Returns:
+        A dict with `bytes_before`, `bytes_after`, `bytes_saved` and `compression`.
+
+    Raises:
+        FileNotFoundError: There is no such store.
+        LockedError: A handle has added steps or saved priorities, and is still open.
+        CorruptError: The store is damaged. Repair it with `verify` first.
     """
     root = local_path(path)
     if compression is not None:

@@ -16,7 +16,19 @@ from mmreplay.storage.format.manifest import FORMAT, JOURNAL, Manifest
 
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Describes a store as JSON. It writes nothing, reads no observation, and works beside a live writer."""
+    """Describes a store. It writes nothing, reads no observation, and works beside a live writer.
+
+    Args:
+        path: The store's folder, or `s3://bucket/prefix`.
+
+    Returns:
+        A dict with `path`, `format`, `closed`, `steps`, `total_added`, `capacity`, `writers`, `alpha`,
+        `compression`, `info`, `checkpoints`, `fields`, `episodes`, `priorities` and `bytes`.
+
+    Raises:
+        FileNotFoundError: There is no such store.
+        CorruptError: A file that it needs is damaged or missing.
+    """
     with opening.open(path) as buffer:
         engine = engine_of(buffer)
         view = engine.reader.view

@@ -34,7 +34,18 @@ def verify(
 ) -> dict[str, Any]:
     """Checks every committed byte and link, even beside a live writer. Damage is reported, not raised.
 
-    With `repair`, it takes every lock and keeps all that is intact.
+    Args:
+        path: The folder of a store or a checkpoint.
+        repair: Make a store whole again, keeping every intact step under its id.
+        progress: Called as `progress(done, total)`, in files.
+
+    Returns:
+        A dict with `ok`, `steps`, `files` and `faults`, each of which has `file`, `problem` and `steps`.
+        After a repair also `lost`, `notes` and `set_aside`.
+
+    Raises:
+        FileNotFoundError: There is no such store.
+        LockedError: With `repair`, a handle has added steps or saved priorities and is still open.
     """
     root = local_path(path).resolve()
     if not repair:
