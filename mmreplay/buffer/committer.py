@@ -37,7 +37,7 @@ class Options:
 
     flush_seconds: float | None
     checks_loop: bool = True  # whether to warn of steps that look like a mistake in the caller's loop
-    before_commit: Callable[[], None] | None = None  # makes durable what must be so before the new steps are
+    before_commit: Callable[[], None] = lambda: None  # saves what must be durable before the new steps are
 
 
 class Guards:
@@ -79,7 +79,7 @@ class Committer:
         if self.writer is None:
             partitions = self._reader.view.manifest.partitions
             self.writer = writer = Writer(self._root, partitions, self.failure, to_add=True)
-            writer.ask_for_commit = self.start().wake
+            writer.ask_for_commit, writer.before_commit = self.start().wake, self._options.before_commit
             writer.appender.state.has_warned = 0 if self._options.checks_loop else -1
             for start in range(0, len(writer.resumable), _RESUMED_AT_ONCE):
                 self._resume(writer, *writer.resumable[start : start + _RESUMED_AT_ONCE].T)
@@ -134,8 +134,6 @@ class Committer:
         if self.writer is not None:
             with _holding(self._guards.adding):
                 progress = self.writer.progress()
-            if self._options.before_commit:
-                self._options.before_commit()
             self.writer.commit(progress)
 
     def _commit_priorities(self, closing: bool) -> None:
@@ -169,9 +167,9 @@ class Committer:
             time.sleep(_RETRY_SECONDS)
             self.start().wake()
         except Exception as error:  # a failure is kept for the caller, and an info that is no JSON can wait
-            if disk.is_full(error):
+            if disk.is_full(error) and self.failure.error is None:
                 with contextlib.suppress(Warning):  # as an error, it would end this thread
-                    warnings.warn(f"{self._root} cannot commit until its disk has room", stacklevel=1)
+                    warnings.warn(f"{self._root} cannot commit until there is room: {error}", stacklevel=1)
 
     def close(self) -> None:
         """Saves everything and gives up the locks. Raises a failure that the caller has not seen yet."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -74,7 +75,7 @@ class Engine:
         root = arguments.local_path(path)
         if checkpoint is not None:
             root = checkpoints.find(root, checkpoint)
-        if mode != "r" and checkpoints.is_one(root):
+        if mode != "r" and checkpoints.is_one(Path(os.path.realpath(root))):
             raise SchemaError(
                 f'{root} is a checkpoint, which opens only with mode "r"; `restore` goes back to it'
             )
@@ -223,8 +224,8 @@ class Engine:
 
     def top_priority(self) -> float:
         """The largest that this handle has given or seen. It does not load the tree."""
-        writer, tree = self.committer.writer, self.reader.priorities.tree
-        return max(writer.head().top_priority if writer else 1.0, tree.top if tree else 1.0)
+        writer = self.committer.writer
+        return max(writer.head().top_priority if writer else 1.0, self.read(self.reader.priorities.known_top))
 
     def raise_top_priority(self, priority: float) -> None:
         """Steps that are added from now on get at least this."""

@@ -60,10 +60,10 @@ def compact(
     if compression is not None:
         arguments.one_of("compression", compression, COMPRESSIONS)
     with locking.exclusive(Manifest.read(root)) as old:
-        before = bytes_on_disk(root)
+        before = bytes_on_disk(old.root)
         for partition in old.partitions:
             close_abandoned(old, Control(old, writable=True), partition)
-        view = View(root)
+        view = View(old.root)
         compression = compression or old.compression
         layout = with_compression(old.layout, compression)
         wanted = replace(old, compression=compression, layout=layout)
@@ -77,10 +77,11 @@ def compact(
             oldest = [_rewrite(old, new, p, view.standings[p].commit, counter) for p in old.partitions]
             new.journal("notes").write(Infos().folded(old, oldest), whole=True)
             new.journal("priorities").write(_folded_priorities(view), whole=True)
+            view.close()  # NFS could not remove what it maps
             generation.copy_journal(old, new, "random")
             if compression == old.compression and _growth(old, new) > -_LEAST_GAIN * len(old.partitions):
                 raise _NoGain
-        after = bytes_on_disk(root)
+        after = bytes_on_disk(old.root)
     return {
         "bytes_before": before,
         "bytes_after": after,

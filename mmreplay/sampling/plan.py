@@ -93,37 +93,36 @@ class Plan:
 
     def adopt(self, stored: Layout) -> None:
         """Works out the items. They depend on the codecs, which a compaction can change."""
-        self.outputs: list[Output] = []
-        self.summed: list[tuple[Placement, int]] = []
-        self._items: dict[tuple[int, int], list[int]] = {}
+        outputs: list[Output] = []
+        summed: list[tuple[Placement, int]] = []
+        filled: dict[tuple[int, int], list[int]] = {}  # by item, the positions of its one or two outputs
         for key in self._keys:
-            if key in self._spaces:
-                self._add_stored(stored, key)
-            else:
-                self._add_derived(key)
-        self.items, self.layout = items.Items([(*key, *outs) for key, outs in self._items.items()]), stored
+            if key not in self._spaces:
+                dtype = np.dtype("float32")
+                if item := self._derived.get(key):
+                    filled[item] = [len(outputs), -1]
+                    dtype = np.dtype("int64" if item[0] <= items.TIME else "bool")
+                outputs.append(Output((key,), (), dtype))
+            for number, placement, path in self._stored_under(stored, key):
+                field, dtype = placement.field, placement.field.dtype
+                if key == "reward" and self._is_summed:
+                    dtype = dtype if dtype.kind == "f" else np.dtype("float64")
+                    summed.append((placement, len(outputs)))
+                else:
+                    kind = _kind(placement, key)
+                    is_second = kind == items.STACKED and key == "next_obs"
+                    filled.setdefault((kind, number), [-1, -1])[is_second] = len(outputs)
+                outputs.append(Output(path, field.shape, dtype, field.is_text))
+        table = items.Items([(*item, *positions) for item, positions in filled.items()])
+        # All at once, so that Ctrl-C leaves no half of a plan.
+        self.outputs, self.summed, self.items, self.layout = outputs, summed, table, stored
 
-    def _add_stored(self, stored: Layout, key: str) -> None:
+    def _stored_under(self, stored: Layout, key: str) -> Iterator[tuple[int, Placement, FieldPath]]:
+        """The chosen fields below a key of the batch, each with its number and its path there."""
         for number, placement in enumerate(stored.placements):
-            field = placement.field
-            path, dtype = (key, *field.path[1:]), field.dtype
-            if field.group != key.removeprefix("next_") or path not in self._chosen:
-                continue
-            if key == "reward" and self._is_summed:
-                dtype = dtype if dtype.kind == "f" else np.dtype("float64")
-                self.summed.append((placement, len(self.outputs)))
-            else:
-                kind = _kind(placement, key)
-                is_second = kind == items.STACKED and key == "next_obs"
-                self._items.setdefault((kind, number), [-1, -1])[is_second] = len(self.outputs)
-            self.outputs.append(Output(path, field.shape, dtype, field.is_text))
-
-    def _add_derived(self, key: str) -> None:
-        dtype = "float32"
-        if item := self._derived.get(key):
-            self._items[item] = [len(self.outputs), -1]
-            dtype = "int64" if item[0] <= items.TIME else "bool"
-        self.outputs.append(Output((key,), (), np.dtype(dtype)))
+            path = (key, *placement.field.path[1:])
+            if placement.field.group == key.removeprefix("next_") and path in self._chosen:
+                yield number, placement, path
 
     def _shapes(self, rows: tuple[int, ...]) -> list[tuple[tuple[int, ...], np.dtype]]:
         if rows != self._shapes_for:

@@ -79,12 +79,17 @@ class Priorities:
     def are_all_one(self) -> bool:
         """Whether none was ever given. It does not load the tree, which takes memory for each step."""
         were_added = (self._view.parts["priorities_from"] >= 0).any()
-        return not (were_added or self._view.manifest.journal("priorities").read()[-1].body)
+        journal = self._view.manifest.journal("priorities")
+        return not (were_added or self.is_unsaved or journal.read()[-1].body)
+
+    def known_top(self) -> float:
+        """The largest priority in the tree, if one is loaded and still describes the view's steps."""
+        return self.tree.top if self.tree and self._history == self._view.history else 1.0
 
     def stage(self, shared: Control, *, closing: bool) -> Journal | None:
         """Writes what changed to the journal, which the caller then syncs without holding up the samplers."""
         journal, tree = self._journal, self.tree
-        if journal is None or tree is None:
+        if journal is None or tree is None or not self.has_updates:  # a follower's tree may be outdated
             return None
         if not (self.is_unsaved or journal.torn or (closing and journal.has_changes)):
             return None

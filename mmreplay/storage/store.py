@@ -11,7 +11,7 @@ from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.journal import Entry
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest, is_unfinished
 from mmreplay.storage.locking import GATE, gate, remove_other_generations
-from mmreplay.system import disk
+from mmreplay.system import disk, interrupts
 
 
 def make_partition_folders(manifest: Manifest, partition: int) -> None:
@@ -25,6 +25,7 @@ def make_partition_folders(manifest: Manifest, partition: int) -> None:
     metadata.write(folder, metadata.GROUP)  # last, as it also syncs the names of the folders above
 
 
+@interrupts.postponed()
 def create(manifest: Manifest, random: Entry) -> bool:
     """Makes an empty store, unless one is there. The root's `zarr.json` appears last, by rename."""
     root = manifest.root
@@ -39,6 +40,7 @@ def create(manifest: Manifest, random: Entry) -> bool:
         remove_other_generations(replace(manifest, generation=1))
         metadata.write(root / JOURNAL, metadata.JOURNAL_FOLDER)
         for partition in manifest.partitions:
+            interrupts.allow()
             make_partition_folders(manifest, partition)
             empty = commits.encode(Commit.empty(manifest.layout), manifest.layout)
             manifest.journal("commits", partition).write(empty, whole=True)

@@ -15,7 +15,7 @@ from mmreplay.system.anchors import locate
 
 UNFINISHED = ".unfinished"  # the suffix of what is not published yet
 _PIECE = 1 << 20
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 _IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EEXIST)
 
@@ -25,7 +25,7 @@ class SyncError(OSError):
 
 
 def is_full(error: BaseException) -> bool:
-    """Whether a write found no room, and so may be tried again."""
+    """Whether a call found no room, on the disk or among the descriptors, and so may be tried again."""
     return isinstance(error, OSError) and error.errno in _NO_ROOM and not isinstance(error, SyncError)
 
 

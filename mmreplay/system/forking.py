@@ -5,6 +5,8 @@ import threading
 import weakref
 from typing import Any
 
+from mmreplay.system import interrupts, locks
+
 handles: "weakref.WeakSet[Any]" = weakref.WeakSet()  # each has the lock `reading`, and `become_child`
 last_locks: list[Any] = []  # those that a thread may wait for while it holds a `reading`
 _forking = threading.local()
@@ -12,8 +14,9 @@ _forking = threading.local()
 
 def _before_fork() -> None:
     # The child keeps the readers, so no other thread may be halfway through one, or through loading a kernel.
+    # All locks are taken here, in one order: a thread that reads may itself wait for any of the later ones.
     _forking.locks = []
-    for lock in [*(handle.reading for handle in sorted(handles, key=id)), *last_locks]:
+    for lock in [*(handle.reading for handle in sorted(handles, key=id)), *last_locks, locks.listing]:
         lock.acquire()
         _forking.locks.append(lock)
 
@@ -24,7 +27,9 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
+    locks.close_inherited()
     _after_fork_in_parent()
+    interrupts.stop_postponing()
     for handle in handles:
         handle.become_child()
 

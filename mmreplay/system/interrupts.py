@@ -48,3 +48,9 @@ def allow() -> None:
     """Marks a point in long work at which any exception is safe."""
     if isinstance(handler := _handler(), _Postponer):
         handler.deliver()
+
+
+def stop_postponing() -> None:
+    """For a forked child. If another thread forked it during a block, that block would never end there."""
+    if isinstance(handler := _handler(), _Postponer):
+        signal.signal(signal.SIGINT, handler.handler)

@@ -12,7 +12,7 @@ from mmreplay.errors import LockedError
 from mmreplay.system import disk, interrupts
 
 # A fork must not fall between opening a lock's file and listing it here, or the child would keep it.
-_listing = threading.RLock()
+listing = threading.RLock()
 _open: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
@@ -22,7 +22,7 @@ class Lock:
     _descriptor: int | None = None
 
     def __init__(self, path: Path, refusal: str, patience: float = 0.0) -> None:
-        with _listing:
+        with listing:
             self._owner = os.getpid()
             _open.add(self)
             self._descriptor = disk.open_file(path, os.O_RDWR | os.O_CREAT)
@@ -45,7 +45,7 @@ class Lock:
             return False
 
     def release(self) -> None:
-        with _listing:
+        with listing:
             if self._descriptor is not None:
                 # Closing is not enough while a child between fork and exec has a copy.
                 if self._owner == os.getpid():  # a forked child would unlock its parent
@@ -72,7 +72,7 @@ def _try(descriptor: int, kind: int) -> bool:
 
 def is_held(path: Path) -> bool:
     """Whether some handle holds the lock. Asking writes nothing, but blocks a taker for an instant."""
-    with _listing:
+    with listing:
         try:
             descriptor = disk.open_file(path, os.O_RDONLY)
         except OSError:
@@ -83,13 +83,7 @@ def is_held(path: Path) -> bool:
             os.close(descriptor)
 
 
-def _after_fork_in_child() -> None:
-    # These copies would keep the locks alive after the parent's death.
+def close_inherited() -> None:
+    """For a forked child, whose copies would keep the locks alive after its parent's death."""
     for lock in list(_open):
         lock.release()
-    _listing.release()
-
-
-os.register_at_fork(
-    before=_listing.acquire, after_in_parent=_listing.release, after_in_child=_after_fork_in_child
-)

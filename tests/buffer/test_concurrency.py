@@ -43,7 +43,7 @@ def test_a_signal_handler_may_flush(run_python, tmp_path):
     assert mmreplay.verify(tmp_path / "store")["ok"]
 
 
-def test_threads_may_fork_while_shards_are_sealed(run_python, tmp_path):
+def test_threads_may_fork_while_files_are_sealed(run_python, tmp_path):
     program = """
         def fork_and_sample():
             for _ in range(10):
@@ -168,3 +168,47 @@ def test_a_follower_sees_a_save_whose_owner_died_before_announcing_it(make, fill
             owner.update_priorities([1], [priority])
             owner.flush()
             assert follower.priorities([1]) == [priority]
+
+
+def test_a_fork_may_wait_for_a_reader_that_looks_at_a_lock(run_python, tmp_path):
+    program = """
+        from mmreplay.buffer import engine_of
+        engine, is_reading, is_forking = engine_of(buffer), threading.Event(), threading.Event()
+        guard = engine.reading
+        class Watched:
+            def acquire(self):
+                is_forking.set(), guard.acquire()
+            release = guard.release
+        def read():
+            with guard:
+                is_reading.set(), is_forking.wait()
+                engine.reader.view.read(engine.reader.view.count)  # it finds the new writer by its lock
+        add()
+        faulthandler.dump_traceback_later(30, exit=True)
+        threading.Thread(target=read).start()
+        is_reading.wait()
+        engine.reading = Watched()
+        if not (child := os.fork()):
+            os._exit(len(buffer))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_python(PRELUDE + program, tmp_path / "store").strip() == "1"
+
+
+def test_a_commit_that_finds_no_free_descriptor_can_be_made_again(run_python, tmp_path):
+    program = """
+        import resource
+        buffer.close()
+        buffer = mmreplay.create(sys.argv[1] + "2", buffer.observation_space, None, flush_seconds=None)
+        add(), buffer.flush(), add()
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            buffer.flush()
+        except OSError as error:
+            print(error.errno)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        add(), buffer.flush()
+        print(mmreplay.verify(buffer.path)["steps"])
+    """
+    assert run_python(PRELUDE + program, tmp_path / "store").split() == [str(errno.EMFILE), "3"]

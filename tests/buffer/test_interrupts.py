@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -118,3 +119,30 @@ def test_an_interrupt_waits_for_the_block_but_not_for_a_lock(tmp_path):
             raise KeyboardInterrupt
 
     assert Child(job).finish().said("went on")
+
+
+def test_a_child_that_another_thread_forks_during_such_a_block_hears_ctrl_c():
+    def job(say):
+        def fork():
+            if not (child := os.fork()):
+                os._exit(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+            say("hears", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with interrupts.postponed():
+            thread = threading.Thread(target=fork)
+            thread.start(), thread.join()
+
+    assert Child(job).finish().said("hears") == [1]
+
+
+def test_a_short_batch_is_whole_after_an_interrupt_in_the_change_of_its_plan(make, fill, monkeypatch):
+    buffer = make()
+    out = buffer.get(fill(buffer, 4))
+    expected, batches = buffer.get([0, 1, 2]), buffer.epoch(4, shuffle=False, out=out)
+    buffer.checkpoint("four"), buffer.restore("four"), buffer.trim(1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("mmreplay.sampling.plan._kind", lambda *_: signal.default_int_handler(0, None))
+        buffer.get([1])
+    assert next(batches)["id"].tolist() == [1, 2, 3]
+    np.testing.assert_array_equal(out["obs"][:2], expected["obs"][1:])

@@ -142,7 +142,7 @@ def test_a_disk_that_was_full_across_commits_takes_everything_again(tmp_path, mo
 
     buffer = create(path, kind, capacity=30, flush_seconds=0.002)
     add_steps(buffer, 10)
-    with pytest.warns(UserWarning, match="until its disk has room"):
+    with pytest.warns(UserWarning, match="until there is room"):
         monkeypatch.setattr(os, "pwrite", refuse)
         buffer.update_priorities([9], [0.25])
         buffer.info["kept"] = True

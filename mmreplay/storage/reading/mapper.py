@@ -35,7 +35,7 @@ class Mapper:
 
     def __init__(self, manifest: Manifest, remote: Remote | None, *, checks: bool) -> None:
         """With `checks`, a file must pass its checksums before it is read."""
-        self._manifest, self._remote, self._checks = manifest, remote, checks
+        self._manifest, self._remote, self.checks = manifest, remote, checks
         self._most_bytes = remote.most_bytes if remote else _CHECKED_BYTES if checks else None
         self._columns = manifest.layout.columns
         self.table = FileTable(manifest.layout, manifest.settings.writers)
@@ -61,7 +61,7 @@ class Mapper:
             mapping, is_sealed = self._remote.map(partition, number, chunk)
         else:
             mapping, is_sealed = self._files_of(partition).map(number, chunk)
-        if self._checks and not (
+        if self.checks and not (
             sealed.has_sound_index(self._columns[number], mapping.bytes())  # blocks are checked when decoded
             if is_sealed
             else has_sound_rows(self._columns[number], mapping.bytes(), chunk, extent)

@@ -61,7 +61,7 @@ class View(LiveSteps):
     def check_reads(self) -> None:
         """From now on each file must pass its checksums. Otherwise uncompressed ones are trusted."""
         if not self._checks:
-            self._checks, self.standings = True, []
+            self._seen_writers, self._checks = -1, True
             self._reload()
 
     def drop_dead_files(self) -> None:
@@ -111,8 +111,8 @@ class View(LiveSteps):
                 if self._stat_manifest() == status:  # else that generation has just been replaced
                     raise
         is_void = self._voids(manifest, standings)
-        if is_void:
-            self.history += 1
+        self.history += is_void
+        if is_void or self._checks != self.mapper.checks:
             self.mapper = Mapper(manifest, self._remote, checks=self._checks)
         heads = [_head_words(manifest, shared, number, own) for number, own in enumerate(standings)]
         holes = [np.array(standing.commit.holes, np.int64) for standing in standings]

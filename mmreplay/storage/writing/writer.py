@@ -58,6 +58,7 @@ class Writer:
     ) -> None:
         """Takes the first of the partitions that is free."""
         self.ask_for_commit: Callable[[], None] = lambda: None
+        self.before_commit: Callable[[], None] = lambda: None
         self.locks, self._failure = contextlib.ExitStack(), failure
         self._no_room: BaseException | None = None  # why the sealing thread is behind
         try:
@@ -231,6 +232,7 @@ class Writer:
         self._failure.check()
         old = self._partition.committed
         if (progress.head, progress.touched, progress.clears) != (old.head, STEP_MASK, old.clears):
+            self.before_commit()
             self._partition.commit(progress)
             self._touched = STEP_MASK
             self._announce_commit()
@@ -251,6 +253,7 @@ class Writer:
         try:
             if not self._failure.is_known:
                 self._failure.check()
+                self.before_commit()
                 self._partition.close(self.progress())
                 self._shared.announce(WRITERS)
         finally:
