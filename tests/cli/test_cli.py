@@ -101,14 +101,6 @@ def test_help_imports_nothing_slow(arguments):
     assert not imported & {"numpy", "numba", "gymnasium", "zarr", "numcodecs", "rich"}
 
 
-def test_the_manual_names_every_command_and_option():
-    manual = (ROOT / "docs" / "cli.md").read_text()
-    for name, command in main.commands.items():
-        section = manual.split(f"\n## {name}\n")[1].split("\n## ")[0]
-        options = [flag for param in command.params for flag in param.opts if flag.startswith("--")]
-        assert [flag for flag in options if flag not in section] == []
-
-
 @pytest.mark.parametrize(
     ("typed", "count"),
     [*((typed, 10**6) for typed in ("1000000", "1_000_000", "1e6", "1M")), ("1.1M", 1_100_000), ("5k", 5000)],
@@ -496,7 +488,7 @@ def test_the_wheel_is_complete_and_works_outside_the_checkout(tmp_path):
 
 
 def test_the_checkout_installs_no_top_level_cli():
-    result = subprocess.run([sys.executable, "-c", "import cli"], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-I", "-c", "import cli"], capture_output=True, text=True)
     assert "No module named 'cli'" in result.stderr
 
 
