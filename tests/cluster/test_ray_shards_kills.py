@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 from ray_nodes import ray_nodes
 
 import mmreplay
+from mmreplay.buffer import engine_of
 from mmreplay.ray import ShardedBuffer, ShardUnavailable
 
 SPACES = Box(0, 1e9, (), np.float64), None
@@ -68,17 +69,18 @@ def impatient(buffer, *, skips=False):
 @pytest.mark.parametrize(("landed", "rolls_back"), [(4, False), (10, False), (7, True)])
 def test_a_batch_cut_short_by_a_kill_is_stored_once_whatever_others_add(buffer, landed, rolls_back):
     def arm(shard):
-        add_rows = shard._writer.add_rows
+        engine = engine_of(shard._buffer)
+        append = engine.append
 
-        def die(arrays, flags, streams, priorities):
-            add_rows(arrays, flags[:3], streams, priorities)
+        def die(rows):
+            append(rows.part(slice(3)))
             shard._buffer.flush()
-            add_rows(tuple(array[3:] for array in arrays), flags[3:landed], streams, priorities)
+            append(rows.part(slice(3, landed)))
             if rolls_back:  # as after a power cut, nothing then vouches for the rows since the commit
                 (shard._path / "journal" / "control").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
 
-        shard._writer.add_rows = die
+        engine.append = die
 
     (pid, node), writer = where(buffer, 1), copy.copy(buffer)
     inside(buffer, 1, arm)

@@ -14,13 +14,15 @@ pytest.importorskip("ray")
 
 import mmreplay
 from mmreplay.kernels.reading.windows import PAD, TRANSITION, WITHIN, Rule
-from mmreplay.ray import ShardUnavailable, _race
-from mmreplay.ray._collector import Collector
-from mmreplay.ray._ledger import Ledger
-from mmreplay.ray._placing import Found, choose, look
-from mmreplay.ray._rows import pack, unpack
-from mmreplay.ray._shard import Shard
+from mmreplay.ray import ShardUnavailable
+from mmreplay.ray.sharded import race
+from mmreplay.ray.sharded.ledger import Ledger
+from mmreplay.ray.sharded.placing import Found, choose, look
+from mmreplay.ray.sharded.race import Collector
+from mmreplay.ray.sharded.shard import Shard
+from mmreplay.ray.sharded.wire import pack, unpack
 from mmreplay.sampling.plan import Plan
+from mmreplay.sampling.requests import Request
 from mmreplay.schema import trees
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # random observations cut every episode
@@ -43,11 +45,10 @@ class Local:
         pass
 
     def draw(self, rule, count, seed, fields=("id",), added=(), observations=False):
-        request = _race.Request((fields, added, False, observations), rule, count, 1.0)
-        parts = self.collector.collect(request, seed, skips=False)
-        return _race.merge(
-            parts, Plan(self.manifest.layout, BatchMemory(), *request.plan), request, 0.6, 0.4, None
-        )
+        request = Request((fields, added, False, observations), rule, 1.0)
+        parts = self.collector.collect(request, count, seed, skips=False)
+        plan = Plan(self.manifest.layout, BatchMemory(), *request.keys)
+        return race.merge(parts, plan, rule.shape(count), 0.6 * 0.4, None)
 
 
 @pytest.fixture
@@ -159,7 +160,7 @@ def test_a_resumed_shard_waits_for_its_predecessor_to_end(local, tmp_path, monke
     [predecessor] = local(1).stores
     add_episodes(predecessor, [3])
     clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: predecessor.close())
-    monkeypatch.setattr("mmreplay.ray._shard.time", clock)
+    monkeypatch.setattr("mmreplay.ray.sharded.shard.time", clock)
     shard = Shard(tmp_path, 0, None)
     _, random = shard.create((predecessor.observation_space, predecessor.action_space), {})
     assert shard.count() == (3, 3)
@@ -192,7 +193,7 @@ def test_nested_steps_keep_their_bytes(local):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_ledger_knows_the_rows_of_each_last_batch(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("mmreplay.ray._ledger._SPARE_LINES", 5)
+    monkeypatch.setattr("mmreplay.ray.sharded.ledger._SPARE_LINES", 5)
     rng, path, store, numbers = np.random.default_rng(seed), tmp_path / "adds", [], dict.fromkeys("abc", 1)
     ledger = Ledger(path, 0)
     for _ in range(200):

@@ -1,4 +1,4 @@
-"""Which node each shard belongs on.
+"""Starts each shard on the node where it belongs.
 
 Beside the store `<i>` lies `<i>.json`, with the buffer's id and its number of shards. These marks are written
 once every store exists. So any mark proves that a store which no node has is lost, rather than not made yet.
@@ -15,7 +15,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mmreplay.buffer import opening
 from mmreplay.errors import CorruptError, SchemaError, StoreExistsError
-from mmreplay.ray._calls import unavailable
+from mmreplay.ray.sharded.calls import Shards, unavailable
+from mmreplay.ray.sharded.shard import Shard
+from mmreplay.sampling.randomness import Randomness
 from mmreplay.storage.format.manifest import METADATA, Manifest
 
 
@@ -27,7 +29,30 @@ class Found(NamedTuple):
     has_unmarked_steps: bool
 
 
-def pinned(node: str) -> dict[str, Any]:
+def start(
+    root: Path, count: int, exist_ok: bool, timeout: float, spaces: tuple[Any, Any], options: dict[str, Any]
+) -> tuple[list[Any], Manifest, Randomness]:
+    """The actors, and the first one's manifest and random state. `spaces` and `options` go to `create`."""
+    if not ray.is_initialized():
+        ray.init()
+    nodes, mark = _place(root, count, exist_ok)
+    kind: Any = ray.remote(max_restarts=-1)(Shard)
+    actors = [
+        kind.options(**_pinned(node)).remote(root, number, options["flush_seconds"])
+        for number, node in enumerate(nodes)
+    ]
+    shards = Shards(actors, max(timeout, 600.0))  # a first start compiles the kernels
+    try:
+        manifest, random = shards.ask("create", shards.each(spaces, options))[0]
+        shards.ask("mark", shards.each(mark))
+        shards.level()
+    except BaseException:
+        shards.kill()
+        raise
+    return actors, manifest, random
+
+
+def _pinned(node: str) -> dict[str, Any]:
     """Ray's options. Taking no CPU lets a shard restart on a node that is full of tasks."""
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
@@ -51,11 +76,11 @@ def look(root: Path) -> Found:
     return Found(marks, stores, has_unmarked_steps)
 
 
-def place(root: Path, shards: int, exist_ok: bool) -> tuple[list[str], str]:
+def _place(root: Path, shards: int, exist_ok: bool) -> tuple[list[str], str]:
     """The node of each shard, and the text of their marks."""
     here = ray.get_runtime_context().get_node_id()
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"] != here)
-    looks = {n["NodeID"]: ray.remote(look).options(**pinned(n["NodeID"])).remote(root) for n in nodes}
+    looks = {n["NodeID"]: ray.remote(look).options(**_pinned(n["NodeID"])).remote(root) for n in nodes}
     try:
         found = dict(zip(looks, ray.get(list(looks.values())), strict=True))
     except ray.exceptions.RayTaskError as error:

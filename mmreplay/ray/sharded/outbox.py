@@ -5,19 +5,20 @@ import hashlib
 import threading
 import time
 import uuid
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from mmreplay.buffer.intake import Step
 from mmreplay.kernels.adding.append import SKIPPED
 from mmreplay.kernels.adding.appender import Rows
 from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import PARTITION_SHIFT
-from mmreplay.ray._calls import Call, Shards, ShardUnavailable
-from mmreplay.ray._rows import pack
+from mmreplay.ray.sharded.calls import Call, Shards, ShardUnavailable
+from mmreplay.ray.sharded.wire import pack
 
 _BLOCK_BYTES, _BLOCK_ROWS = 8 << 20, 1024  # of single steps that travel together, before packing
 _BATCH_BYTES = 32 << 20  # a larger call is split, so that it fits any object store
@@ -33,11 +34,7 @@ class _Batch:
     ids: np.ndarray | None = None
 
 
-class Step(NamedTuple):
-    arrays: tuple[np.ndarray, ...]
-    flags: int
-    stream: int
-    priority: float | None
+_Parts = list[tuple[np.ndarray, _Batch]]  # the batches of one call, each with its rows in the call
 
 
 class _Block:
@@ -51,16 +48,16 @@ class _Block:
         self._priorities = np.zeros(size)
         self.count, self._has_priorities = 0, False
 
-    def takes(self, step: Step) -> bool:
-        is_alike = self._has_priorities == (step.priority is not None)
+    def takes(self, priority: float | None) -> bool:
+        is_alike = self._has_priorities == (priority is not None)
         return not self.count or (is_alike and self.count < len(self._priorities))
 
-    def put(self, step: Step) -> None:
+    def put(self, arrays: tuple[np.ndarray, ...], flags: int, stream: int, priority: float | None) -> None:
         row, rows = self.count, self._rows
-        for target, value in zip(rows.arrays, step.arrays, strict=False):  # `next_obs` may be unknown
+        for target, value in zip(rows.arrays, arrays, strict=False):  # `next_obs` may be unknown
             target[row : row + 1] = value
-        rows.flags[row], rows.streams[row] = step.flags, step.stream
-        self._priorities[row], self._has_priorities = step.priority or 0.0, step.priority is not None
+        rows.flags[row], rows.streams[row] = flags, stream
+        self._priorities[row], self._has_priorities = priority or 0.0, priority is not None
         self.count += 1
 
     def rows(self) -> Rows:
@@ -80,58 +77,57 @@ class Outbox:
         self._blocks: dict[int, _Block] = defaultdict(lambda: _Block(layout, size))
         self._queues: dict[int, deque[_Batch]] = defaultdict(deque)
         self._sender: threading.Thread | None = None
-        self._failed: tuple[bytes, list[tuple[np.ndarray, _Batch]]] | None = None  # the last call, if it was
+        self._failed: tuple[bytes, _Parts] | None = None  # the last call, if it raised an error
 
     def __len__(self) -> int:
         queued = sum(batch.count for queue in self._queues.values() for batch in queue)
         return queued + sum(block.count for block in self._blocks.values())
 
     def add(self, step: Step) -> None:
-        shard, failed, self._failed = step.stream % len(self._shards.actors), self._failed, None
+        _, _, stream, priority = step
+        shard, failed, self._failed = stream % len(self._shards.actors), self._failed, None
         block = self._blocks[shard]
         # Every shard must know of a new largest priority before later steps reach it.
-        is_record = step.priority is not None and self._shards.is_record(shard, step.priority)
-        is_full = not block.takes(step)
-        if not failed or failed[0] != _digest(*step.arrays, *step[1:]):
+        is_new_top = priority is not None and self._shards.is_new_top(shard, priority)
+        is_full = not block.takes(priority)
+        if not failed or failed[0] != _digest(step):
             if is_full:
-                self._seal(shard)
-            block.put(step)
+                self._queue_block(shard)
+            block.put(*step)
             self._keep_sending()
         try:
-            if is_record:
+            if is_new_top:
                 self.drain()
             elif is_full or failed:
                 self._deliver([shard], leave=1)
         except BaseException as error:
-            self._note_failure(error, _digest(*step.arrays, *step[1:]), [])
+            self._note_failure(error, _digest(step), [])
             raise
 
     def add_rows(self, rows: Rows) -> np.ndarray:
         failed, self._failed = self._failed, None
-        is_repeat = failed is not None and failed[0] == _digest(*rows.arrays, *rows[1:])
+        is_repeat = failed is not None and failed[0] == _digest(rows)
         parts = failed[1] if failed and is_repeat else self._queue_rows(rows)
         try:
             self.drain()
         except BaseException as error:
-            self._note_failure(error, _digest(*rows.arrays, *rows[1:]), parts)
+            self._note_failure(error, _digest(rows), parts)
             raise
         ids = np.full(len(rows.flags), -1)
         for index, batch in parts:
             ids[index] = batch.ids
         return ids
 
-    def _note_failure(
-        self, error: BaseException, digest: bytes, parts: list[tuple[np.ndarray, _Batch]]
-    ) -> None:
+    def _note_failure(self, error: BaseException, digest: bytes, parts: _Parts) -> None:
         self._failed = digest, parts
         self._keep_sending()
         error.add_note("This call's steps stay queued. Repeating it as the next add stores them only once.")
 
-    def _queue_rows(self, rows: Rows) -> list[tuple[np.ndarray, _Batch]]:
+    def _queue_rows(self, rows: Rows) -> _Parts:
         homes = np.where(rows.flags & SKIPPED, -1, rows.streams % len(self._shards.actors))
         size, parts = 1 + _BATCH_BYTES // self._row_bytes, []
         for shard in np.unique(homes[homes >= 0]).tolist():
-            self._seal(shard)
+            self._queue_block(shard)
             chosen = np.flatnonzero(homes == shard)
             for start in range(0, len(chosen), size):
                 index = chosen[start : start + size]
@@ -140,12 +136,11 @@ class Outbox:
 
     def _queue(self, shard: int, rows: Rows) -> _Batch:
         self._batches_made += 1
-        self._queues[shard].append(
-            batch := _Batch(self._batches_made, len(rows.flags), pack(rows, self._layout))
-        )
+        batch = _Batch(self._batches_made, len(rows.flags), pack(rows, self._layout))
+        self._queues[shard].append(batch)
         return batch
 
-    def _seal(self, shard: int) -> None:
+    def _queue_block(self, shard: int) -> None:
         if (block := self._blocks.get(shard)) and block.count:
             self._queue(shard, block.rows())
             block.count = 0
@@ -153,7 +148,7 @@ class Outbox:
     def drain(self, *, skips: bool = False) -> None:
         """Returns once all is acknowledged, except with `skips` by the shards that are away."""
         for shard in self._blocks:
-            self._seal(shard)
+            self._queue_block(shard)
         self._deliver(self._queues, skips=skips)
 
     def _deliver(self, shards: Iterable[int], *, leave: int = 0, skips: bool = False) -> None:
@@ -216,9 +211,22 @@ class Outbox:
         if queue and self._send(shard).is_ready():
             self._receive(shard, 0, retries=False)
         if not queue:
-            self._seal(shard)
+            self._queue_block(shard)
         if queue:
             self._send(shard)
+
+    def drain_unasked(self) -> None:
+        """For a handle that is dropped. Nobody could catch an error, so it warns."""
+        with self.lock:
+            cause = "Ray was shut down"
+            try:
+                if len(self) and self._shards.is_connected():
+                    self.drain()
+            except Exception as error:
+                cause = str(error)
+            if count := len(self):
+                self.discard()
+                warnings.warn(f"{count:,} steps of a ShardedBuffer may be lost: {cause}", stacklevel=1)
 
     def discard(self) -> None:
         self._blocks.clear()
@@ -231,8 +239,9 @@ def _as_slice(index: np.ndarray) -> slice | np.ndarray:
     return slice(index[0], index[-1] + 1, step) if (np.diff(index) == step).all() else index
 
 
-def _digest(*parts: object) -> bytes:
+def _digest(call: Step | Rows) -> bytes:
+    """Tells whether a call repeats the one that failed."""
     digest = hashlib.sha256()
-    for part in parts:
+    for part in (*call[0], *call[1:]):
         digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
     return digest.digest()

@@ -2,6 +2,7 @@
 
 Ray puts an argument or a result above 100 KiB into its object store, and fetching that from another node
 costs several round trips. Smaller ones travel inside the call. So a value of middling size is cut up.
+Stacked observations repeat most of their frames, so each frame travels once, in a pool.
 """
 
 import pickle
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numcodecs import lz4
 
-from mmreplay.layout.columns import Placement
+from mmreplay.kernels.adding.appender import Rows
+from mmreplay.layout.columns import Layout, Placement
 from mmreplay.sampling.memory import BatchMemory
 
 _PIECE = 98_000
@@ -68,9 +70,9 @@ class Stacks(NamedTuple):
     def scatter(self, target: np.ndarray, rows: np.ndarray) -> None:
         """Writes the first values to these rows of a batch, each byte once."""
         frames = self.pool.frames
-        slots = target.reshape(len(target), -1).view(np.uint8).reshape(len(target), -1, frames.shape[1])
-        for row, places in zip(rows.tolist(), self.places.reshape(-1, slots.shape[1]), strict=False):
-            frames.take(places, axis=0, out=slots[row], mode="clip")  # the default mode would buffer
+        stacks = target.reshape(len(target), -1).view(np.uint8).reshape(len(target), -1, frames.shape[1])
+        for row, places in zip(rows.tolist(), self.places.reshape(-1, stacks.shape[1]), strict=False):
+            frames.take(places, axis=0, out=stacks[row], mode="clip")  # the default mode would buffer
 
 
 def is_worth_pooling(placement: Placement) -> bool:
@@ -99,3 +101,21 @@ def pooled(placement: Placement, arrays: Sequence[np.ndarray], streams: np.ndarr
         newest[stream] = before, known
     pool = Pool(np.concatenate(pieces), placement.geometry.codec != "none")
     return [Stacks(pool, np.array(chosen, np.int32)) for chosen in places]
+
+
+def pack(rows: Rows, layout: Layout) -> list[bytes]:
+    """A copy of steps for a shard, in which large observations have each frame once."""
+    arrays, fields = list(rows.arrays), len(layout.placements)
+    for number, placement in enumerate(layout.placements):
+        if is_worth_pooling(placement):
+            both = slice(number, None, fields)  # `obs`, and `next_obs` if it is given
+            arrays[both] = pooled(placement, arrays[both], rows.streams)
+    dense = tuple(a if isinstance(a, Stacks) else np.ascontiguousarray(a) for a in arrays)
+    priorities = None if rows.priorities is None else rows.priorities.copy()
+    return cut(Rows(dense, rows.flags.copy(), rows.streams.copy(), priorities))
+
+
+def unpack(pieces: Sequence[bytes], memory: BatchMemory) -> Rows:
+    """Pooled fields come back as bytes, which is all that the writer sees of them."""
+    rows: Rows = join(pieces)
+    return Rows(tuple(a.as_bytes(memory) if isinstance(a, Stacks) else a for a in rows.arrays), *rows[1:])

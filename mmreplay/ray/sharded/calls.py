@@ -30,7 +30,7 @@ def unavailable(shard: int, cause: str) -> ShardUnavailable:
 
 
 class Call:
-    """Under way from the moment it is made."""
+    """A call of a shard's method. It is sent at once, and `result` sends it again if the shard dies."""
 
     def __init__(self, actor: Any, shard: int, method: str, arguments: tuple[Any, ...]) -> None:
         self._shard, self._method, self._arguments = shard, getattr(actor, method), arguments
@@ -69,7 +69,7 @@ class Shards:
         self.actors, self.timeout, self.numbers = actors, timeout, range(len(actors))
         self._worker = ray.get_runtime_context().get_worker_id()
         self._away: dict[int, Call] = {}  # each with a call whose answer says that it is back
-        self._tops: dict[int, Any] = {}  # what each reported when they were last levelled
+        self._tops: dict[int, Any] = {}  # each one's largest priority, as it last reported it
 
     def is_connected(self) -> bool:
         """Using Ray after its shutdown would start a new cluster."""
@@ -126,7 +126,7 @@ class Shards:
             if len(self.actors) > 1 and any(top.priority > 1 for top in tops.values()):
                 self.level(*tops)
 
-    def is_record(self, shard: int, priority: float) -> bool:
+    def is_new_top(self, shard: int, priority: float) -> bool:
         return priority > (self._tops[shard].priority if shard in self._tops else 1.0)
 
     def level(self, *present: int) -> None:
@@ -135,9 +135,13 @@ class Shards:
             self._away.pop(shard, None)
         tops = self._ask_those_present("top", self.each())
         largest = max((top.priority for top in tops.values()), default=1.0)
-        for shard in list(self._away):  # one that is only slow gets it late, and one that restarts asks
+        for shard in list(self._away):  # a slow one gets it late, and one that restarts will ask for it
             self.start(shard, "raise_top", largest)
         self._tops |= self._ask_those_present("raise_top", self.each(largest))
+
+    def kill(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor)
 
     def close(self, *arguments: Any, skips: bool) -> None:
         """Lets every shard finish, even if one fails."""

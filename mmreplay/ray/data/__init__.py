@@ -25,7 +25,7 @@ def read_steps(
 ) -> Any:
     """A `ray.data.Dataset` with a row for each step that is live now. `options` go to `read_datasource`."""
     data = _ray_data()
-    from mmreplay.ray._data_reading import StepSource
+    from mmreplay.ray.data.reading import StepSource
 
     with opening.open(path, checkpoint=checkpoint) as buffer:
         source = StepSource(buffer, fields)
@@ -37,7 +37,7 @@ def read_episodes(
 ) -> Any:
     """As `read_steps`, with a row for each episode, whose arrays have a leading axis of steps."""
     data = _ray_data()
-    from mmreplay.ray._data_reading import EpisodeSource
+    from mmreplay.ray.data.reading import EpisodeSource
 
     with opening.open(path, checkpoint=checkpoint) as buffer:
         source = EpisodeSource(buffer, fields)
@@ -62,8 +62,8 @@ def write_dataset(
     `episodes` that it wrote, and `notes`.
     """
     data = _ray_data()
-    from mmreplay.ray._data_spaces import Wishes
-    from mmreplay.ray._data_writing import write
+    from mmreplay.ray.data.spaces import Wishes
+    from mmreplay.ray.data.writing import write
 
     if not isinstance(dataset, data.Dataset):
         raise SchemaError(f"dataset must be a ray.data.Dataset, not {type(dataset).__name__}")

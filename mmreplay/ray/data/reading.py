@@ -18,7 +18,7 @@ from mmreplay.formats import checking, reading
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.writers.to_columns import FLAG, columns
 from mmreplay.layout.rows import PARTITION_SHIFT
-from mmreplay.ray._data_arrow import INFO, OF_EPISODE, spaces_of, step_columns, to_arrow, to_ragged
+from mmreplay.ray.data.arrow import INFO, OF_EPISODE, spaces_of, step_columns, to_arrow, to_ragged
 from mmreplay.sampling.requests import Fields, field_names
 from mmreplay.schema.spaces import unbounded
 

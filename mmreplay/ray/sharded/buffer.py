@@ -1,41 +1,29 @@
-"""The sharded buffer as its users see it. Arguments are checked here, as the local buffer checks them."""
+"""The sharded buffer as its users see it."""
 
 import atexit
 import contextlib
 import functools
 import os
-import warnings
 import weakref
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import ray
 
 from mmreplay.buffer import opening
+from mmreplay.buffer.base import Buffer
 from mmreplay.buffer.intake import Intake
-from mmreplay.buffer.values import convert
-from mmreplay.errors import (
-    ClosedError,
-    GoneError,
-    NotAStoreError,
-    SchemaError,
-    StoreExistsError,
-)
-from mmreplay.kernels.priorities.updates import check_priorities
-from mmreplay.kernels.reading.windows import TRANSITION
+from mmreplay.errors import ClosedError, GoneError, NotAStoreError, SchemaError, StoreExistsError
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
-from mmreplay.ray import _placing, _race
-from mmreplay.ray._calls import Shards
-from mmreplay.ray._collector import Collector
-from mmreplay.ray._outbox import Outbox, Step
-from mmreplay.ray._shard import Shard
-from mmreplay.sampling import requests as checks
+from mmreplay.ray.sharded import placing, race
+from mmreplay.ray.sharded.calls import Shards
+from mmreplay.ray.sharded.outbox import Outbox
 from mmreplay.sampling.memory import BatchMemory
 from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
-from mmreplay.sampling.requests import MOST_ROWS, Fields
-from mmreplay.schema import arguments, spaces
+from mmreplay.sampling.requests import Request
+from mmreplay.schema import arguments
 from mmreplay.schema.arguments import one_of, real, whole
 from mmreplay.schema.fields import MAX_STREAMS, MAX_WRITERS
 from mmreplay.schema.trees import Batch
@@ -45,8 +33,22 @@ from mmreplay.storage.format.manifest import Manifest, Settings
 _handles: "weakref.WeakSet[ShardedBuffer]" = weakref.WeakSet()
 
 
-class ShardedBuffer:
-    """Steps in several stores, each owned by a Ray actor. It may be passed to tasks and actors."""
+class ShardedBuffer(Buffer):
+    """Steps in several stores, each owned by a Ray actor. It may be passed to tasks and actors.
+
+    It takes the arguments of `mmreplay.create`, and calls `ray.init()` if Ray is not running. Stream s lives
+    on shard `s % shards`. Any call raises `ShardUnavailable` if a shard that it needs stays away.
+
+    Args:
+        path: A folder on each node, in which shard i has the store `i`.
+        shards: How many stores there are. Each keeps an equal part of `capacity`.
+        timeout: The seconds that a call waits for a shard.
+        on_unavailable: With "skip", draws and `len` make do with the shards that answer.
+
+    Raises:
+        StoreExistsError: `path` holds shards and `exist_ok` is false, or it is an ordinary store.
+        SchemaError: An argument is wrong, or does not match the shards that exist.
+    """
 
     def __init__(
         self,
@@ -79,45 +81,26 @@ class ShardedBuffer:
         Randomness.seeded(seed)
         options: dict[str, Any] = {"capacity": settings.partition_capacity, "extras": extras}
         options |= {"compression": compression, "alpha": alpha, "frame_stack": frame_stack}
-        options |= {"flush_seconds": flush_seconds, "seed": seed}
+        options |= {"flush_seconds": settings.flush_seconds, "seed": seed}
         if reward_space is not opening._FLOAT32_SCALAR:
             options["reward_space"] = reward_space
-
-        if not ray.is_initialized():
-            ray.init()
-        nodes, mark = _placing.place(root, shards, exist_ok)
-        kind: Any = ray.remote(max_restarts=-1)(Shard)
-        actors = [
-            kind.options(**_placing.pinned(node)).remote(root, number, settings.flush_seconds)
-            for number, node in enumerate(nodes)
-        ]
-        try:
-            starting = Shards(actors, max(timeout, 600.0))  # a first start compiles the kernels
-            manifest, random = starting.ask(
-                "create", starting.each((observation_space, action_space), options)
-            )[0]
-            starting.ask("mark", starting.each(mark))
-            starting.level()
-        except BaseException:
-            _end(actors)
-            raise
+        spaces = observation_space, action_space
+        actors, manifest, random = placing.start(root, shards, exist_ok, timeout, spaces, options)
         self._attach(actors, manifest, settings.capacity, timeout, skips)
         self._random, self._is_creator = random, True
 
     def _attach(
         self, actors: list[Any], manifest: Manifest, capacity: int | None, timeout: float, skips: bool
     ) -> None:
+        super().__init__(manifest)
         self._manifest, self._capacity, self._skips = manifest, capacity, skips
-        self._shards, self._intake = (
-            Shards(actors, timeout),
-            Intake(manifest.layout.schema, manifest.settings.alpha),
-        )
+        self._shards, self._intake = Shards(actors, timeout), Intake(manifest.layout.schema, self.alpha)
         self._outbox = Outbox(self._shards, manifest.layout)
         self._random, self._is_creator, self._is_closed = Randomness.seeded(None), False, False
-        self._plan = functools.lru_cache(256)(functools.partial(Plan, manifest.layout, BatchMemory()))
-        self._collector = Collector(self._shards)
+        self._plans = functools.lru_cache(256)(functools.partial(Plan, manifest.layout, BatchMemory()))
+        self._collector = race.Collector(self._shards)
         # A task drops its arguments before it reports its end, so its steps have arrived by then.
-        weakref.finalize(self, _deliver_unasked, self._shards, self._outbox)
+        weakref.finalize(self, self._outbox.drain_unasked)
         _handles.add(self)
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -131,41 +114,25 @@ class ShardedBuffer:
 
     @property
     def path(self) -> Any:
+        """The folder that holds the shards' stores on their nodes."""
         return self._manifest.root.parent
 
     @property
     def shards(self) -> int:
+        """How many there are."""
         return len(self._shards.actors)
 
     @property
     def capacity(self) -> int | None:
+        """The most steps that all shards keep together, or None for no limit."""
         return self._capacity
-
-    @property
-    def alpha(self) -> float:
-        return self._manifest.settings.alpha
-
-    @functools.cached_property
-    def observation_space(self) -> Any:
-        return spaces.build(self._manifest.layout.schema.spaces["obs"])
-
-    @functools.cached_property
-    def action_space(self) -> Any:
-        return spaces.build(self._manifest.layout.schema.spaces["action"])
-
-    @functools.cached_property
-    def reward_space(self) -> Any:
-        return spaces.build(self._manifest.layout.schema.spaces["reward"])
-
-    @functools.cached_property
-    def extras(self) -> dict[str, Any]:
-        return dict(spaces.build(self._manifest.layout.schema.spaces["extras"]) or {})
 
     def __len__(self) -> int:
         return sum(live for live, _ in self._ask_all("count", skips=self._skips).values())
 
     @property
     def total_added(self) -> int:
+        """The steps ever added, evicted ones included."""
         return sum(added for _, added in self._ask_all("count").values())
 
     def __repr__(self) -> str:
@@ -203,56 +170,22 @@ class ShardedBuffer:
         is_last: Any = None,
         has_next_obs: Any = None,
     ) -> None:
-        """Queues a copy of one step. It is acknowledged once `flush`, or any call that reads, returns."""
+        """As `ReplayBuffer.add`, but it queues a copy of the step and returns no id.
+
+        The step is acknowledged once `flush`, or any call that reads, returns.
+        """
         step = (obs, action, reward, next_obs, terminated, truncated)
         with self._outbox.lock:
             if self._is_closed or not ray.is_initialized():
                 self._check_open()
-            self._outbox.add(Step(*self._intake.step(*step, extras, stream, priority, is_last, has_next_obs)))
+            self._outbox.add(self._intake.step(*step, extras, stream, priority, is_last, has_next_obs))
 
-    def add_vector(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        extras: Any = None,
-        streams: Any = None,
-        mask: Any = None,
-        priority: Any = None,
-        is_last: Any = None,
-        has_next_obs: Any = None,
-    ) -> np.ndarray:
-        """Stores a step for each of several streams. Returns their ids, with -1 where `mask` is false."""
-        step = (obs, action, reward, next_obs, terminated, truncated)
-        return self._add_rows(*step, extras, priority, is_last, has_next_obs, streams=streams, mask=mask)
-
-    def extend(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        extras: Any = None,
-        stream: int = 0,
-        priority: Any = None,
-        is_last: Any = None,
-        has_next_obs: Any = None,
-    ) -> np.ndarray:
-        """Stores consecutive steps of one stream, and returns their ids."""
-        step, stream = (obs, action, reward, next_obs, terminated, truncated), whole("stream", stream, 0)
-        return self._add_rows(*step, extras, priority, is_last, has_next_obs, stream=stream)
-
-    def _add_rows(self, *arguments: Any, **options: Any) -> np.ndarray:
+    def _add_rows(self, values: tuple[Any, ...], streams: Any, stream: int | None, mask: Any) -> np.ndarray:
         with self._outbox.lock:
             self._check_open()
-            return self._outbox.add_rows(self._intake.rows(*arguments, **options))
+            return self._outbox.add_rows(
+                self._intake.rows(*values, streams=streams, stream=stream, mask=mask)
+            )
 
     def end_episode(self, stream: int = 0) -> None:
         """Cuts the stream's open episode, if it has one."""
@@ -262,66 +195,29 @@ class ShardedBuffer:
 
     # Sampling
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        n_step: int = 1,
-        gamma: float | None = None,
-        prioritized: bool = False,
-        beta: float = 0.4,
-        fields: Fields = None,
-        out: Batch | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Batch:
-        """Draws transitions with replacement. `gamma` adds `discount`, and `prioritized` adds `weight`."""
-        request = checks.transitions(TRANSITION, n_step, gamma, fields, bool(prioritized))
-        return self._draw(request, batch_size, beta, out, rng)
+    def _plan(self, keys: tuple[Any, ...]) -> Plan:
+        return self._plans(*keys)
 
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        boundary: str = "within",
-        stride: int = 1,
-        layout: str = "transitions",
-        prioritized: bool = False,
-        beta: float = 0.4,
-        fields: Fields = None,
-        out: Batch | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Batch:
-        """Draws arrays of shape [batch_size, length, ...], each row from one stream."""
-        request = checks.sequences(length, boundary, stride, layout, fields, bool(prioritized))
-        return self._draw(request, batch_size, beta, out, rng)
-
-    def _draw(self, checked: checks.Request, count: int, beta: float, out: Any, rng: Any) -> Batch:
-        keys, rule, gamma = checked
-        count, beta = whole("batch_size", count, 1, MOST_ROWS // rule.rows), real("beta", beta, 0)
+    def _draw(self, plan: Plan, request: Request, count: int, beta: float, out: Any, rng: Any) -> Batch:
         with self._outbox.lock:
-            plan, seed = self._plan(*keys), self._random.seed(rng)
+            seed = self._random.seed(rng)
             self._random.draws += rng is None
         self._drain(skips=self._skips)
-        request = _race.Request(keys, rule, count, gamma)
-        parts = self._collector.collect(request, seed, skips=self._skips)
+        parts = self._collector.collect(request, count, seed, skips=self._skips)
         with self._outbox.lock:  # a plan is for one thread at a time
-            return _race.merge(parts, plan, request, self.alpha, beta, out)
+            return race.merge(parts, plan, request.rule.shape(count), self.alpha * beta, out)
 
-    def update_priorities(self, ids: Any, priorities: Any) -> int:
-        """Sets the priorities of steps, and returns how many ids were skipped because their step is gone."""
-        ids, rows = self._ids(ids)
-        values = convert("priorities", priorities, np.dtype(np.float64), ids.shape)
-        check_priorities("priorities", values, self.alpha)
+    def _update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> int:
         self._drain(skips=self._skips)
-        requests = {shard: (ids[chosen] & STEP_MASK, values[chosen]) for shard, chosen in rows.items()}
+        requests = {s: (ids[mask] & STEP_MASK, priorities[mask]) for s, mask in self._homes(ids).items()}
         answers = self._shards.ask("update_priorities", requests)
         self._shards.note_tops({shard: top for shard, (_, top) in answers.items()})
         strays = np.count_nonzero(ids != -1) - sum(len(steps) for steps, _ in requests.values())
         return int(strays + sum(skipped for skipped, _ in answers.values()))
 
     def priorities(self, ids: Any) -> np.ndarray:
-        ids, rows = self._ids(ids)
+        """The priorities of steps. Raises `GoneError`, a `KeyError`, if one is gone."""
+        rows = self._homes(ids := self._ids(ids))
         if (strays := ids[(ids < 0) | (ids >> PARTITION_SHIFT >= self.shards)]).size:
             raise GoneError(f"step {strays[0]} is not in the buffer: it names no shard")
         self._drain(skips=self._skips)
@@ -330,16 +226,13 @@ class ShardedBuffer:
             values[rows[shard]] = answer
         return values
 
-    def _ids(self, ids: Any) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        """The ids, and a mask over them for each shard that they name."""
-        array = arguments.as_array("ids", ids)
-        if array.dtype.itemsize < 8 and array.dtype.kind in "iu" and array.size and self.shards > 1:
-            raise SchemaError(f"ids must stay int64: as {array.dtype}, they have lost their shard")
-        array = arguments.integers("ids", array)
-        homes = array >> PARTITION_SHIFT
-        return array, {
-            shard: homes == shard for shard in np.unique(homes).tolist() if 0 <= shard < self.shards
-        }
+    def _homes(self, ids: np.ndarray) -> dict[int, np.ndarray]:
+        """A mask over the ids for each shard that they name."""
+        homes = ids >> PARTITION_SHIFT
+        return {shard: homes == shard for shard in np.unique(homes).tolist() if 0 <= shard < self.shards}
+
+    def _has_large_ids(self) -> bool:
+        return self.shards > 1
 
     # Upkeep
 
@@ -354,7 +247,11 @@ class ShardedBuffer:
         return [name for name in first if all(name in names for names in others)]
 
     def checkpoint(self, name: str) -> None:
-        """Keeps every acknowledged step, the priorities and this handle's random state."""
+        """Keeps every acknowledged step, the priorities and this handle's random state.
+
+        Raises:
+            StoreExistsError: The name is taken.
+        """
         checkpoints._path(self.path, name)
         if name in self.checkpoints:
             raise StoreExistsError(f"{self.path} already has a checkpoint {name!r}; delete it first")
@@ -362,12 +259,17 @@ class ShardedBuffer:
         self._ask_all("checkpoint", name, self._random)
 
     def restore(self, name: str) -> None:
-        """Goes back to a checkpoint. If this fails on some shard, call it again."""
+        """Goes back to a checkpoint. If this fails on some shard, call it again.
+
+        Raises:
+            NotAStoreError: There is no such checkpoint.
+        """
         self._require_checkpoint(name)
         self._random = self._ask_all("restore", name)[0]
         self._shards.level()
 
     def delete_checkpoint(self, name: str) -> None:
+        """Frees what only this checkpoint holds. Raises `NotAStoreError` if there is none of that name."""
         self._require_checkpoint(name)
         self._ask_all("delete_checkpoint", name)
 
@@ -383,7 +285,7 @@ class ShardedBuffer:
             if was_closed or not self._shards.is_connected():
                 return
             if self._is_creator:
-                afterwards.callback(_end, self._shards.actors)
+                afterwards.callback(self._shards.kill)
                 afterwards.callback(self._shards.close, self._random, skips=self._skips)
             afterwards.callback(self._outbox.discard)
             try:
@@ -391,31 +293,6 @@ class ShardedBuffer:
             except Exception as error:
                 error.add_note(f"{len(self._outbox):,} steps were not acknowledged, and may be lost.")
                 raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-def _end(actors: list[Any]) -> None:
-    for actor in actors:
-        ray.kill(actor)
-
-
-def _deliver_unasked(shards: Shards, outbox: Outbox) -> None:
-    with outbox.lock:
-        try:
-            if len(outbox) and shards.is_connected():
-                outbox.drain()
-        except Exception as error:
-            cause = str(error)
-        else:
-            cause = "Ray was shut down"
-        if count := len(outbox):
-            outbox.discard()
-            warnings.warn(f"{count:,} steps of a ShardedBuffer may be lost: {cause}", stacklevel=1)
 
 
 @atexit.register  # after Ray's own, and so it runs first

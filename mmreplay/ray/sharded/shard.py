@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer, engine_of, opening
+from mmreplay.buffer.engine import Engine
 from mmreplay.errors import ClosedError, GoneError, LockedError, NotAStoreError
 from mmreplay.kernels.reading.lookups import first_gone
 from mmreplay.layout.rows import PARTITION_SHIFT
-from mmreplay.ray import _race, _wire
-from mmreplay.ray._calls import unavailable
-from mmreplay.ray._ledger import Ledger
-from mmreplay.ray._rows import unpack
+from mmreplay.ray.sharded import race, wire
+from mmreplay.ray.sharded.calls import unavailable
+from mmreplay.ray.sharded.ledger import Ledger
 from mmreplay.sampling.memory import BatchMemory
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.storage.format.manifest import Manifest
@@ -48,13 +48,14 @@ class Shard:
         self._ledger_path = root / f"{number}.adds"
         self._memory = BatchMemory()
         self._opened: ReplayBuffer | None = None
-        self._is_closed = self._is_level = False
+        self._is_closed = False
+        self._is_level = False  # whether it has heard the other shards' largest priority since it started
 
     def create(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Manifest, Randomness]:
         """The only call that may make a store. It checks one that exists."""
         self._sync_ledger()
         _once_unlocked(lambda: opening.create(self._path, *arguments, **options, exist_ok=True)).close()
-        return engine_of(self._buffer).manifest, engine_of(self._buffer).random
+        return self._engine.manifest, self._engine.random
 
     def mark(self, text: str) -> None:
         disk.publish(self._path.with_suffix(".json"), [text.encode()])
@@ -76,10 +77,15 @@ class Shard:
                 on_failure.callback(buffer.close)
                 self._take_over(buffer)
                 self._ledger = Ledger(self._ledger_path, buffer.total_added)
-                self._raise_top(buffer, self._ledger.top)
+                if self._ledger.top > 1:
+                    engine_of(buffer).raise_top_priority(self._ledger.top)
                 on_failure.pop_all()
             self._opened = buffer
         return self._opened
+
+    @property
+    def _engine(self) -> Engine:
+        return engine_of(self._buffer)
 
     def _take_over(self, buffer: ReplayBuffer) -> None:
         _once_unlocked(engine_of(buffer).claim_writer)
@@ -97,7 +103,7 @@ class Shard:
         landed = self._ledger.landed(client, number)
         if landed is None or not self._is_level:  # nobody waits for the answer to an old batch
             return None
-        batch = unpack(pieces, self._memory)
+        batch = wire.unpack(pieces, self._memory)
         if missing := len(batch.flags) - len(landed):
             rows, start = batch.part(slice(len(landed), None)), buffer.total_added
             self._ledger.begin(client, number, start, missing)
@@ -116,20 +122,15 @@ class Shard:
 
     def top(self) -> Top:
         """This loads no priorities, which a buffer may never need."""
-        return Top(max(engine_of(self._buffer).top_priority(), self._ledger.top), self._life)
+        return Top(max(self._engine.top_priority(), self._ledger.top), self._life)
 
     def raise_top(self, priority: float) -> Top:
-        buffer = self._buffer
+        engine = self._engine
         if priority > self._ledger.top:
             self._ledger.note_top(priority)
-            self._raise_top(buffer, priority)
+            engine.raise_top_priority(priority)
         self._is_level = True
         return self.top()
-
-    @staticmethod
-    def _raise_top(buffer: ReplayBuffer, priority: float) -> None:
-        if priority > 1:
-            engine_of(buffer).raise_top_priority(priority)
 
     def update_priorities(self, steps: np.ndarray, priorities: np.ndarray) -> tuple[int, Top]:
         skipped, top = self._buffer.update_priorities(steps, priorities), self.top()
@@ -138,21 +139,19 @@ class Shard:
         return skipped, top
 
     def priorities(self, steps: np.ndarray) -> np.ndarray:
-        buffer = self._buffer
-        if (gone := engine_of(buffer).read(first_gone, engine_of(buffer).reader.view, steps)) is not None:
+        if (gone := self._engine.read(first_gone, self._engine.reader.view, steps)) is not None:
             gone |= self._number << PARTITION_SHIFT  # the bare number is the id of a step on shard 0
             raise GoneError(f"step {gone} is not in the buffer: it was evicted, or never added")
-        return buffer.priorities(steps)
+        return self._buffer.priorities(steps)
 
     # Reading
 
     def draw(self, question: bytes, pieces: int) -> Any:
-        """The arrivals and the top, cut up."""
-        buffer, (request, seed, horizon) = self._buffer, _wire.join([question])
-        part = engine_of(buffer).read(
-            _race.arrivals, engine_of(buffer).reader, request, self._number, seed, horizon
-        )
-        answer = _wire.cut((part, self.top()), pieces)
+        """Its arrivals and its top, cut into so many pieces."""
+        request, count, seed, horizon = wire.join([question])
+        engine = self._engine
+        part = engine.read(race.arrivals, engine.reader, request, count, self._number, seed, horizon)
+        answer = wire.cut((part, self.top()), pieces)
         return answer if pieces > 1 else answer[0]
 
     def count(self) -> tuple[int, int]:
@@ -162,7 +161,7 @@ class Shard:
 
     def flush(self, random: Randomness | None) -> None:
         if random is not None:
-            engine_of(self._buffer).random = random
+            self._engine.random = random
         self._buffer.flush()
 
     def checkpoints(self) -> list[str]:

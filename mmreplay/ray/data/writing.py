@@ -20,8 +20,8 @@ from mmreplay.formats import reading, writing
 from mmreplay.formats.source import Source, Steps, with_next_obs
 from mmreplay.formats.tables.table_names import listing
 from mmreplay.formats.writers.to_columns import columns
-from mmreplay.ray._data_arrow import INFO, is_nested, joined, step_columns, to_arrow, to_numpy, to_rows
-from mmreplay.ray._data_spaces import Wishes
+from mmreplay.ray.data.arrow import INFO, is_nested, joined, step_columns, to_arrow, to_numpy, to_rows
+from mmreplay.ray.data.spaces import Wishes
 from mmreplay.schema import trees
 from mmreplay.schema.fields import GROUPS
 from mmreplay.schema.trees import Batch

@@ -10,7 +10,7 @@ import numpy as np
 from mmreplay.buffer import ReplayBuffer, engine_of, opening
 from mmreplay.errors import DatasetError
 from mmreplay.formats.writers.to_columns import nested_spaces
-from mmreplay.ray._data_arrow import spaces_of
+from mmreplay.ray.data.arrow import spaces_of
 from mmreplay.schema import arguments, trees
 from mmreplay.schema.spaces import describe, unbounded
 

@@ -30,11 +30,11 @@ class Ledger:
                 break  # what follows a torn line was never synced, so no commit has its rows
         self.settle(end)
 
-    def _take(self, *record: Any) -> None:
-        if len(record) == 1:
-            self.top = float(record[0])
+    def _take(self, *entry: Any) -> None:
+        if len(entry) == 1:
+            self.top = float(entry[0])
             return
-        client, number, start, rows = record
+        client, number, start, rows = entry
         self.stop_at(start)
         last, runs = self._batches.pop(client, (number, []))
         self._last_run = [start, start + rows]
@@ -48,13 +48,13 @@ class Ledger:
 
     def settle(self, end: int) -> None:
         """Forgets the rows from `end` on, whose ids will be issued again, and writes the file anew."""
-        records = []
+        entries = []
         for client, (number, runs) in self._batches.items():
             for run in runs:
                 run[1] = min(run[1], end)
-            records += [(client, number, start, stop - start) for start, stop in runs if start < stop]
-        records.sort(key=lambda record: record[2])
-        self._size = disk.publish(self._path, [b"".join(map(_line, [(self.top,), *records]))])
+            entries += [(client, number, start, stop - start) for start, stop in runs if start < stop]
+        entries.sort(key=lambda entry: entry[2])
+        self._size = disk.publish(self._path, [b"".join(map(_line, [(self.top,), *entries]))])
         self._lines = 0
 
     def landed(self, client: str, number: int) -> np.ndarray | None:
@@ -72,11 +72,11 @@ class Ledger:
     def note_top(self, priority: float) -> None:
         self._append(priority)
 
-    def _append(self, *record: Any) -> None:
-        self._size = disk.write_at(self._path, self._size, [_line(record)])
+    def _append(self, *entry: Any) -> None:
+        self._size = disk.write_at(self._path, self._size, [_line(entry)])
         self._lines += 1
-        self._take(*record)
+        self._take(*entry)
 
 
-def _line(record: tuple[Any, ...]) -> bytes:
-    return json.dumps(record).encode() + b"\n"
+def _line(entry: tuple[Any, ...]) -> bytes:
+    return json.dumps(entry).encode() + b"\n"

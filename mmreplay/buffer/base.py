@@ -1,0 +1,235 @@
+"""What `ReplayBuffer` and Ray's `ShardedBuffer` share: their spaces, and the checks of their arguments."""
+
+import functools
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import numpy as np
+
+from mmreplay.buffer.values import convert
+from mmreplay.errors import SchemaError
+from mmreplay.kernels.priorities.updates import check_priorities
+from mmreplay.kernels.reading.windows import TRANSITION
+from mmreplay.sampling import requests
+from mmreplay.sampling.plan import Plan
+from mmreplay.sampling.requests import MOST_ROWS, Fields, Request
+from mmreplay.schema import spaces
+from mmreplay.schema.arguments import as_array, integers, real, whole
+from mmreplay.schema.trees import Batch
+from mmreplay.storage.format.manifest import Manifest
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+class Buffer(ABC):
+    """The calls that mean the same wherever the steps lie. A subclass does the work, in the last methods."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._settings, self._spaces = manifest.settings, manifest.layout.schema.spaces
+        self._last_request: tuple[Any, Any] = None, None
+
+    @property
+    def alpha(self) -> float:
+        """The exponent of the priorities."""
+        return self._settings.alpha
+
+    @functools.cached_property
+    def observation_space(self) -> Any:
+        """The Gymnasium space of `obs` and `next_obs`."""
+        return spaces.build(self._spaces["obs"])
+
+    @functools.cached_property
+    def action_space(self) -> Any:
+        """The Gymnasium space of `action`, or None if steps have none."""
+        return spaces.build(self._spaces["action"])
+
+    @functools.cached_property
+    def reward_space(self) -> Any:
+        """The Gymnasium space of `reward`, or None if steps have none."""
+        return spaces.build(self._spaces["reward"])
+
+    @functools.cached_property
+    def extras(self) -> dict[str, Any]:
+        """The Gymnasium spaces of the extra fields, by name."""
+        return dict(spaces.build(self._spaces["extras"]) or {})
+
+    def add_vector(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Any = None,
+        streams: Any = None,
+        mask: Any = None,
+        priority: Any = None,
+        is_last: Any = None,
+        has_next_obs: Any = None,
+    ) -> np.ndarray:
+        """Stores a step for each of several streams. The values are those of `add`, with a row for each.
+
+        Args:
+            streams: The stream of each row, each at most once. By default row i goes to stream i.
+            mask: False for the rows to leave out.
+
+        Returns:
+            The steps' ids, with -1 where `mask` is false.
+
+        Raises:
+            SchemaError: A value does not fit. Then no row is stored.
+        """
+        values = obs, action, reward, next_obs, terminated, truncated, extras, priority, is_last, has_next_obs
+        return self._add_rows(values, streams, None, mask)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Any = None,
+        stream: int = 0,
+        priority: Any = None,
+        is_last: Any = None,
+        has_next_obs: Any = None,
+    ) -> np.ndarray:
+        """Stores consecutive steps of one stream. The values are those of `add`, with a row for each step.
+
+        Returns:
+            The steps' ids.
+
+        Raises:
+            SchemaError: A value does not fit. Then no row is stored.
+        """
+        values = obs, action, reward, next_obs, terminated, truncated, extras, priority, is_last, has_next_obs
+        return self._add_rows(values, None, whole("stream", stream, 0), None)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        prioritized: bool = False,
+        beta: float = 0.4,
+        fields: Fields = None,
+        out: Batch | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
+        """Draws transitions with replacement, as a dict of arrays with `batch_size` rows.
+
+        Args:
+            n_step: Sum the rewards of up to this many steps of the episode. Above 1, it needs `gamma`.
+            gamma: The discount of each step. It adds `discount` to the batch.
+            prioritized: Draw by priority, and add the importance `weight`.
+            beta: The exponent of the weights.
+            fields: The names of the fields to read, if not all.
+            out: An earlier batch of the same call, to be filled again.
+            rng: A generator to use instead of the buffer's own.
+
+        Raises:
+            NotEnoughData: No step can be drawn.
+        """
+        plan, request = self._transitions(TRANSITION, n_step, gamma, fields, prioritized)
+        count = whole("batch_size", batch_size, 1, MOST_ROWS)
+        return self._draw(plan, request, count, real("beta", beta, 0), out, rng)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        boundary: str = "within",
+        stride: int = 1,
+        layout: str = "transitions",
+        prioritized: bool = False,
+        beta: float = 0.4,
+        fields: Fields = None,
+        out: Batch | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
+        """Draws arrays of shape [batch_size, length, ...], each row from one stream.
+
+        Args:
+            boundary: "within" stays inside an episode, "pad" fills up with zeros after its end, and "cross"
+                goes on into the next episode.
+            stride: Start only at steps whose `t` is a multiple of this.
+            layout: "transitions" gives a row for each step, and "observations" one for each observation.
+            prioritized, beta, fields, out, rng: As for `sample`.
+
+        Raises:
+            NotEnoughData: No such sequence exists.
+        """
+        request = requests.sequences(length, boundary, stride, layout, fields, prioritized)
+        plan = self._plan(request.keys)
+        count = whole("batch_size", batch_size, 1, MOST_ROWS // request.rule.rows)
+        return self._draw(plan, request, count, real("beta", beta, 0), out, rng)
+
+    def _transitions(
+        self, kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False
+    ) -> tuple[Plan, Request]:
+        given, (last, resolved) = (kind, n_step, gamma, fields, prioritized), self._last_request
+        # A training loop asks the same again and again. Only what cannot change in place is remembered.
+        is_plain = (
+            (fields is None or type(fields) is tuple)
+            and type(n_step) is int
+            and (gamma is None or type(gamma) is float)
+        )
+        if is_plain and given == last:
+            return resolved
+        request = requests.transitions(*given)
+        resolved = self._plan(request.keys), request
+        if is_plain:
+            self._last_request = given, resolved
+        return resolved
+
+    def update_priorities(self, ids: Any, priorities: Any) -> int:
+        """Sets the priorities of steps, and returns how many ids were skipped because their step is gone.
+
+        Raises:
+            SchemaError: A priority is negative or not finite, or the two shapes differ.
+        """
+        ids = self._ids(ids)
+        values = convert("priorities", priorities, _FLOAT64, ids.shape)
+        check_priorities("priorities", values, self._settings.alpha)
+        return self._update_priorities(ids, values)
+
+    def _ids(self, ids: Any) -> np.ndarray:
+        array = as_array("ids", ids)
+        if array.dtype.itemsize < 8 and array.dtype.kind in "iu" and array.size and self._has_large_ids():
+            raise SchemaError(
+                f"ids must stay int64: as {array.dtype}, those of this store lose their high bits"
+            )
+        return integers("ids", array)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _add_rows(self, values: tuple[Any, ...], streams: Any, stream: int | None, mask: Any) -> np.ndarray:
+        """Takes the arguments of `Intake.rows`, and returns the ids."""
+
+    @abstractmethod
+    def _plan(self, keys: tuple[Any, ...]) -> Plan: ...
+
+    @abstractmethod
+    def _draw(self, plan: Plan, request: Request, count: int, beta: float, out: Any, rng: Any) -> Batch: ...
+
+    @abstractmethod
+    def _update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> int: ...
+
+    @abstractmethod
+    def _has_large_ids(self) -> bool:
+        """Whether some may not fit 32 bits."""
