@@ -30,7 +30,7 @@ class Buffer(ABC):
 
     @property
     def alpha(self) -> float:
-        """The exponent of the priorities."""
+        """The exponent of priorities."""
         return self._settings.alpha
 
     @functools.cached_property
@@ -40,17 +40,17 @@ class Buffer(ABC):
 
     @functools.cached_property
     def action_space(self) -> Any:
-        """The Gymnasium space of `action`, or None if steps have none."""
+        """The Gymnasium space of `action`, or None if the store has no actions."""
         return spaces.build(self._spaces["action"])
 
     @functools.cached_property
     def reward_space(self) -> Any:
-        """The Gymnasium space of `reward`, or None if steps have none."""
+        """The Gymnasium space of `reward`, or None if the store has no rewards."""
         return spaces.build(self._spaces["reward"])
 
     @functools.cached_property
     def extras(self) -> dict[str, Any]:
-        """The Gymnasium spaces of the extra fields, by name."""
+        """The space of each further field of a step, by name."""
         return dict(spaces.build(self._spaces["extras"]) or {})
 
     def add_vector(
@@ -69,17 +69,18 @@ class Buffer(ABC):
         is_last: Any = None,
         has_next_obs: Any = None,
     ) -> np.ndarray:
-        """Stores a step for each of several streams. The values are those of `add`, with a row for each.
+        """Stores one step for each of several streams. Returns their ids, with -1 where `mask` is false.
 
         Args:
-            streams: The stream of each row, each at most once. By default row i goes to stream i.
-            mask: False for the rows to leave out.
-
-        Returns:
-            The steps' ids, with -1 where `mask` is false.
+            obs, action, reward, next_obs, terminated, truncated: As in `add`, with a row for each stream.
+            extras, is_last, has_next_obs: Likewise.
+            streams: The rows' distinct streams. By default 0 to n-1.
+            mask: Which rows to store. By default all.
+            priority: One number, or one for each row.
 
         Raises:
-            SchemaError: A value does not fit. Then no row is stored.
+            SchemaError, LockedError: As in `add`. No row is stored.
+            OSError: The disk is full. The rows before that stay, and the error's note counts them.
         """
         values = obs, action, reward, next_obs, terminated, truncated, extras, priority, is_last, has_next_obs
         return self._add_rows(values, streams, None, mask)
@@ -99,13 +100,17 @@ class Buffer(ABC):
         is_last: Any = None,
         has_next_obs: Any = None,
     ) -> np.ndarray:
-        """Stores consecutive steps of one stream. The values are those of `add`, with a row for each step.
+        """Stores consecutive steps of one stream, and returns their ids.
 
-        Returns:
-            The steps' ids.
+        Args:
+            obs, action, reward, next_obs, terminated, truncated: As in `add`, with a row for each step.
+            extras, is_last, has_next_obs: Likewise.
+            stream: The number of the environment that the steps come from.
+            priority: One number, or one for each row.
 
         Raises:
-            SchemaError: A value does not fit. Then no row is stored.
+            SchemaError, LockedError: As in `add`. No row is stored.
+            OSError: The disk is full. The rows before that stay, and the error's note counts them.
         """
         values = obs, action, reward, next_obs, terminated, truncated, extras, priority, is_last, has_next_obs
         return self._add_rows(values, None, whole("stream", stream, 0), None)
@@ -122,16 +127,20 @@ class Buffer(ABC):
         out: Batch | None = None,
         rng: np.random.Generator | None = None,
     ) -> Batch:
-        """Draws transitions with replacement, as a dict of arrays with `batch_size` rows.
+        """Draws transitions with replacement, as a dict of arrays that nest like the spaces.
+
+        The keys are `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `id`, `has_next_obs`,
+        `is_last` and `extras`. A window whose `next_obs` is unknown is drawn only if it is terminated.
 
         Args:
-            n_step: Sum the rewards of up to this many steps of the episode. Above 1, it needs `gamma`.
-            gamma: The discount of each step. It adds `discount` to the batch.
-            prioritized: Draw by priority, and add the importance `weight`.
-            beta: The exponent of the weights.
-            fields: The names of the fields to read, if not all.
-            out: An earlier batch of the same call, to be filled again.
-            rng: A generator to use instead of the buffer's own.
+            batch_size: How many to draw.
+            n_step: Sum the rewards of up to this many steps, and take `next_obs` and flags from the last.
+            gamma: The discount, which `n_step` above 1 requires. It adds the key `discount`.
+            prioritized: Draw in proportion to (priority + 1e-6) ** alpha. It adds the key `weight`.
+            beta: The exponent of `weight`.
+            fields: Only these keys, or paths as "obs/goal". Also "episode", "stream", "t" and "is_first".
+            out: A batch of the same shapes and dtypes, to fill and return.
+            rng: A generator to use in place of the buffer's own random state.
 
         Raises:
             NotEnoughData: No step can be drawn.
@@ -156,15 +165,20 @@ class Buffer(ABC):
     ) -> Batch:
         """Draws arrays of shape [batch_size, length, ...], each row from one stream.
 
+        The keys are those of `sample`, with `valid` and `is_first`.
+
         Args:
-            boundary: "within" stays inside an episode, "pad" fills up with zeros after its end, and "cross"
-                goes on into the next episode.
-            stride: Start only at steps whose `t` is a multiple of this.
-            layout: "transitions" gives a row for each step, and "observations" one for each observation.
-            prioritized, beta, fields, out, rng: As for `sample`.
+            batch_size: How many sequences to draw.
+            length: The steps in each.
+            boundary: "within" stays in one episode, "pad" may run off its end, where `valid` is false,
+                and "cross" goes on into the stream's next episode.
+            stride: Start only at every such step of an episode.
+            layout: "transitions", or Dreamer's "observations", with a row for each observation.
+            prioritized: Draw by the first step's priority.
+            beta, fields, out, rng: As in `sample`.
 
         Raises:
-            NotEnoughData: No such sequence exists.
+            NotEnoughData: No such sequence can be drawn.
         """
         request = requests.sequences(length, boundary, stride, layout, fields, prioritized)
         plan = self._plan(request.keys)
@@ -192,8 +206,15 @@ class Buffer(ABC):
     def update_priorities(self, ids: Any, priorities: Any) -> int:
         """Sets the priorities of steps, and returns how many ids were skipped because their step is gone.
 
+        In mode "r" they are kept in memory only.
+
+        Args:
+            ids: Of any shape. The last of duplicates wins, and -1 is ignored.
+            priorities: Of the same shape.
+
         Raises:
-            SchemaError: A priority is negative or not finite, or the two shapes differ.
+            SchemaError: A priority is negative or not finite. Nothing is changed.
+            LockedError: Another handle saves this store's priorities.
         """
         ids = self._ids(ids)
         values = convert("priorities", priorities, _FLOAT64, ids.shape)

@@ -190,6 +190,17 @@ class Engine:
             self.count_draw()
         return seed
 
+    def live_ranges(self) -> list[tuple[int, int]]:
+        """The live ids, as the first and the end of each unbroken range."""
+        view = self.reader.view
+        return self.read(
+            lambda: [
+                ((number << PARTITION_SHIFT) + first, (number << PARTITION_SHIFT) + end)
+                for number in view.manifest.partitions
+                for first, end in view.live_ranges(number)
+            ]
+        )
+
     def follow(self, first: int, length: int) -> np.ndarray:
         """The ids of up to `length` steps of an episode, from `first` on."""
         return self.read(self.reader.follow, first, length)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import engine_of, opening
+from mmreplay.buffer import opening
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.formats.merging import Merge
 from mmreplay.formats.source import Source, Steps
@@ -37,7 +37,28 @@ def copy(
     compression: str | None = None,
     progress: Progress = None,
 ) -> dict[str, Any]:
-    """Copies episodes to a new store. Returns `steps` and `episodes`, those of `validation`, and `notes`."""
+    """Merges, filters and splits stores by episode. A new store appears whole or not at all.
+
+    Args:
+        sources: One store or several, which are only read. The spaces that they declare must agree.
+        min_return, max_return, min_length, max_length: Keep the episodes within these bounds.
+        top: Of the rest, keep this fraction with the highest returns. Like the bounds on returns and
+            `max_length`, it leaves out episodes that lack their start or end.
+        validation: A second new store, which gets `validation_fraction` of the episodes, by default 0.1.
+        seed: Decides that split.
+        compression: The codec, by default the first source's.
+        progress: Is called with the steps done and their total.
+
+    Returns:
+        The `steps` and `episodes` of `dest`, those of `validation`, and `notes`.
+
+    Raises:
+        SchemaError: The sources cannot be merged.
+        NotEnoughData: No episode is left to copy.
+        DatasetError: A writer took steps away before they were read.
+        CorruptError: A file fails its checksums.
+        StoreExistsError: A destination exists.
+    """
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not paths:
         raise SchemaError("sources must name at least one store")
@@ -52,17 +73,15 @@ def copy(
         stores = [Stored(buffer) for buffer in buffers]
         merge = Merge(stores)
         is_kept = _by_length(stores, min_length, max_length)
-        by_return = (min_return, max_return, top) != (None, None, None)
-        unjudged = 0
+        by_return, remarks = (min_return, max_return, top) != (None, None, None), []
         if by_return or max_length is not None:
             # A fragment's return and length are not its episode's, and would often look better.
             is_whole = np.concatenate([stored.is_whole() for stored in stores])
-            unjudged, is_kept = int(np.count_nonzero(~is_whole)), is_kept & is_whole
+            is_kept &= is_whole
+            if count := np.count_nonzero(~is_whole):
+                remarks.append(f"{count:,} episodes lack their start or end, so no filter could judge them")
         if by_return:
             is_kept = _by_return(stores, is_kept, min_return, max_return, top)
-        remarks = [f"{unjudged:,} episodes lack their start or end, so no filter could judge them"] * bool(
-            unjudged
-        )
         if not is_kept.any():
             raise NotEnoughData(
                 "; ".join([f"none of the sources' {len(is_kept):,} episodes is left to copy", *remarks])
@@ -167,7 +186,7 @@ def _write(
         first_id = 0
         for number, stored in enumerate(stores):
             # Before the steps, since a writer may evict those that have been read.
-            if stored.has_priorities():
+            if stored.engine.has_priorities():
                 start = first_id
                 for values in stored.priorities():
                     priorities.append((start, values))
@@ -179,7 +198,7 @@ def _write(
     obs, action, reward, extras = merge.spaces.values()
     total = sum(map(len, stores))
     source = Source(obs, action, reward, steps(), extras, total, stores[0].frame_stack, merge.info)
-    compression = compression or engine_of(first).manifest.compression
+    compression = compression or stores[0].engine.manifest.compression
     report = write(source, draft, progress, compression=compression, alpha=first.alpha)
     if priorities:
         with opening.open(draft, "a") as buffer:

@@ -11,26 +11,40 @@ from mmreplay.formats.writing import Progress
 from mmreplay.schema import arguments
 from mmreplay.system.drafts import drafting
 
-# Each is a module `to_<format>` with `write(stored, draft, dest, progress)`, which returns the counts.
+# Each is a module in writers/, with `write(stored, draft, dest, progress)`.
 FORMATS = ("minari", "d4rl", "zarr", "npz", "parquet")
 
 
 def export(
     path: str | os.PathLike[str], dest: str | os.PathLike[str], *, format: str, progress: Progress = None
 ) -> dict[str, Any]:
-    """Returns the `format`, the `steps` and `episodes` that it wrote, and `notes` on what was left out."""
-    module = importlib.import_module(
-        f"mmreplay.formats.writers.to_{arguments.one_of('format', format, FORMATS)}"
-    )
+    """Writes a store in another format, which `import_dataset` reads again.
+
+    Args:
+        path: A store, a checkpoint's folder, or a mirror at `s3://`.
+        dest: A new file, or for "zarr" and "minari" a new folder. It appears whole or not at all.
+        format: "minari", "d4rl", "zarr", "npz" or "parquet".
+        progress: Is called with the steps done and their total.
+
+    Returns:
+        The `format`, the `steps` and `episodes` that it wrote, and `notes` on what was left out.
+
+    Raises:
+        DatasetError: The format cannot hold the store, or a writer took steps away before they were read.
+        CorruptError: A file fails its checksums.
+        StoreExistsError: `dest` exists.
+    """
+    name = arguments.one_of("format", format, FORMATS)
+    writer = importlib.import_module(f"mmreplay.formats.writers.{name}")
     target = arguments.local_path(dest)
     with opening.open(path) as buffer, drafting(target) as draft:
         try:
             stored = Stored(buffer)
             if not len(stored):
                 raise DatasetError("it holds no step")
-            steps, episodes = module.write(stored, draft, target, progress)
+            writer.write(stored, draft, target, progress)
         except (DatasetError, UnicodeEncodeError) as error:
             raise DatasetError(f"cannot export {path} as {format}: {error}") from None
-        if stored.has_priorities():
+        if stored.engine.has_priorities():
             stored.notes.append("left out the priorities")
-    return {"format": format, "steps": steps, "episodes": episodes, "notes": stored.notes}
+    return {"format": format, "steps": len(stored), "episodes": len(stored.runs), "notes": stored.notes}

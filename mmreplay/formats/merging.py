@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Text
 
-from mmreplay.buffer import engine_of
 from mmreplay.errors import SchemaError
+from mmreplay.formats.columns import filled
 from mmreplay.formats.reading import as_space, text_space
 from mmreplay.formats.stored import Stored
 from mmreplay.schema import spaces, trees
@@ -61,7 +61,7 @@ class Merge:
         }
         if not keys or "imported" not in stored.buffer.info:
             return {}
-        infos = [engine_of(stored.buffer).episode_info(episode) for episode in stored.table["id"].tolist()]
+        infos = [stored.episode_info(row) for row in range(len(stored.table["id"]))]
         texts = {key: [isinstance(info, dict) and info.get(key) for info in infos] for key in sorted(keys)}
         return {key: each for key, each in texts.items() if all(isinstance(text, str) for text in each)}  # type: ignore[misc]
 
@@ -74,26 +74,25 @@ class Merge:
                 if any(each != described[0] for each in described):
                     widened[path] = wide
                     self.notes.append(f"widened {trees.name(path)}, whose space an import had only inferred")
-        first, *others = ({g: as_space(_replaced(nest[g], (g,), widened)) for g in GROUPS} for nest in nests)
-        for stored, other in zip(self._stores[1:], others, strict=True):
+        nests = [{g: as_space(each) for g, each in filled(nest, widened).items()} for nest in nests]
+        for stored, nest in zip(self._stores, nests, strict=True):
             for group in GROUPS:
-                pair = (
-                    None if nest[group] is None else spaces.describe(nest[group], group)
-                    for nest in (first, other)
+                first, own = (
+                    None if n[group] is None else spaces.describe(n[group], group) for n in (nests[0], nest)
                 )
-                if difference := spaces.difference(next(pair), next(pair), group):
+                if difference := spaces.difference(first, own, group):
                     paths = f"{self._stores[0].buffer.path} and {stored.buffer.path}"
                     difference = difference.replace(" in the store,", " in the first,")
                     raise SchemaError(f"{paths} cannot be merged: {difference}")
         self._widened = widened
-        return first
+        return nests[0]
 
     def _merge_tasks(self) -> list[dict[int, int]]:
         """For each store, the new number of each of its tasks. The first store's stay as they are."""
-        tables = [stored.buffer.info.get("tasks", {}) for stored in self._stores]
-        is_numbered = all(isinstance(table, dict) and all(map(str.isdecimal, table)) for table in tables)
-        if not (self._task_fields and is_numbered) or all(table == tables[0] for table in tables):
+        given = [stored.buffer.info.get("tasks", {}) for stored in self._stores]
+        if not self._task_fields or all(table == given[0] for table in given):
             return []
+        tables = list(map(_by_number, given))
         merged, by_text, numbers, free = dict[str, Any](), dict[str, int](), list[dict[int, int]](), 0
         for stored, table in zip(self._stores, tables, strict=True):
             # A number that its own table lacks must not come to name another store's task.
@@ -113,7 +112,8 @@ class Merge:
             space = look_up(self.spaces, path)
             if free - 1 > (space.start + space.n - 1 if isinstance(space, Discrete) else space.high.min()):
                 raise SchemaError(f"the sources' {free:,} tasks do not fit the space of {trees.name(path)}")
-        self.info["tasks"] = merged
+        is_list = isinstance(given[0], list)
+        self.info["tasks"] = [merged.get(str(number)) for number in range(free)] if is_list else merged
         if any(old != new for own in numbers for old, new in own.items()):
             names = ", ".join(map(trees.name, self._task_fields))
             self.notes.append(f"renumbered {names}, to index the merged info['tasks']")
@@ -138,7 +138,7 @@ class Merge:
                     changed[path] = _exactly(
                         values, space.dtype, f"{trees.name(path)} of {stored.buffer.path}"
                     )
-            return _replaced(batch, (), changed)  # type: ignore[no-any-return]
+            return filled(batch, changed)
 
         return translate
 
@@ -147,6 +147,17 @@ def _names_tasks(path: FieldPath, space: Any) -> bool:
     """Whether a field indexes `info["tasks"]`, as LeRobot's `task_index` and GR00T's annotations do."""
     is_named = path[-1] == "task_index" or str(path[-1]).startswith("annotation.")
     return is_named and isinstance(space, Box | Discrete) and np.issubdtype(space.dtype, np.integer)
+
+
+def _by_number(tasks: Any) -> dict[str, Any]:
+    if isinstance(tasks, list):
+        return {str(number): task for number, task in enumerate(tasks)}
+    if isinstance(tasks, dict) and all(map(str.isdecimal, tasks)):
+        return tasks
+    raise SchemaError(
+        "the sources differ in info['tasks'], and their steps can be renumbered only if that is a list, "
+        "or a dict whose keys are the tasks' numbers"
+    )
 
 
 def _widened(stores: list[Stored], path: FieldPath, given: list[Any]) -> Any:
@@ -160,6 +171,9 @@ def _widened(stores: list[Stored], path: FieldPath, given: list[Any]) -> Any:
     if all(isinstance(space, Text) for space in given):
         characters = set[str]().union(*(space.character_set for space in given))
         return text_space(max(space.max_length for space in given), characters)
+    if all(isinstance(space, Discrete) and space.start == 0 for space in given):
+        widest = max([*declared, *inferred], key=lambda space: space.n)
+        return widest if not declared or widest is declared[0] else None
     if declared or not all(isinstance(space, Box) and space.shape == given[0].shape for space in given):
         return None
     # Bytes beside floats may be pixels on two scales. Only a CSV file leaves the kind of number open.
@@ -181,6 +195,8 @@ def _is_inferred(stored: Stored, path: FieldPath, space: Any) -> bool:
     if isinstance(space, Text):
         return space.min_length == 0
     is_imported = isinstance(info.get("imported"), dict)
+    if isinstance(space, Discrete):  # d3rlpy's files say that actions are discrete, but not how many exist
+        return is_imported and "d3rlpy" in info and path == ("action",)
     return is_imported and isinstance(space, Box) and space == spaces.unbounded(space.shape, space.dtype)
 
 
@@ -192,9 +208,3 @@ def _exactly(values: np.ndarray, dtype: Any, name: str) -> np.ndarray:
         if len(rounded):
             raise SchemaError(f"{name} holds {rounded[0]}, which would be rounded among the others' floats")
     return cast
-
-
-def _replaced(nest: Any, root: FieldPath, leaves: _Leaves) -> Any:
-    """A nest of arrays or of spaces, with these leaves in place of its own."""
-    paths = (path for path, _ in trees.items(nest, root))
-    return trees.map(lambda leaf: leaves.get(next(paths), leaf), nest)

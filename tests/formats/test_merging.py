@@ -1,5 +1,6 @@
 """Merged steps keep their meaning, and only spaces that nobody declared give way."""
 
+import h5py
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -45,6 +46,30 @@ def test_each_step_still_names_its_own_task(store, tmp_path, name):
     assert named == ["open", "close", None, "stack", "wipe", "open", None, None]
     assert extras[name] == [0, 1, 2, 3, 4, 0, 5, 5]
     assert notes == [f"renumbered extras/{name}, to index the merged info['tasks']"]
+
+
+def test_tasks_in_a_list_are_renumbered_and_those_in_another_form_are_refused(store, tmp_path):
+    def sources(*tables):
+        return [store({"task_index": [0, 1]}, {"task_index": INDEX}, tasks=table) for table in tables]
+
+    extras, _, info, _ = merged(sources(["open", "close"], ["wipe", "open"]), tmp_path / "all")
+    assert [info["tasks"][number] for number in extras["task_index"]] == ["open", "close", "wipe", "open"]
+    with pytest.raises(mmreplay.SchemaError, match="can be renumbered only"):
+        mmreplay.copy(sources({"open": 0, "close": 1}, {"close": 0, "open": 1}), tmp_path / "by name")
+
+
+def test_a_count_of_actions_that_an_import_inferred_widens(tmp_path):
+    def d3rlpy(largest):
+        with h5py.File(path := tmp_path / f"{largest}.h5", "w") as file:
+            file.update(observations=np.zeros((2, 1)), actions=[0, largest], rewards=[0.0, 1.0])
+            file.update(terminals=[0.0, 1.0], episode_terminals=[0.0, 1.0], discrete_action=True)
+        mmreplay.import_dataset(path, path.with_suffix(""))
+        return path.with_suffix("")
+
+    mmreplay.copy([d3rlpy(1), d3rlpy(3)], tmp_path / "all")
+    with mmreplay.open(tmp_path / "all") as buffer:
+        assert buffer.action_space == spaces.Discrete(4)
+        assert buffer.get(buffer.ids())["action"].tolist() == [0, 1, 0, 3]
 
 
 def test_tasks_that_outgrow_their_space_are_refused(store, tmp_path):

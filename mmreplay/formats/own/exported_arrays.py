@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.columns import OWN
 from mmreplay.formats.containers import hdf5, npy, zarr2
 from mmreplay.formats.containers.arrow import parquet_file
 from mmreplay.formats.named.roles import taker
 from mmreplay.formats.readers import diffusion_policy
 from mmreplay.formats.reading import piece_rows, row_bytes
-from mmreplay.formats.writers.to_columns import OWN
 from mmreplay.schema import trees
 from mmreplay.system.optional import require
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.formats.columns import OWN
 from mmreplay.formats.reading import space_bytes
 from mmreplay.formats.source import Source, Steps
-from mmreplay.formats.writers.to_columns import OWN
 from mmreplay.schema import spaces, trees
 from mmreplay.schema.fields import Schema
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.columns import FLAGS, spaces_by_name, step_columns
 from mmreplay.formats.containers import npy
 from mmreplay.formats.named.roles import Texts
 from mmreplay.formats.own import exported
@@ -13,9 +14,7 @@ from mmreplay.formats.own.exported_arrays import OPENERS, Arrays
 from mmreplay.formats.reading import box
 from mmreplay.formats.source import Source
 from mmreplay.formats.tables.table_names import listing
-from mmreplay.formats.writers.to_columns import FLAGS, nested_spaces, table_for
 from mmreplay.schema import spaces
-from mmreplay.schema.fields import GROUPS
 
 
 def matches(path: Path) -> bool:
@@ -25,14 +24,16 @@ def matches(path: Path) -> bool:
 @contextlib.contextmanager
 def read(path: Path) -> Iterator[Source]:
     with OPENERS["npz"](path) as (_, arrays):
-        nest = {group: _space(group, arrays) for group in GROUPS}
+        nest = spaces_by_name(arrays, lambda name: _space(name, arrays))
         if nest["obs"] is None:
             raise DatasetError("it has no array obs")
         about = {
             "spaces": {
                 group: None if each is None else spaces.describe(each, group) for group, each in nest.items()
             },
-            "columns": {column.name: column.path for column in table_for({**nest, "next_obs": nest["obs"]})},
+            "columns": {
+                column.name: column.path for column in step_columns({**nest, "next_obs": nest["obs"]})
+            },
             "frame_stack": None,
             "info": {},
         }
@@ -42,21 +43,15 @@ def read(path: Path) -> Iterator[Source]:
             raise DatasetError(
                 "its arrays differ in their rows, or in their types from those of an npz export"
             )
-        if not exported.is_in_order(about, arrays):
-            raise DatasetError("its rows must be in the order of episode and t, each once")
     with OPENERS["npz"](path) as (_, arrays):
         yield exported.source(about, arrays)
 
 
-def _space(group: str, arrays: Arrays) -> Any:
-    leaves = {}
-    for name, array in arrays.items():
-        if name.partition("/")[0] != group:
-            continue
-        if array.is_text:
-            texts = Texts()
-            for each in arrays.keys() & {name, f"next_{name}"}:
-                for block in exported.blocks(each, arrays[each]):
-                    texts.see(0, block.tolist())
-        leaves[name] = texts.space() if array.is_text else box(name, array.shape[1:], array.dtype)
-    return nested_spaces(group, leaves) if leaves else None
+def _space(name: str, arrays: Arrays) -> Any:
+    if not arrays[name].is_text:
+        return box(name, arrays[name].shape[1:], arrays[name].dtype)
+    texts = Texts()
+    for each in arrays.keys() & {name, f"next_{name}"}:
+        for block in exported.blocks(each, arrays[each]):
+            texts.see(0, block.tolist())
+    return texts.space()

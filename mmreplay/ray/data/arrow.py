@@ -1,33 +1,17 @@
-"""The columns of a dataset, and their values between numpy and Arrow."""
+"""A dataset's columns, from numpy to Arrow and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
-from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers.arrow import is_list
-from mmreplay.formats.writers.to_columns import Column, table_for
 
 INFO = "episode_info"  # JSON text, since infos need not share their keys or types
 OF_EPISODE = ("episode", "stream", "length", INFO)  # in a row for an episode, these are single values
-
-
-def spaces_of(buffer: ReplayBuffer) -> dict[str, Any]:
-    return {
-        "obs": buffer.observation_space,
-        "action": buffer.action_space,
-        "reward": buffer.reward_space,
-        "extras": buffer.extras or None,
-    }
-
-
-def step_columns(spaces: Mapping[str, Any]) -> list[Column]:
-    """Those of the Parquet export."""
-    return table_for({**spaces, "next_obs": spaces["obs"]})
 
 
 def to_arrow(name: str, values: np.ndarray) -> Any:

@@ -4,37 +4,69 @@ import contextlib
 import functools
 import itertools
 import json
-import operator
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import ray
-from gymnasium.spaces import Text
+import ray.data
 
+from mmreplay.buffer import ReplayBuffer
 from mmreplay.buffer.values import convert
-from mmreplay.errors import DatasetError, Error
+from mmreplay.errors import DatasetError, Error, SchemaError
 from mmreplay.formats import reading, writing
+from mmreplay.formats.columns import FLAGS, filled, step_columns
+from mmreplay.formats.sorted_steps import as_steps, with_edges, without_start
 from mmreplay.formats.source import Source, Steps, with_next_obs
 from mmreplay.formats.tables.table_names import listing
-from mmreplay.formats.writers.to_columns import columns
-from mmreplay.ray.data.arrow import INFO, is_nested, joined, step_columns, to_arrow, to_numpy, to_rows
+from mmreplay.layout.codecs import COMPRESSIONS
+from mmreplay.ray.data.arrow import INFO, is_nested, joined, to_arrow, to_numpy, to_rows
 from mmreplay.ray.data.spaces import Wishes
-from mmreplay.schema import trees
+from mmreplay.schema import arguments, trees
 from mmreplay.schema.fields import GROUPS
 from mmreplay.schema.trees import Batch
 from mmreplay.system.drafts import drafting
 
 _KEYS = ("episode", "t")
-_FLAGS = ("terminated", "truncated", "is_last", "has_next_obs")
 _DERIVED = ("id", "stream", "is_first")  # the new store works these out for itself
 
 
-def write(dataset: Any, path: Path, wishes: Wishes, compression: str) -> dict[str, Any]:
+def write_dataset(
+    dataset: Any,
+    path: str | os.PathLike[str],
+    *,
+    like: str | os.PathLike[str] | ReplayBuffer | None = None,
+    observation_space: Any = None,
+    action_space: Any = None,
+    reward_space: Any = None,
+    extras: Mapping[str, Any] | None = None,
+    frame_stack: int | None = None,
+    compression: str = "auto",
+) -> dict[str, Any]:
+    """Writes a dataset of steps or episodes, in any order, as a new store on this machine.
+
+    Args:
+        dataset: It needs `episode`, `t`, `obs`, `terminated` and `truncated`. New columns become extras.
+        like: A store that gives its `info`, its `frame_stack` and the spaces that are not given. Any space
+            that is still unknown follows from the columns. The other options are those of `create`.
+
+    Returns:
+        The `steps` and `episodes` that it wrote, and `notes`.
+
+    Raises:
+        DatasetError: A step comes twice, a value is missing, or the columns do not match the spaces.
+        SchemaError: A value does not fit its dtype or shape.
+        StoreExistsError: `path` exists.
+    """
+    if not isinstance(dataset, ray.data.Dataset):
+        raise SchemaError(f"dataset must be a ray.data.Dataset, not {type(dataset).__name__}")
+    arguments.one_of("compression", compression, COMPRESSIONS)
+    given = {"obs": observation_space, "action": action_space, "reward": reward_space, "extras": extras}
+    path, wishes = arguments.local_path(path), Wishes(like, given, frame_stack)
     with drafting(path) as draft, _own_errors(path):
-        steps = dataset.map_batches(_as_steps, batch_size=None, batch_format="pyarrow").materialize()
+        steps = dataset.map_batches(_as_step_rows, batch_size=None, batch_format="pyarrow").materialize()
         if not steps.count():
             raise DatasetError("it holds no step")
         source = _source(steps.sort(list(_KEYS)).materialize(), wishes)
@@ -56,14 +88,14 @@ def _own_errors(path: Path) -> Iterator[None]:
 
 def _has_role(name: str) -> bool:
     """Any other column becomes an extra."""
-    return name in (*_KEYS, *_FLAGS, INFO) or name.partition("/")[0] in (*GROUPS, "next_obs")
+    return name in (*_KEYS, *FLAGS, INFO) or name.partition("/")[0] in (*GROUPS, "next_obs")
 
 
-def _as_steps(table: Any) -> Iterator[Any]:
+def _as_step_rows(table: Any) -> Iterator[Any]:
     """Runs in tasks. It gives a row for each step, in types that Ray can sort."""
     if not table.num_rows:
         return
-    if missing := [name for name in (*_KEYS, *_FLAGS[:2]) if name not in table.column_names]:
+    if missing := [name for name in (*_KEYS, "terminated", "truncated") if name not in table.column_names]:
         raise DatasetError(f"it lacks {listing(missing)}; its columns are {listing(table.column_names)}")
     is_episodic = is_nested(table["t"])
     derived = (*_DERIVED, "length") if is_episodic else _DERIVED
@@ -76,12 +108,12 @@ def _as_steps(table: Any) -> Iterator[Any]:
     else:
         values = {name: to_numpy(name, table[name]) for name in names}
     rows = (len(values["t"]),)
-    for name in values.keys() & {*_KEYS, *_FLAGS}:
+    for name in values.keys() & {*_KEYS, *FLAGS}:
         if name == "episode" and values[name].dtype == object:  # any label will do
             continue
         if name == "episode" and values[name].dtype.kind == "f":
             raise DatasetError("episode must be integers or text: as floats, large ids run together")
-        values[name] = convert(name, values[name], np.dtype(bool if name in _FLAGS else np.int64), rows)
+        values[name] = convert(name, values[name], np.dtype(bool if name in FLAGS else np.int64), rows)
     for name, array in values.items():
         is_text = array.dtype.kind in "OU" and all(isinstance(item, str) for item in array)
         if not is_text and array.dtype.kind not in "biuf":
@@ -128,7 +160,7 @@ def _text_space(ordered: Any, name: str) -> Any:
     longest, codes = 1, set[int]()
     for row in ordered.map_batches(survey, batch_size=None, batch_format="pyarrow").iter_rows():
         longest, codes = max(longest, row["longest"]), codes.union(json.loads(row["codes"]))
-    return Text(longest, min_length=0, charset="".join(map(chr, sorted(codes))) or " ")
+    return reading.text_space(longest, map(chr, codes))
 
 
 def _source(ordered: Any, wishes: Wishes) -> Source:
@@ -137,94 +169,43 @@ def _source(ordered: Any, wishes: Wishes) -> Source:
     spaces = wishes.spaces(first, functools.partial(_text_space, ordered))
     notes = list[str]()
     has_next_obs = any(name.partition("/")[0] == "next_obs" for name in first)
+    nest = {**spaces, "next_obs": spaces["obs"] if has_next_obs else None}
     optional = {"is_last", "has_next_obs", INFO}
-    needed = {c.name for c in step_columns(spaces) if has_next_obs or c.path[0] != "next_obs"} - optional
+    needed = {column.name for column in step_columns(nest)} - optional
     if missing := sorted(needed - first.keys()):
         raise DatasetError(f"the spaces need the columns {listing(missing)}, which it lacks")
     if unknown := sorted(first.keys() - needed - optional):
         raise DatasetError(f"the spaces have no place for the columns {listing(unknown)}")
-    nest = {**spaces, "next_obs": spaces["obs"] if has_next_obs else None}
-    steps = _in_episodes(_same_columns(first, pieces), nest, notes)
+    steps = _in_episodes(_batches(first, pieces, nest), notes)
     if not has_next_obs:
         steps = with_next_obs(steps)
         notes.append("took next_obs from the following step; an episode's last is unknown")
-    return Source(
-        spaces["obs"],
-        spaces["action"],
-        spaces["reward"],
-        steps,
-        extras=spaces["extras"],
-        frame_stack=wishes.frame_stack,
-        info=wishes.info,
-        notes=notes,
-    )
+    obs, action, reward, extras = spaces.values()
+    return Source(obs, action, reward, steps, extras, 0, wishes.frame_stack, wishes.info, notes)
 
 
-def _same_columns(first: Batch, others: Iterator[Batch]) -> Iterator[Batch]:
-    yield first
-    for piece in others:
+def _batches(first: Batch, others: Iterator[Batch], nest: Batch) -> Iterator[Batch]:
+    """Adds the fields to the columns, nested as their spaces are."""
+    for piece in itertools.chain([first], others):
         if differing := sorted(piece.keys() ^ first.keys()):
             raise DatasetError(f"only some of its rows have {listing(differing)}")
-        yield piece
+        values = {path: piece[trees.name(path)] for path, _ in trees.items(nest)}
+        yield {"is_last": piece["terminated"] | piece["truncated"], **piece, **filled(nest, values)}
 
 
-def _nested(nest: Batch, piece: Batch) -> Batch:
-    names = (column.name for column in columns(nest))
-    return trees.map(lambda _: piece[next(names)], nest)
-
-
-def _in_episodes(pieces: Iterator[Batch], nest: Batch, notes: list[str]) -> Iterator[Steps]:
-    """A step continues the one before it only if that is the previous `t` of its episode."""
-    held: Steps | None = None  # whether it is cut shows only in the next step
-    latest: Batch = {}
+def _in_episodes(batches: Iterator[Batch], notes: list[str]) -> Iterator[Steps]:
     late_starts = 0
-    for piece in pieces:
-        flags = {name: piece[name] for name in _FLAGS if name in piece}
-        flags.setdefault("is_last", piece["terminated"] | piece["truncated"])
-        own = {"episode": piece["episode"], "t": piece["t"], "is_last": flags["is_last"]}
-        # The first step of all gets an ended one before it.
-        latest = latest or {"episode": own["episode"][:1], "t": own["t"][:1] - 1, "is_last": np.ones(1, bool)}
-        before = {key: np.concatenate([latest[key], values[:-1]]) for key, values in own.items()}
-        latest = {key: values[-1:].copy() for key, values in own.items()}
-        is_same = own["episode"] == before["episode"]
-        _check_order(own, before, is_same)
-        follows = is_same & (own["t"] == before["t"] + 1)
-        begins, is_after_cut = ~follows | before["is_last"], ~follows & ~before["is_last"]
-        late_starts += int(np.count_nonzero(own["t"][begins]))
-        values = {**_nested(nest, piece), **flags}
-        for start, end in itertools.pairwise(
-            sorted({0, len(begins), *np.flatnonzero(is_after_cut).tolist()})
-        ):
-            if held is not None:
-                held.is_cut = bool(is_after_cut[start])
-                yield held
-            infos = {row: _info(piece, start + row) for row in np.flatnonzero(begins[start:end]).tolist()}
-            held = Steps(
-                **trees.map(operator.itemgetter(slice(start, end)), values),
-                infos={row: info for row, info in infos.items() if info != {}},
-            )
+    for batch, _ in with_edges(batches):
+        starts = np.flatnonzero(batch["is_start"])
+        late_starts += int(np.count_nonzero(batch["t"][starts]))
+        yield from as_steps(batch, {row: _info(batch, row) for row in starts.tolist()})
     if late_starts:
         notes.append(f"{late_starts:,} episodes lack their start, and say so in their info's has_start")
-    if held is not None:
-        yield held
 
 
-def _check_order(own: Batch, before: Batch, is_same: np.ndarray) -> None:
-    if (repeated := np.flatnonzero(is_same & (own["t"] == before["t"]))).size:
-        episode, t = (own[key][repeated[0]] for key in _KEYS)
-        raise DatasetError(
-            f"episode {episode} has two steps with t {t}; give each source's episodes their own numbers"
-        )
-    if ((own["episode"] < before["episode"]) | (is_same & (own["t"] < before["t"]))).any():
-        raise DatasetError("Ray gave its sorted steps back out of order")
-
-
-def _info(piece: Batch, row: int) -> Any:
-    """With the mark of a lost start, as `copy` sets it."""
+def _info(batch: Batch, row: int) -> Any:
     try:
-        info = json.loads(piece[INFO][row]) if INFO in piece else {}
+        info = json.loads(batch[INFO][row]) if INFO in batch else {}
     except (TypeError, ValueError) as error:
-        raise DatasetError(f"{INFO} of episode {piece['episode'][row]} is not JSON text: {error}") from None
-    if piece["t"][row]:
-        return {**(info if isinstance(info, dict) else {"info": info}), "has_start": False}
-    return info
+        raise DatasetError(f"{INFO} of episode {batch['episode'][row]} is not JSON text: {error}") from None
+    return without_start(info) if batch["t"][row] else info

@@ -24,7 +24,7 @@ FORMATS = ["minari", "d4rl", "zarr", "npz", "parquet"]
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr("mmreplay.formats.reading.PIECE_BYTES", 1 << 18)
-    monkeypatch.setattr("mmreplay.formats.writers.to_columns._CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr("mmreplay.formats.columns._CHUNK_BYTES", 1 << 16)
 
 
 @pytest.fixture

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
+from mmreplay.formats.columns import step_columns
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.writers.to_columns import description, note_infos, table
+from mmreplay.formats.writers.common import description, note_infos
 from mmreplay.formats.writing import Progress
 
 _COMMENT_BYTES = 0xFFFF  # the zip format's limit
 
 
-def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:
+def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     """A zip file takes one member at a time, so the store is read once for each."""
-    chosen, total = table(stored), len(stored)
+    chosen, total = step_columns(stored.spaces), len(stored)
     done, size = 0, sum(column.size for column in chosen)
     with zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         # As the archive's comment, it stays out of the way of programs that go through all the arrays.
@@ -34,4 +35,3 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
                     if progress:
                         progress(done // size, total)
     note_infos(stored)
-    return total, len(stored.runs)

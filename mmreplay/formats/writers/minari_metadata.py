@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from mmreplay.formats.columns import OWN
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.writers.to_columns import OWN
 
 _VERSION = "0.5.4"  # the first that can be told not to expect JPEG
 _ID = re.compile(r"(?:[-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")

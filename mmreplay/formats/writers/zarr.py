@@ -10,15 +10,16 @@ import numpy as np
 import zarr
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.columns import FLAG, OWN, Column, checked, columns
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.writers import to_flat
-from mmreplay.formats.writers.to_columns import FLAG, OWN, Column, checked, columns, note_infos
+from mmreplay.formats.writers import flat
+from mmreplay.formats.writers.common import note_infos
 from mmreplay.formats.writing import Progress
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.spaces import unbounded
 
 
-def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:
+def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     if dest.suffix.lower() == ".zip":
         raise DatasetError(f"it makes a folder, which readers would take for a zip file if named {dest.name}")
     nest = {key: space for key, space in stored.spaces.items() if key != "next_obs"}
@@ -30,10 +31,10 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
     root = zarr.open_group(draft, mode="w-", zarr_format=2)
     for name in ("data", "meta", OWN):
         root.create_group(name)
-    about = to_flat.write(stored, chosen, OWN, lambda column, rows: _create(root, column, rows), progress)
+    about = flat.write(stored, chosen, OWN, lambda column, rows: _create(root, column, rows), progress)
     column, ends = Column("meta/episode_ends", (), unbounded((), np.int64)), np.cumsum(runs["length"])
     _create(root, column, len(runs))(0, ends)
-    about["checksums"][column.name] = to_flat.summed(ends)
+    about["checksums"][column.name] = flat.summed(ends)
     root[OWN].attrs[OWN] = json.dumps(about)
     stored.note(
         runs["has_next_obs"].sum(),
@@ -41,7 +42,6 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
     )
     stored.note((~runs["is_last"]).sum(), "episode_ends also counts {} episodes that were cut or open")
     note_infos(stored)
-    return len(stored), len(runs)
 
 
 def _short_name(path: FieldPath) -> str:
@@ -56,7 +56,7 @@ def _full_name(path: FieldPath) -> str:
     return ".".join(map(str, path)).replace("/", ".").replace("\\", ".")
 
 
-def _create(group: Any, column: Column, rows: int) -> to_flat.Put:
+def _create(group: Any, column: Column, rows: int) -> flat.Put:
     array = group.create_array(
         column.name,
         shape=(rows, *column.shape),

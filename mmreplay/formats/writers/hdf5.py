@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.columns import Column, columns
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.writers.to_columns import Column, columns
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
 from mmreplay.system.optional import require

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.columns import FLAG, OWN, Column
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.writers import to_flat, to_hdf5
-from mmreplay.formats.writers.to_columns import FLAG, OWN, Column, need, note_infos
+from mmreplay.formats.writers import flat, hdf5
+from mmreplay.formats.writers.common import need, note_infos
 from mmreplay.formats.writing import Progress
 from mmreplay.schema.trees import Batch
 from mmreplay.system.optional import require
@@ -18,7 +19,7 @@ _NAMES = {"obs": "observations", "action": "actions", "reward": "rewards"}
 _ASIDE = f"metadata/{OWN}"  # D4RL's readers expect no row for each step under `metadata`
 
 
-def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:
+def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     chosen = [Column(name, (key,), need(stored, key, as_array=True)) for key, name in _NAMES.items()]
     if (shape := chosen[-1].shape) not in ((), (1,)):
         raise DatasetError(f"the format needs one reward a step, and the store's has the shape {shape}")
@@ -28,7 +29,7 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
     if known == total:
         chosen.append(Column("next_observations", ("next_obs",), chosen[0].space))
     chosen += [Column("terminals", ("terminated",), FLAG), Column("timeouts", ("timeouts",), FLAG)]
-    chosen += to_hdf5.infos(stored)
+    chosen += hdf5.infos(stored)
     needs_mark = ~(runs["terminated"] | runs["truncated"])
     needs_mark[-1] &= runs["is_last"][-1]  # a file may end in mid-episode
     inside = 0
@@ -38,14 +39,13 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
         inside += int(np.count_nonzero((batch["terminated"] | batch["truncated"]) & ~batch["is_end"]))
         return {"timeouts": batch["truncated"] | (batch["is_end"] & needs_mark[batch["episode"]])}
 
-    def create(column: Column, rows: int) -> to_flat.Put:
-        dataset = to_hdf5.create(file, column, rows, packs=column.name.startswith(_ASIDE))
-        return functools.partial(to_hdf5.put, dataset, column)
+    def create(column: Column, rows: int) -> flat.Put:
+        dataset = hdf5.create(file, column, rows, packs=column.name.startswith(_ASIDE))
+        return functools.partial(hdf5.put, dataset, column)
 
     with require("h5py", "hdf5").File(draft, "x") as file:
-        about = to_flat.write(stored, chosen, _ASIDE, create, progress, timeouts)
+        about = flat.write(stored, chosen, _ASIDE, create, progress, timeouts)
         file[_ASIDE].attrs[OWN] = json.dumps(about)
     stored.note(needs_mark.sum(), "set timeouts at the end of {} episodes that were cut, open or had no flag")
     stored.note(inside, "{} steps have a flag in mid-episode, which readers may take for an end")
     note_infos(stored)
-    return total, len(runs)

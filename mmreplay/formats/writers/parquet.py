@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.formats.columns import OWN, Column, step_columns
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.writers.to_columns import OWN, Column, description, note_infos, table
+from mmreplay.formats.writers.common import description, note_infos
 from mmreplay.formats.writing import Progress
 from mmreplay.system.optional import require
 
 
-def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:
+def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     arrow, parquet = require("pyarrow", "arrow"), require("pyarrow.parquet", "arrow")
-    chosen = table(stored)
+    chosen = step_columns(stored.spaces)
     schema = arrow.schema(
         (column.name, _array(arrow, column, np.zeros((0, *column.shape), column.dtype)).type)
         for column in chosen
@@ -24,7 +25,6 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
             arrays = [_array(arrow, column, column.values(batch)) for column in chosen]
             writer.write_table(arrow.Table.from_arrays(arrays, schema=schema))
     note_infos(stored)
-    return len(stored), len(stored.runs)
 
 
 def _array(arrow: Any, column: Column, values: np.ndarray) -> Any:

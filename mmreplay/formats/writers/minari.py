@@ -10,9 +10,10 @@ import numpy as np
 from gymnasium import spaces
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.columns import FLAG, OWN, Column, checked, columns
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.writers import to_hdf5, to_minari_metadata
-from mmreplay.formats.writers.to_columns import FLAG, OWN, Column, checked, columns, description, need
+from mmreplay.formats.writers import hdf5, minari_metadata
+from mmreplay.formats.writers.common import description, need
 from mmreplay.formats.writing import Progress
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
@@ -28,7 +29,7 @@ _NAMES = {
 }
 
 
-def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[int, int]:
+def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     need(stored, "reward", as_array=True)
     groups = [
         name for key in ("obs", "action") for name in _groups(need(stored, key, as_array=False), (key,))
@@ -51,12 +52,12 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
             length, is_end = int(runs["length"][number]), batch["is_end"][rows.stop - 1]
             if not start:
                 group = file.create_group(f"episode_{number}", track_order=True)  # allows large attributes
-                unfit |= to_minari_metadata.set_attributes(group, stored.info(number), not runs["t"][number])
+                unfit |= minari_metadata.set_attributes(group, stored.info(number), not runs["t"][number])
                 group.attrs.update({f"{OWN}/{flag}": False for flag, at in marks.items() if at[number]})
                 group.attrs.update(id=number, total_steps=length)
                 for name in (*groups, "infos"):
                     group.create_group(name)
-                datasets = [to_hdf5.create(group, column, length + (column in finals)) for column in chosen]
+                datasets = [hdf5.create(group, column, length + (column in finals)) for column in chosen]
             batch["truncated"][rows.stop - 1] |= is_end and is_marked[number]
             for column, dataset in zip(chosen, datasets, strict=True):
                 values = column.values(batch)[rows]
@@ -65,7 +66,7 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
                     values = np.concatenate(
                         [values, (finals[column].values(batch)[rows] if is_known else values)[-1:]]
                     )
-                to_hdf5.put(dataset, column, start, values)
+                hdf5.put(dataset, column, start, values)
     stored.note(
         marks["has_next_obs"].sum(),
         "{} terminated episodes lack their final observation, and repeat the one before",
@@ -75,8 +76,7 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> tuple[
     stored.note(len(unfit), f"left out {{}} episode infos that HDF5 cannot hold: {', '.join(sorted(unfit))}")
     twins = [replace(twin, name=f"next_{column.name}") for column, twin in finals.items()]
     about = description(stored, [c for c in (*chosen, *twins) if c.path[0] in ("reward", "extras")])
-    to_minari_metadata.write(stored, draft / "data", dest, about)
-    return len(stored), len(runs)
+    minari_metadata.write(stored, draft / "data", dest, about)
 
 
 def _name(path: FieldPath) -> str:
@@ -98,7 +98,7 @@ def _columns(stored: Stored) -> tuple[list[Column], dict[Column, Column]]:
     """The datasets of an episode, and for those with T+1 rows the field that has the last one."""
     chosen = columns({key: stored.spaces.get(key, FLAG) for key in _NAMES}, _name)
     finals = {c: replace(c, path=("next_obs", *c.path[1:])) for c in chosen if c.path[0] == "obs"}
-    extras = {column.path: column for column in to_hdf5.infos(stored, _name)}
+    extras = {column.path: column for column in hdf5.infos(stored, _name)}
     for column in [column for path, column in extras.items() if path[1] == "infos"]:
         twin = extras.get(("extras", "next_infos", *column.path[2:]))
         if (

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.formats.columns import Column, checked, columns, step_columns
 from mmreplay.formats.stored import Stored
-from mmreplay.formats.writers.to_columns import Column, checked, columns, description, table_for
+from mmreplay.formats.writers.common import description
 from mmreplay.formats.writing import Progress
 from mmreplay.schema.trees import Batch
 
@@ -32,7 +33,7 @@ def write(
 ) -> dict[str, Any]:
     """Writes the layout's columns, and the rest in the group `aside`. Returns the description."""
     paths = {column.path for column in layout}
-    rest = [replace(c, name=f"{aside}/{c.name}") for c in table_for({}) if c.path not in paths]
+    rest = [replace(c, name=f"{aside}/{c.name}") for c in step_columns({}) if c.path not in paths]
     finals = [c for c in columns({"next_obs": stored.spaces["obs"]}) if c.path not in paths]
     finals = [replace(c, name=f"{aside}/final_obs_{i}") for i, c in enumerate(finals)]
     finals *= bool(stored.runs["has_next_obs"].any())

@@ -1,17 +1,16 @@
-"""What the exporters share: a store's fields as named arrays, and the wording of what is lost."""
+"""A store's fields as named arrays, for the exports and for Ray Data."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from mmreplay.buffer import engine_of
+from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import DatasetError
-from mmreplay.formats.stored import Stored
 from mmreplay.schema import trees
-from mmreplay.schema.fields import FieldPath
+from mmreplay.schema.fields import GROUPS, FieldPath
 from mmreplay.schema.spaces import unbounded
 from mmreplay.schema.trees import Batch, look_up
 
@@ -60,40 +59,46 @@ def columns(nest: Mapping[str, Any], name: Callable[[FieldPath], str] = trees.na
     return [Column(name(path), path, space) for path, space in trees.items(nest)]
 
 
-def table(stored: Stored) -> list[Column]:
-    return table_for(stored.spaces)
+def spaces_of(buffer: ReplayBuffer) -> dict[str, Any]:
+    """Its spaces under the names that batches have, without those that it lacks."""
+    obs = buffer.observation_space
+    nest = {"obs": obs, "action": buffer.action_space, "reward": buffer.reward_space, "next_obs": obs}
+    nest["extras"] = buffer.extras or None
+    return {key: space for key, space in nest.items() if space is not None}
 
 
-def table_for(fields: Mapping[str, Any]) -> list[Column]:
-    """Everything about a step, under the names that batches have. It takes the spaces by those names."""
+def step_columns(fields: Mapping[str, Any]) -> list[Column]:
+    """Everything about a step, under the names that batches have. `fields` is as from `spaces_of`."""
     number, nest = unbounded((), np.int64), dict(fields)
     extras = nest.pop("extras", None)
     flags = dict.fromkeys(FLAGS, FLAG)
     return checked(columns({"episode": number, "t": number, **nest, **flags, "extras": extras}))
 
 
-def nested_spaces(name: str, leaves: dict[str, Any]) -> Any:
+def filled(nest: Mapping[str, Any], leaves: Mapping[FieldPath, Any]) -> Batch:
+    """The same nest, with these leaves in place of its own arrays or spaces at those paths."""
+    paths = (path for path, _ in trees.items(nest))
+    return dict(trees.map(lambda own: leaves.get(next(paths), own), nest))
+
+
+def spaces_by_name(names: Collection[str], space_of: Callable[[str], Any]) -> dict[str, Any]:
+    """For columns that come without a description: the space of each group, or None if it has no column."""
+    found = {g: {name: space_of(name) for name in names if name.partition("/")[0] == g} for g in GROUPS}
+    return {group: _nested(group, leaves) if leaves else None for group, leaves in found.items()}
+
+
+def _nested(name: str, leaves: dict[str, Any]) -> Any:
     """Slashes nest, and members that are numbered from 0 make a Tuple."""
     if name in leaves:
         return leaves[name]
     groups: dict[str, dict[str, Any]] = {}
     for column, space in leaves.items():
         groups.setdefault(column[len(name) + 1 :].partition("/")[0], {})[column] = space
-    members = {key: nested_spaces(f"{name}/{key}", group) for key, group in groups.items()}
+    members = {key: _nested(f"{name}/{key}", group) for key, group in groups.items()}
     positions = [str(position) for position in range(len(members))]
     if set(members) == set(positions) and name != "extras":
         return spaces.Tuple([members[key] for key in positions])
     return spaces.Dict(list(members.items()))
-
-
-def description(stored: Stored, chosen: Iterable[Column]) -> dict[str, Any]:
-    """What an import needs to make the same fields of the same columns."""
-    return {
-        "spaces": engine_of(stored.buffer).manifest.layout.schema.spaces,
-        "columns": {column.name: column.path for column in chosen},
-        "frame_stack": stored.frame_stack,
-        "info": dict(stored.buffer.info),
-    }
 
 
 def checked(chosen: Iterable[Column]) -> list[Column]:
@@ -111,20 +116,3 @@ def checked(chosen: Iterable[Column]) -> list[Column]:
             if name in named:
                 raise DatasetError(f"the field {column.path!r} would lie inside {named[name].path!r}")
     return list(named.values())
-
-
-def need(stored: Stored, key: str, *, as_array: bool) -> Any:
-    """The space of a field that the format cannot do without."""
-    space, others = stored.spaces.get(key), "zarr, npz and parquet take such a store"
-    if space is None:
-        raise DatasetError(f"the format needs each step's {key}, and the store has none; {others}")
-    if as_array and isinstance(space, spaces.Dict | spaces.Tuple | spaces.Text):
-        raise DatasetError(f"the format needs {key} to be one array, not a {type(space).__name__}; {others}")
-    return space
-
-
-def note_infos(stored: Stored) -> None:
-    """For formats without a place for an episode's metadata."""
-    infos = (stored.info(number) for number in np.flatnonzero(stored.has_info() & (stored.runs["t"] == 0)))
-    stored.note(sum(info != {} for info in infos), "left out the infos of {} episodes")
-    stored.note(np.count_nonzero(stored.runs["t"]), "{} episodes lack their start, which the store had lost")
