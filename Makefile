@@ -16,11 +16,19 @@ CORE_TESTS := kernels layout schema maintenance sampling buffer storage system m
 core_tests = $(1:%=tests/%) tests/released/test_format_1.py
 in_env = NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
 
-.PHONY: demo test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
+.PHONY: demo check test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
 	bench-datasets bench-ray
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
+
+# Before each commit. It leaves out what kills, races, simulates a disk, or imports other libraries' agents.
+QUICK_TESTS := project/test_layers.py layout schema sampling maintenance system kernels/test_kernels.py \
+	buffer/test_errors.py buffer/test_lifecycle.py buffer/test_pitfalls.py storage/test_zarr.py \
+	storage/test_uncommitted.py formats/test_endings.py released/test_format_1.py
+
+check: lint
+	$(RUN) -m pytest -q -n 2 $(QUICK_TESTS:%=tests/%) $(PYTEST_ARGS)
 
 test: .venv/installed-dev
 	$(RUN) -m pytest $(PYTEST_ARGS)

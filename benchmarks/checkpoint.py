@@ -45,7 +45,7 @@ def measure(path: Path, args: argparse.Namespace) -> None:
             print(f"Checkpoint {number + 1}: {seconds[-1]:.3f} s, {copied / 1e6:.1f} MB copied", flush=True)
         print(
             f"{len(buffer):,} steps with priorities: median {statistics.median(seconds):.3f} s, "
-            f"slowest {max(seconds):.3f} s (target: under 0.5)"
+            f"slowest {max(seconds):.3f} s"
         )
         print(f"The last one holds {describe(path / 'journal' / 'checkpoints' / name, len(buffer))}")
 

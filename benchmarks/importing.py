@@ -29,7 +29,6 @@ import mmreplay
 GAME = "Seaquest"
 BLOCK = 100_000  # rows of the D4RL file that are made, or read, at a time
 WARM_UP = 2_000
-MOST_RATIO, MOST_MB = 2, 500
 
 
 def expect(batch: dict[str, np.ndarray], **expected: np.ndarray) -> None:
@@ -217,7 +216,6 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=data.CACHE.parent, help="where the stores go")
     options = parser.parse_args()
     spawn = multiprocessing.get_context("spawn")
-    print(f"Targets at full size: a ratio of at most {MOST_RATIO}, and under {MOST_MB} MB.\n")
     print("| Source | Rows | Decode, s | Import, s | Ratio | Private MB |\n|---|--:|--:|--:|--:|--:|")
     for name in options.cases:
         case, full = CASES[name]

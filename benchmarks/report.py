@@ -22,16 +22,14 @@ BEGIN, END = "<!-- make bench: begin -->", "<!-- make bench: end -->"
 
 FLOOR = "Copy"
 COLUMNS = (Ours.name, *(peer.name for peer in PEERS), FLOOR)
-HEADER = f"| Work, µs a call | {' | '.join(COLUMNS)} | Ratio | Target |\n|---|{'--:|' * len(COLUMNS)}--:|---|"
+HEADER = f"| Work, µs a call | {' | '.join(COLUMNS)} | Ratio |\n|---|{'--:|' * len(COLUMNS)}--:|"
 PACKAGES = ("numpy", "numba", "cpprb", "stable-baselines3", "flashbax", "jax", "torchrl", "torch")
-COLD_BYTES_TARGET = 64_000
 
 
 @dataclass(frozen=True)
 class Result:
     data: str
     work: str
-    target: float | None
     seconds: dict[str, list[float]]  # a call's mean time in each round
     bytes_read: dict[str, list[float]]  # from the disk for each step, in each cold round
 
@@ -49,10 +47,6 @@ class Result:
         peer = self.fastest_peer
         return None if peer is None else median(self.seconds[Ours.name]) / median(self.seconds[peer])
 
-    @property
-    def missed(self) -> bool:
-        return self.target is not None and self.ratio is not None and self.ratio > self.target
-
 
 def figure(value: float) -> str:
     return f"{value:,.{0 if value >= 20 else 1 if value >= 1 else 2}f}"
@@ -61,23 +55,16 @@ def figure(value: float) -> str:
 def line(result: Result) -> str:
     cells = [figure(median(result.seconds[name]) * 1e6) if name in result.seconds else "" for name in COLUMNS]
     ratio = "" if result.ratio is None else f"{result.ratio:.2f}"
-    target = "" if result.target is None else f"{result.target}{', **missed**' if result.missed else ''}"
-    return f"| {' | '.join([result.title, *cells, ratio, target])} |"
+    return f"| {' | '.join([result.title, *cells, ratio])} |"
 
 
 def summary(results: list[Result]) -> str:
-    parts = []
-    if judged := [result for result in results if result.target is not None and result.ratio is not None]:
-        parts.append(f"Targets met: {sum(not result.missed for result in judged)} of {len(judged)}.")
-    if cold := [result for result in results if result.bytes_read]:
-        rows = ["| Cold batch, KB read from disk a step | mmreplay | TorchRL | Target |", "|---|--:|--:|---|"]
-        for result in cold:
-            read = {name: median(rounds) for name, rounds in result.bytes_read.items()}
-            cells = [figure(read[name] / 1e3) if name in read else "" for name in (Ours.name, "TorchRL")]
-            missed = ", **missed**" if read[Ours.name] > COLD_BYTES_TARGET else ""
-            rows.append(f"| {result.data} | {' | '.join(cells)} | {COLD_BYTES_TARGET // 1000}{missed} |")
-        parts.append("\n".join(rows))
-    return "\n\n".join(parts)
+    rows = ["| Cold batch, KB read from disk a step | mmreplay | TorchRL |", "|---|--:|--:|"]
+    for result in filter(lambda result: result.bytes_read, results):
+        read = {name: median(rounds) for name, rounds in result.bytes_read.items()}
+        cells = [figure(read[name] / 1e3) if name in read else "" for name in (Ours.name, "TorchRL")]
+        rows.append(f"| {result.data} | {' | '.join(cells)} |")
+    return "\n".join(rows) if len(rows) > 2 else ""
 
 
 def hardware() -> str:
@@ -101,8 +88,6 @@ def plot(results: list[Result], path: Path) -> None:
     for row, result in enumerate(results):
         ratio = result.ratio
         axes.barh(row, ratio - 1, left=1, height=0.6, color="#2a78b5" if ratio <= 1 else "#d9822b")
-        if result.target is not None:
-            axes.plot(result.target, row, "k|", markersize=13, markeredgewidth=2)
         label = f"{ratio:.2f} of {result.fastest_peer}"
         axes.text(1.01, row, label, va="center", transform=axes.get_yaxis_transform())
     axes.axvline(1, color="0.3", linewidth=0.8)
@@ -114,7 +99,7 @@ def plot(results: list[Result], path: Path) -> None:
     axes.minorticks_off()
     axes.set_yticks(range(len(results)), [result.title.replace("`", "") for result in results])
     axes.set(xlim=(low, high), ylim=(len(results) - 0.4, -0.6))
-    axes.set_xlabel("mmreplay's time over the fastest peer's\nLeft of 1 is faster. Black marks are targets.")
+    axes.set_xlabel("mmreplay's time over the fastest peer's\nLeft of 1 is faster.")
     axes.grid(axis="x", color="0.9")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)

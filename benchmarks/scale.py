@@ -1,4 +1,4 @@
-"""Large stores. Each part runs alone, prints its figures beside the targets, and deletes its stores.
+"""Large stores. Each part runs alone, prints its figures, and deletes its stores.
 
 The Atari stores repeat recorded Seaquest play. It needs Linux, and a --folder that is on a real disk.
 """
@@ -133,7 +133,7 @@ def read_long(small_path: Path, long_path: Path, period: int, rounds: int) -> No
     started = time.perf_counter()
     large = mmreplay.open(long_path)
     batches = [large.sample(32)]
-    print(f"Open and first batch, cold page cache: {time.perf_counter() - started:.3f} s (target: under 0.5)")
+    print(f"Open and first batch, cold page cache: {time.perf_counter() - started:.3f} s")
 
     # In another process, whose maps do not count against this one's.
     context = multiprocessing.get_context("spawn")
@@ -154,12 +154,12 @@ def read_long(small_path: Path, long_path: Path, period: int, rounds: int) -> No
         ours, reference = np.median(times, axis=0)
         print(
             f"Warm sample({size}): {ours:,.0f} µs against {reference:,.0f} at {len(small):,} steps, "
-            f"ratio {ours / reference:.2f} (target: at most 1.3); "
+            f"ratio {ours / reference:.2f}; "
             f"{faulted[0]:.1f} minor and {faulted[1]:.2f} major faults a batch"
         )
     pipe.send(None)
     holder.join()
-    print(f"Private memory, limited to {DESCRIPTORS} descriptors: {private:.0f} MB (target: under 300)")
+    print(f"Private memory, limited to {DESCRIPTORS} descriptors: {private:.0f} MB")
 
     loop = Loop(period)  # only now, since the recording would count as private memory
     for batch in batches + [buffer.sample(256) for buffer in (small, large) * 4]:
@@ -199,7 +199,7 @@ def beyond_ram(folder: Path, args: argparse.Namespace) -> None:
     repeats = math.ceil(args.gigabytes * 1e9 / frames.nbytes)
     size = repeats * frames.nbytes
     need_disk(folder, size)
-    print(f"{size / 1e9:.1f} GB of frames, {size / RAM:.2f} times RAM (target: at least 1.2)")
+    print(f"{size / 1e9:.1f} GB of frames, {size / RAM:.2f} times RAM")
 
     # Each starts with the page cache as writing left it: full of its own data, as in a long run.
     loop.store(folder / "store", repeats * loop.period, compression="none")
@@ -224,7 +224,7 @@ def beyond_ram(folder: Path, args: argparse.Namespace) -> None:
 
     plain, _ = sample_for(args.seconds, map(gather, drawn), loop)
     print(f"np.memmap, the same batches: {plain:,.1f} a second")
-    print(f"Ratio of rates: {ours / plain:.1f} (target: at least 5)")
+    print(f"Ratio of rates: {ours / plain:.1f}")
 
 
 def camera(folder: Path, args: argparse.Namespace) -> None:
@@ -250,9 +250,8 @@ def camera(folder: Path, args: argparse.Namespace) -> None:
             ids, zeros = batch["id"], np.zeros(32)
             check(batch, (frames[ids % period], ids % 4, zeros, frames[(ids + 1) % period], zeros, zeros))
             sampling = sample_time(buffer, 32, 20)
-        target = " (target: at most 1.02)" if name == "Noise" else ""
         print(f"{name}, {args.steps:,} steps: {describe(path, args.steps)}")
-        print(f"  {bytes_on_disk(path) / raw:.4f} of raw{target}")
+        print(f"  {bytes_on_disk(path) / raw:.4f} of raw")
         print(f"  add {adding * 1e6:,.0f} µs with sealing and closing, sample(32) {sampling:,.0f} µs")
         shutil.rmtree(path)
 

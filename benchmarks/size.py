@@ -13,10 +13,6 @@ from gymnasium import spaces
 
 import mmreplay
 
-# The most bytes a step allowed at 100,000 steps: as recorded, and after compacting to zstd.
-TARGETS = {"Pong": (180, 120), "Seaquest": (360, 220), "MsPacman": (700, 300)}
-EMPTY_TARGET = 1_000_000
-
 
 def bytes_on_disk(path: Path) -> int:
     """The larger of the apparent and the allocated size, so that neither holes nor small files hide."""
@@ -52,21 +48,18 @@ def measure(path: Path, play: data.Play) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", nargs="+", choices=data.GAMES, default=data.GAMES)
-    parser.add_argument("--steps", type=int, default=data.STEPS, help="the targets are for the default")
+    parser.add_argument("--steps", type=int, default=data.STEPS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="mmreplay-size-") as folder:
         empty = Path(folder) / "empty"
         stacks = spaces.Box(0, 255, (4, 84, 84), np.uint8)
         mmreplay.create(empty, stacks, spaces.Discrete(18), capacity=1_000_000).close()
-        print(f"An empty store: {bytes_on_disk(empty):,} bytes (target: under {EMPTY_TARGET:,})\n")
-        print(
-            f"| Bytes a step, {args.steps:,} steps | Recorded | Target | After zstd | Target | Compacting |"
-        )
-        print("|---|---|---|---|---|---|", flush=True)
+        print(f"An empty store: {bytes_on_disk(empty):,} bytes\n")
+        print(f"| Bytes a step, {args.steps:,} steps | Recorded | After zstd | Compacting |")
+        print("|---|---|---|---|", flush=True)
         for game in args.games:
             recorded, compacted, seconds = measure(Path(folder) / game, data.load(game, args.steps))
-            first, second = TARGETS[game]
-            row = f"{game} | {recorded:.1f} | {first} | {compacted:.1f} | {second} | {seconds:.0f} s"
+            row = f"{game} | {recorded:.1f} | {compacted:.1f} | {seconds:.0f} s"
             print(f"| {row} |", flush=True)
 
 

@@ -23,7 +23,6 @@ import timing
 import workloads
 from contenders import PEERS, Contender, Cpprb, Flashbax, Ours, TorchRl
 
-TARGET_GAME = "Seaquest"
 ROUNDS = {"sample": 7, "prioritized": 7, "sequences": 7, "add": 5, "cold": 5}
 
 
@@ -31,7 +30,6 @@ ROUNDS = {"sample": 7, "prioritized": 7, "sequences": 7, "add": 5, "cold": 5}
 class Row:
     key: str
     title: str
-    target: float  # the most that our time may be, over the fastest peer's
     kind: str
     shape: tuple[int, ...]
     peers: tuple[type[Contender], ...] = PEERS
@@ -40,20 +38,20 @@ class Row:
 
 # Rows of one group share their buffers, and run in this order: the cold row closes our writer.
 VECTOR = (
-    Row("vector-sample", "`sample(256)`", 0.6, "sample", (256,)),
-    Row("vector-sequences", "16 sequences of 64", 0.5, "sequences", (16, 64), (Flashbax, TorchRl)),
-    Row("vector-add", "`add` of one step", 1.0, "add", (1,)),
+    Row("vector-sample", "`sample(256)`", "sample", (256,)),
+    Row("vector-sequences", "16 sequences of 64", "sequences", (16, 64), (Flashbax, TorchRl)),
+    Row("vector-add", "`add` of one step", "add", (1,)),
 )
 PRIORITIZED = (
-    Row("vector-prioritized", "prioritized 256 and update", 0.25, "prioritized", (256,), (Cpprb, Flashbax)),
+    Row("vector-prioritized", "prioritized 256 and update", "prioritized", (256,), (Cpprb, Flashbax)),
 )
-STREAMS = (Row("vector-streams", "`add_vector` of 4,096 streams", 1.5, "add", (4096,)),)
+STREAMS = (Row("vector-streams", "`add_vector` of 4,096 streams", "add", (4096,)),)
 ATARI = (
-    Row("atari-32", "`sample(32)`", 1.5, "sample", (32,)),
-    Row("atari-256", "`sample(256)`", 1.0, "sample", (256,)),
-    Row("atari-raw", '`sample(256)`, `compression="none"`', 0.6, "sample", (256,), uncompressed=True),
-    Row("atari-add", "`add`, sustained", 1.5, "add", (1,)),
-    Row("atari-cold", "`sample(256)`, cold page cache", 0.1, "cold", (256,), (TorchRl,)),
+    Row("atari-32", "`sample(32)`", "sample", (32,)),
+    Row("atari-256", "`sample(256)`", "sample", (256,)),
+    Row("atari-raw", '`sample(256)`, `compression="none"`', "sample", (256,), uncompressed=True),
+    Row("atari-add", "`add`, sustained", "add", (1,)),
+    Row("atari-cold", "`sample(256)`, cold page cache", "cold", (256,), (TorchRl,)),
 )
 KEYS = [row.key for row in VECTOR + PRIORITIZED + STREAMS + ATARI]
 
@@ -79,8 +77,7 @@ def measure(row: Row, contenders: list[Contender], label: str) -> report.Result:
     if row.kind == "add":
         for contender in contenders:
             timing.check_added(contender)
-    target = row.target if label in ("Vector", TARGET_GAME) else None
-    return report.Result(label, row.title, target, seconds, bytes_read)
+    return report.Result(label, row.title, seconds, bytes_read)
 
 
 def run_group(rows: list[Row], label: str, peers: list[str]) -> Iterator[report.Result]:

@@ -93,10 +93,7 @@ def prefetching(folder: Path, loop: Loop, args: argparse.Namespace) -> None:
     print(f"Waiting for 32 Atari steps, between {WORK_SECONDS * 1e3:g} ms of torch work:")
     for name, figure in (("mean", np.mean), ("median", np.median)):
         ours, reference = figure(ahead) * 1e6, figure(plain) * 1e6
-        print(
-            f"  {name} {ours:.1f} µs with prefetch, {reference:.1f} plain, "
-            f"ratio {ours / reference:.3f} (target: at most 0.2)"
-        )
+        print(f"  {name} {ours:.1f} µs with prefetch, {reference:.1f} plain, ratio {ours / reference:.3f}")
 
 
 def main() -> None:

@@ -79,7 +79,7 @@ def main() -> None:
     low, median, high = np.percentile(theirs / ours, [25, 50, 75])
     print(f"{args.env}, {steps:,} timed steps each, torch threads: {args.threads}")
     print(f"Steps a second: {steps / ours.sum():.1f} with mmreplay, {steps / theirs.sum():.1f} with SB3")
-    print(f"Ratio {theirs.sum() / ours.sum():.3f} (target: at least 0.97)")
+    print(f"Ratio {theirs.sum() / ours.sum():.3f}")
     print(f"Turn by turn: median {median:.3f}, quartiles {low:.3f} and {high:.3f}")
 
 

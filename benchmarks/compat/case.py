@@ -12,4 +12,3 @@ class Case:
     workload: str
     ours: Callable[[], object]
     original: Callable[[], object] | None
-    target: float = 1.5

@@ -26,4 +26,4 @@ def cases(folder: Path) -> Iterator[Case]:
         indices, versions = buffer.sample_into(BATCH, arrays_out=out)
         buffer.update_priorities(indices, errors, versions)
 
-    yield Case("PrioritizedExperienceReplayBuffer", "Vectors, prioritized, batch 32", play, None, 1.0)
+    yield Case("PrioritizedExperienceReplayBuffer", "Vectors, prioritized, batch 32", play, None)

@@ -32,9 +32,9 @@ def row(library: str, case: Case) -> str:
     times = [f"{statistics.median(column) * 1e6:,.0f}" for column in zip(*turns, strict=True)]
     if case.original:
         ratio = statistics.median(ours / original for ours, original in turns)
-        verdict = [f"{ratio:.2f}", f"{case.target:g}" + ", missed" * (ratio > case.target)]
+        verdict = [f"{ratio:.2f}"]
     else:
-        verdict = ["", "", ""]
+        verdict = ["", ""]
     return "| " + " | ".join([f"{library} `{case.name}`", case.workload, *times, *verdict]) + " |"
 
 

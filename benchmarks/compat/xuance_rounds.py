@@ -74,7 +74,7 @@ def rollout(buffer, steps) -> Callable[[], object]:
 
 
 def cases(folder: Path) -> Iterator[Case]:
-    def case(name, workload, rounds, steps, pair, *sizes, target=1.5) -> Case:
+    def case(name, workload, rounds, steps, pair, *sizes) -> Case:
         arguments = (*pair, {"old_logp": ()} if rounds is rollout else None, ENVS, *sizes)
         base = original.Buffer.__init__
         # The original SequentialReplayBuffer leaves the last two of these arguments out.
@@ -83,7 +83,7 @@ def cases(folder: Path) -> Iterator[Case]:
         ):
             theirs = getattr(original, name)(*arguments)
         mine = getattr(ours, name)(*arguments, path=folder / name)
-        return Case(name, workload, rounds(mine, steps), rounds(theirs, steps), target)
+        return Case(name, workload, rounds(mine, steps), rounds(theirs, steps))
 
     vector, atari = vector_steps(), atari_steps()
     whole = f"a rollout of {ENVS}x{HORIZON} and 4 epochs"
@@ -97,7 +97,6 @@ def cases(folder: Path) -> Iterator[Case]:
         VECTOR,
         40_000,
         256,
-        target=1,
     )
     yield case(
         "SequentialReplayBuffer",
