@@ -8,7 +8,7 @@ from mmreplay.buffer.values import Leading, Taker, convert, make_taker, on_host
 from mmreplay.errors import SchemaError
 from mmreplay.kernels.adding import casts
 from mmreplay.kernels.adding.append import SKIPPED
-from mmreplay.kernels.adding.appender import Rows
+from mmreplay.kernels.adding.appender import Rows, Step
 from mmreplay.kernels.priorities.updates import check_priorities
 from mmreplay.layout.rows import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
 from mmreplay.schema import arguments
@@ -23,9 +23,6 @@ _ENDINGS = {
     for terminated in (False, True)
     for truncated in (False, True)
 }
-
-# The arrays, flags, stream and priority of one step. A named tuple would slow `add` by a tenth.
-Step = tuple[tuple[np.ndarray, ...], int, int, float | None]
 
 
 class Intake:

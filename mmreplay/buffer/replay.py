@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -173,7 +173,7 @@ class ReplayBuffer:
                 obs, action, reward, next_obs, terminated, truncated,
                 extras, stream, priority, is_last, has_next_obs,
             )  # fmt: skip
-            return (engine.committer.writer or engine.claim_writer()).add(*step)
+            return (engine.committer.writer or engine.claim_writer()).add(step)
 
     def add_vector(
         self,
@@ -338,26 +338,32 @@ class ReplayBuffer:
         Raises:
             NotEnoughData: No such sequence can be drawn.
         """
-        keys, rule, gamma = requests.sequences(length, boundary, stride, layout, fields, prioritized)
-        plan, count = self._engine.plan(*keys), whole("batch_size", batch_size, 1, MOST_ROWS // rule.rows)
+        given = (length, boundary, stride, layout, fields, prioritized)
+        is_plain = type(length) is type(stride) is int and (fields is None or type(fields) is tuple)
+        plan, rule, gamma = self._resolve(requests.sequences, given, is_plain)
+        count = whole("batch_size", batch_size, 1, MOST_ROWS // rule.rows)
         return self._engine.draw(plan, rule, gamma, count, real("beta", beta, 0), out, rng)
 
     def _transitions(
         self, kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False
     ) -> tuple[Plan, Rule, float]:
-        given, (last, resolved) = (kind, n_step, gamma, fields, prioritized), self._last_request
-        # A training loop asks the same again and again. Only what cannot change in place is remembered.
         is_plain = (
             (fields is None or type(fields) is tuple)
             and type(n_step) is int
             and (gamma is None or type(gamma) is float)
         )
-        if is_plain and given == last:
-            return resolved
-        keys, rule, discount = requests.transitions(*given)
-        resolved = self._engine.plan(*keys), rule, discount
-        if is_plain:
-            self._last_request = given, resolved
+        return self._resolve(requests.transitions, (kind, n_step, gamma, fields, prioritized), is_plain)
+
+    def _resolve(
+        self, check: Callable[..., requests.Request], given: tuple[Any, ...], is_plain: bool
+    ) -> tuple[Plan, Rule, float]:
+        """A training loop asks the same again and again. Plain arguments cannot change, so they are kept."""
+        last, resolved = self._last_request
+        if not (is_plain and given == last):
+            keys, rule, gamma = check(*given)
+            resolved = self._engine.plan(*keys), rule, gamma
+            if is_plain:
+                self._last_request = given, resolved
         return resolved
 
     def update_priorities(self, ids: Any, priorities: Any) -> int:

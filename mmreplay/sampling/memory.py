@@ -4,8 +4,9 @@ The allocator hands large blocks back to the system, and the page faults of the 
 times more than filling it.
 """
 
+import functools
 import math
-import weakref
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -16,42 +17,40 @@ _MOST_BYTES = 128 << 20  # in all
 _MOST_BLOCKS = 256
 
 
-class _Block:
-    def __init__(self, size: int) -> None:
-        self.bytes = np.empty(size, np.uint8).data
-        self.user: Callable[[], object] = lambda: None  # a weak reference to the array that lies in it
+def _count_references(blocks: list[np.ndarray], index: int) -> int:
+    return sys.getrefcount(blocks[index])
+
+
+# Every array in a block, and every view of such an array, has the block as its base and so counts.
+_UNUSED = _count_references([np.empty(0)], 0)
 
 
 class BatchMemory:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        self._blocks: dict[int, list[_Block]] = {}  # by size
+        self._blocks: dict[int, list[np.ndarray]] = {}  # by size
         self._bytes = self._count = 0
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        count = math.prod(shape)
-        size = count * dtype.itemsize
+    def maker(self, shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
+        """A function that does what `np.empty(shape, dtype)` would."""
+        size = math.prod(shape) * dtype.itemsize
         if not _LEAST_BYTES <= size <= _MOST_BYTES // 2:
-            return np.empty(shape, dtype)
+            return functools.partial(np.empty, shape, dtype)
         size += -size % (1 << size.bit_length() - 4)  # so that batches of about the same size share blocks
-        for block in self._blocks.get(size, ()):
-            if block.user() is None:
-                break
-        else:
-            block = self._new_block(size)
-        # Its base is no array, so numpy makes it the base of all its views, and it lives as long as any.
-        flat = np.frombuffer(block.bytes, dtype, count)
-        block.user = weakref.ref(flat)
-        return flat.reshape(shape)
+        return functools.partial(self._take, size, shape, dtype)
 
-    def _new_block(self, size: int) -> _Block:
+    def _take(self, size: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        blocks = self._blocks.get(size, [])
+        for index in range(len(blocks)):
+            if _count_references(blocks, index) == _UNUSED:
+                return np.ndarray(shape, dtype, blocks[index])
         if self._bytes + size > _MOST_BYTES or self._count >= _MOST_BLOCKS:
             self.close()
-        block = _Block(size)
+        block = np.empty(size, np.uint8)
         self._blocks.setdefault(size, []).append(block)
         self._bytes, self._count = self._bytes + size, self._count + 1
-        return block
+        return np.ndarray(shape, dtype, block)
 
     def close(self) -> None:
         """Blocks that are in use go with their arrays."""

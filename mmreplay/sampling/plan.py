@@ -1,7 +1,8 @@
 """What a batch holds: its keys, how they nest, and which item of the gather kernel fills each array."""
 
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Any
@@ -132,7 +133,7 @@ class Plan:
                 for position, output in enumerate(self.outputs)
             ]
             is_large = self.row_bytes * math.prod(rows) >= LEAST_BATCH_BYTES
-            self._empty: Callable[..., np.ndarray] = self._memory.empty if is_large else np.empty
+            self._makers = list(starmap(self._memory.maker, self._known_shapes)) if is_large else None
             self._shapes_for = rows
         return self._known_shapes
 
@@ -140,7 +141,7 @@ class Plan:
         """The memory for kernels to fill: fresh, or the caller's once it is checked."""
         shapes = self._shapes(rows)
         if out is None:
-            return tuple(starmap(self._empty, shapes))
+            return tuple(map(operator.call, self._makers) if self._makers else starmap(np.empty, shapes))
         arrays = []
         for output, (shape, dtype) in zip(self.outputs, shapes, strict=True):
             given = _checked(out, output, *((rows, np.dtype(object)) if output.is_text else (shape, dtype)))

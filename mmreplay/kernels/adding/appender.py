@@ -12,6 +12,9 @@ from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import STEPS
 from mmreplay.schema.fields import MAX_STREAMS
 
+# The arrays, flags, stream and priority of one step. A named tuple would slow `add` by a tenth.
+Step = tuple[tuple[np.ndarray, ...], int, int, float | None]
+
 
 class Rows(NamedTuple):
     """Steps that were checked, with a row for each in every array."""
@@ -55,12 +58,10 @@ class Appender:
         self._integers, self._floats = cells.data, cells.view(np.float64).data
         self._pointer, self._cells = pointer(state), address(cells)
 
-    def append_step(
-        self, arrays: tuple[np.ndarray, ...], flags: int, stream: int, priority: float | None, done: int
-    ) -> int:
+    def append_step(self, step: Step, done: int) -> int:
         """Returns what `append_steps` does."""
+        arrays, self._integers[0], self._integers[1], priority = step
         cells, given = self._cells, NULL
-        self._integers[0], self._integers[1] = flags, stream
         if priority is not None:
             self._floats[2], given = priority, cells + 16  # type: ignore[call-overload]
         return append_steps(self._pointer, arrays_of(arrays), cells, cells + 8, given, done, 1)

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmreplay.buffer.intake import Step
 from mmreplay.kernels.adding.append import SKIPPED
-from mmreplay.kernels.adding.appender import Rows
+from mmreplay.kernels.adding.appender import Rows, Step
 from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.ray.sharded.calls import Call, Shards, ShardUnavailable

@@ -64,7 +64,7 @@ class Stacks(NamedTuple):
 
     def as_bytes(self, memory: BatchMemory) -> np.ndarray:
         frames = self.pool.frames
-        out = memory.empty((*self.places.shape, frames.shape[1]), frames.dtype)
+        out = memory.maker((*self.places.shape, frames.shape[1]), frames.dtype)()
         return frames.take(self.places, axis=0, out=out, mode="clip").reshape(len(self.places), -1)
 
     def scatter(self, target: np.ndarray, rows: np.ndarray) -> None:

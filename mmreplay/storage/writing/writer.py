@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.kernels.adding.append import MOSTLY_CUT, STALE_STARTS, STOPPED
-from mmreplay.kernels.adding.appender import Appender, Rows
+from mmreplay.kernels.adding.appender import Appender, Rows, Step
 from mmreplay.kernels.control import END, FILES, FLOOR, FRAMES, GENERATION, TOP_PRIORITY, WRITERS
 from mmreplay.layout.rows import CUT, PARTITION_SHIFT, STEP_MASK
 from mmreplay.storage.format.commits import Head
@@ -119,17 +119,15 @@ class Writer:
 
     # Changing the steps
 
-    def add(self, arrays: tuple[np.ndarray, ...], flags: int, stream: int, priority: float | None) -> int:
+    def add(self, step: Step) -> int:
         """Stores one checked step, and returns its id."""
         if self._failure.error:
             self._failure.check()
-        if priority is not None:
+        if step[3] is not None:  # its priority
             self._room.start_priorities()
-        end = self.appender.append_step(arrays, flags, stream, priority, 0)
+        end = self.appender.append_step(step, 0)
         if end < 0:
-            end = self._go_on(
-                end, 1, functools.partial(self.appender.append_step, arrays, flags, stream, priority)
-            )
+            end = self._go_on(end, 1, functools.partial(self.appender.append_step, step))
         return self.first_id + end - 1
 
     def add_rows(self, rows: Rows) -> int:
