@@ -1,5 +1,6 @@
 """What the readers share: checks of declared sizes, spaces for bare arrays, options, and notes."""
 
+import contextlib
 import inspect
 import math
 import re
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.errors import DatasetError
+from mmreplay.errors import DatasetError, MissingLibraryError
 from mmreplay.schema.fields import stored_dtype
 from mmreplay.schema.spaces import unbounded
 
@@ -23,6 +24,18 @@ def check_size(what: str, size: int, limit: int = MOST_BYTES) -> None:
     """Comes before allocating a size that a file declares."""
     if not 0 <= size <= limit:
         raise DatasetError(f"{what} declares {size:,} bytes, where at most {limit:,} are possible")
+
+
+@contextlib.contextmanager
+def blamed(problem: str) -> Iterator[None]:
+    """For a call into a library that decodes, whose errors are its own and name no file."""
+    try:
+        yield
+    except (MissingLibraryError, PermissionError):
+        raise
+    except Exception as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise DatasetError(f"{problem}: {cause}") from error
 
 
 def row_bytes(name: str, shape: Sequence[int], dtype: Any) -> int:
@@ -62,6 +75,15 @@ def discrete(n: int, dtype: np.dtype, start: int = 0) -> Any:
     # Before Gymnasium 1.2.2, a Discrete is always int64.
     takes_dtype = "dtype" in inspect.signature(Discrete).parameters
     return Discrete(n, start=start, dtype=dtype.type) if takes_dtype else Discrete(n, start=start)
+
+
+def counted(actions: Iterable[np.ndarray], space: Any) -> Any:
+    """A Discrete up to the largest of the actions, or else `space`, if they are no numbers from 0 up."""
+    if space.shape != () or space.dtype.kind not in "iu":
+        return space
+    bounds = [int(bound) for block in actions for bound in (block.min(), block.max())]
+    is_countable = bounds and min(bounds) >= 0 and max(bounds) < np.iinfo(space.dtype).max
+    return discrete(max(bounds) + 1, space.dtype) if is_countable else space
 
 
 def text_space(longest: int, characters: Iterable[str]) -> Any:

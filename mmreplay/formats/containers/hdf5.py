@@ -12,7 +12,8 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import hdf5_chunks
-from mmreplay.formats.named import episodic
+from mmreplay.formats.containers.arrays import Array as AnyArray
+from mmreplay.formats.containers.arrays import OddValues
 from mmreplay.formats.reading import as_json, check_size, row_bytes
 from mmreplay.schema.fields import MAX_DEPTH, MAX_FIELDS
 from mmreplay.system.optional import require
@@ -112,7 +113,7 @@ def numbered(names: Iterable[str], prefix: str) -> list[str]:
     return sorted(found, key=lambda name: int(name[len(prefix) :]))
 
 
-class Array(episodic.Array):
+class Array(AnyArray):
     """A *band* is the rows that share their chunks. With h5py's automatic chunks it can be very long."""
 
     def __init__(self, dataset: Any) -> None:
@@ -121,8 +122,7 @@ class Array(episodic.Array):
         if dataset.is_virtual or dataset.external:
             raise DatasetError(f"{self.name} has external storage; other files are not read")
         lengths = dataset.shape or (-1,)
-        self.rows, self.shape, self.dtype = lengths[0], lengths[1:], dataset.dtype
-        self.kind = _kind(self.dtype) if all(self.shape) else "other"
+        super().__init__(self.name, lengths[0], lengths[1:], dataset.dtype, kind=_kind(dataset.dtype))
         self._position = self._band_start = self._band_end = 0
         self._band: Any = None
         self._values: Any = None
@@ -194,12 +194,10 @@ class Array(episodic.Array):
         try:
             return np.array([text.decode() for text in values.ravel().tolist()], object)
         except UnicodeDecodeError:
-            raise episodic.OddValues(f"the text of {self.name} is not UTF-8") from None
+            raise OddValues(f"the text of {self.name} is not UTF-8") from None
 
 
-def _kind(dtype: np.dtype) -> str:
-    if dtype.kind in "biuf" and dtype.itemsize <= 8:
-        return "number"
+def _kind(dtype: np.dtype) -> str | None:
     if _h5py().check_string_dtype(dtype):
         return "text"
-    return "bytes" if _h5py().check_vlen_dtype(dtype) == np.uint8 else "other"
+    return "bytes" if _h5py().check_vlen_dtype(dtype) == np.uint8 else None

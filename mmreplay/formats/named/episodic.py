@@ -8,28 +8,12 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
-from mmreplay.formats.reading import as_space, box, check_size, row_bytes, slices, space_bytes, text_space
+from mmreplay.formats.containers.arrays import Array, OddValues
+from mmreplay.formats.named.roles import Texts
+from mmreplay.formats.reading import as_space, box, check_size, slices, space_bytes
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
-
-
-class OddValues(DatasetError):
-    """An array is intact, but no space holds its values."""
-
-
-class Array:
-    """Rows that are read once, in order. `kind` is "number", "text", "bytes" or "other"."""
-
-    name: str
-    rows: int  # -1 for a scalar
-    shape: tuple[int, ...]  # of one row
-    dtype: np.dtype
-    kind: str
-    is_regular = True  # its type alone shows that every value fits
-
-    def take(self, count: int) -> np.ndarray:
-        raise NotImplementedError
 
 
 @dataclass
@@ -58,8 +42,7 @@ class _Form:
     dtype: np.dtype
     surplus: int  # rows beyond the episode's steps
     episodes: int = 0
-    longest: int = 1
-    characters: set[str] = field(default_factory=set)
+    texts: Texts = field(default_factory=Texts)
 
     def add(self, array: Array, read: bool) -> None:
         if (array.kind, array.shape) != (self.kind, self.shape):
@@ -68,18 +51,15 @@ class _Form:
             raise OddValues("it holds neither numbers nor one text a step")
         self.dtype, self.episodes = np.promote_types(self.dtype, array.dtype), self.episodes + 1
         if read and (self.kind == "text" or not array.is_regular):
-            size = row_bytes(array.name, array.shape, array.dtype) if self.kind == "number" else 4096
-            for rows in slices(array.rows, size):
-                values = array.take(rows.stop - rows.start)
+            for values in array.blocks():
                 if self.kind == "text":
-                    self.longest = max(self.longest, *map(len, values))
-                    self.characters.update(*values)
+                    self.texts.see(0, values)
 
     def space(self, name: str, declared: Any, notes: list[str]) -> Any:
         from gymnasium import spaces
 
         if declared is None and self.kind == "text":
-            return text_space(self.longest, self.characters)
+            return self.texts.space()
         if declared is None:
             return box(name, self.shape, self.dtype)
         if not isinstance(declared, spaces.Box) or declared.dtype == self.dtype:

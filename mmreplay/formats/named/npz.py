@@ -60,17 +60,15 @@ class Layout:
             if array.dtype.hasobject:
                 raise DatasetError(f"{array.name} holds pickled objects, which are never loaded")
             if not _is_storable(array):
-                raise DatasetError(
-                    f"{array.name} is {array.dtype} of shape {array.shape}, not rows of numbers"
-                )
+                raise DatasetError(f"{array.name} holds {array.dtype} {array.shape}, not rows of numbers")
         for array in (arrays[key] for key in scalars):
-            if array.shape[1:] not in ((), (1,)):
-                raise DatasetError(f"{array.name} has the shape {array.shape}, not one number a row")
+            if array.shape not in ((), (1,)):
+                raise DatasetError(f"{array.name} has rows of shape {array.shape}, not one number a row")
         rows = arrays[obs[0]].rows
         self._extras = [key for key in extras if _is_storable(arrays[key]) and arrays[key].rows == rows]
         if skipped := [key for key in extras if key not in self._extras]:
             self.notes.append(f"skipped what is not numbers for each row: {', '.join(skipped)}")
-        self._kinds = {key: _kind(arrays[key]) for key in (*needed, *self._extras)}
+        self._kinds = {key: (arrays[key].shape, arrays[key].dtype) for key in (*needed, *self._extras)}
         self._known = set(arrays)
         self.bytes_a_row = sum(row_bytes(key, *kind) for key, kind in self._kinds.items())
 
@@ -104,9 +102,9 @@ class Layout:
             if key not in arrays:
                 raise DatasetError(f"{file} lacks the array {key}, which the first file has")
             array, first = arrays[key], arrays[self._obs[0]]
-            if not array.shape or _kind(array) != kind:
+            if array.rows < 0 or (array.shape, array.dtype) != kind:
                 raise DatasetError(
-                    f"{array.name} has rows of {array.dtype} {array.shape[1:]}, "
+                    f"{array.name} has rows of {array.dtype} {array.shape}, "
                     f"but the first file has {kind[1]} {kind[0]}"
                 )
             if array.rows != first.rows:
@@ -121,7 +119,7 @@ class Layout:
     def pieces(self, arrays: Mapping[str, Array], count: int, bytes_a_row: int = 0) -> Iterator[Rows]:
         """The next `count` rows."""
         for part in slices(count, bytes_a_row or self.bytes_a_row):
-            rows = {key: arrays[key].read(part.stop - part.start) for key in self._kinds}
+            rows = {key: arrays[key].take(part.stop - part.start) for key in self._kinds}
             yield rows | {key: rows[key].reshape(-1) for key in self._scalars}
 
     def skip(self, arrays: Mapping[str, Array], count: int | None = None) -> None:
@@ -130,12 +128,7 @@ class Layout:
 
 
 def _is_storable(array: Array) -> bool:
-    is_numeric = array.dtype.kind in "biuf" and array.dtype.itemsize <= 8
-    return is_numeric and bool(array.shape) and all(array.shape[1:])
-
-
-def _kind(array: Array) -> tuple[tuple[int, ...], np.dtype]:
-    return array.shape[1:], array.dtype.newbyteorder("=")
+    return array.kind == "number" and array.rows >= 0
 
 
 def _one_or_all(values: Mapping[str, Any], keys: Sequence[str], nest: Callable[[Any], Any]) -> Any:

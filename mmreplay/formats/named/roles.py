@@ -1,6 +1,6 @@
 """For formats of named arrays: which are the observation, the action and the reward, and where text goes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,10 +46,12 @@ def lone_done(arrays: Mapping[str, Any], chosen: Mapping[str, list[str]]) -> str
 
 
 class Roles:
-    """Sorts a mapping of arrays into fields. Whatever has no role is an extra."""
+    """Sorts a mapping of arrays into fields. Whatever has no role is an extra, `done` included."""
 
-    def __init__(self, spaces: Mapping[str, Any], chosen: Mapping[str, list[str]]) -> None:
-        self._spaces = dict(spaces)
+    def __init__(
+        self, spaces: Mapping[str, Any], chosen: Mapping[str, list[str]], done: str | None = None
+    ) -> None:
+        self._spaces, self._done = dict(spaces), done
         self._nests = {field: _nest(chosen[field]) for field in ("obs", "action", "reward")}
         used = trees.leaves(self._nests)
         self._nests["extras"] = {name: name for name in spaces if name not in used} or None
@@ -69,6 +71,8 @@ class Roles:
 
     def steps(self, values: Mapping[str, np.ndarray], is_last: np.ndarray | None = None) -> Steps:
         piece = Steps(**trees.map(values.__getitem__, self._nests), is_last=is_last)
+        if self._done:
+            piece.done = values[self._done].reshape(-1)
         if self._is_reward_a_column:
             piece.reward = piece.reward[:, 0]
         for field, (name,) in self._endings.items():  # the format, not a flag, says where episodes end
@@ -123,22 +127,3 @@ class Tally:
     def finish(self) -> None:
         for remark, count in self._counts.items():
             self._notes.append(f"in {count:,} episode{'s' * (count != 1)}, {remark}")
-
-
-def taker(blocks: Iterable[np.ndarray], name: str) -> Callable[[int], np.ndarray]:
-    """A function that gives the next so many rows, however the blocks are cut."""
-    following, held = iter(blocks), np.empty(0)
-
-    def take(count: int) -> np.ndarray:
-        nonlocal held
-        parts = []
-        while count:
-            if not len(held):
-                if (block := next(following, None)) is None:
-                    raise DatasetError(f"{name} has too few values")
-                held = block
-            parts.append(held[:count])
-            held, count = held[count:], count - len(parts[-1])
-        return np.concatenate(parts)
-
-    return take

@@ -11,9 +11,9 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.columns import OWN
-from mmreplay.formats.containers import hdf5, npy, zarr2
+from mmreplay.formats.containers import arrays as streamed
+from mmreplay.formats.containers import hdf5, npy
 from mmreplay.formats.containers.arrow import parquet_file
-from mmreplay.formats.named.roles import taker
 from mmreplay.formats.readers import diffusion_policy
 from mmreplay.formats.reading import piece_rows, row_bytes
 from mmreplay.schema import trees
@@ -42,7 +42,7 @@ def _npz(path: Path) -> _Opened:
     with npy.in_zip(path) as arrays, zipfile.ZipFile(path) as archive:
         yield (
             archive.comment,
-            {name: Array(each.shape, each.dtype, each.read) for name, each in arrays.items()},
+            {name: Array((each.rows, *each.shape), each.dtype, each.take) for name, each in arrays.items()},
         )
 
 
@@ -59,11 +59,10 @@ def _d4rl(path: Path) -> _Opened:
 
 @contextlib.contextmanager
 def _zarr(path: Path) -> _Opened:
-    with diffusion_policy._opened(path) as files:
-        text = files.document(f"{OWN}/.zattrs").values.get(OWN)
-        names = [f"{group}/{name}" for group in ("data", "meta", OWN) if text for name in files.arrays(group)]
-        found = [zarr2.Array(files, name, False) for name in names]
-        yield text, {a.name: Array(a.shape, a.dtype, taker(a.blocks(), a.name)) for a in found}
+    with diffusion_policy.opened(path) as group:
+        text = group.attributes(OWN).get(OWN)
+        found = [each for name in ("data", "meta", OWN) if text for each in group.arrays(name).values()]
+        yield text, {a.name: Array((a.rows, *a.shape), a.dtype, a.take) for a in found}
 
 
 @contextlib.contextmanager
@@ -94,7 +93,8 @@ def _column(file: Any, field: Any) -> Array:
             yield values.to_numpy(zero_copy_only=False).reshape(-1, *shape)
 
     dtype = arrow.array([], kind).to_numpy(zero_copy_only=False).dtype
-    return Array((file.metadata.num_rows, *shape), dtype, taker(blocks(), field.name))
+    column = streamed.Array(field.name, file.metadata.num_rows, tuple(shape), dtype, blocks())
+    return Array((column.rows, *shape), dtype, column.take)
 
 
 # By the names that `import_dataset` has for the formats.

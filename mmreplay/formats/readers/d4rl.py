@@ -11,10 +11,11 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import hdf5
+from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.named import episodic
 from mmreplay.formats.named.episodic import Episode
-from mmreplay.formats.reading import discrete, option, row_bytes, slices
+from mmreplay.formats.reading import counted, option, row_bytes, slices
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import arguments, trees
 
@@ -97,7 +98,12 @@ def _flat(file: Any, episode_end: str | None, limit: int | None) -> Source:
         notes.append("it has no rewards")
     if is_d3rlpy:
         rule = episode_end or "timeouts"
-        source.action_space = _d3rlpy_actions(file, whole.action, source.action_space)
+        if (
+            isinstance(whole.action, Array)
+            and hdf5.has(file, "discrete_action")
+            and _small(file, "discrete_action")
+        ):
+            source.action_space = counted(whole.action.blocks(), source.action_space)
     else:
         rule = episode_end or _likely_rule(file, whole, limit, notes)
         if rule == "timeouts" and whole.truncated is False and not limit:
@@ -110,15 +116,6 @@ def _flat(file: Any, episode_end: str | None, limit: int | None) -> Source:
         steps = _with_maze_resets(steps, notes)
     steps = _split(steps, rule, limit, is_d3rlpy, is_paired, notes)
     return replace(source, steps=steps, info={"d3rlpy" if is_d3rlpy else "d4rl": _metadata(file, notes)})
-
-
-def _d3rlpy_actions(file: Any, action: Any, space: Any) -> Any:
-    """If it declares them discrete, d3rlpy counts the actions up to the largest."""
-    is_whole = isinstance(action, hdf5.Array) and action.dtype.kind in "iu" and not action.shape
-    if not (is_whole and hdf5.has(file, "discrete_action") and _small(file, "discrete_action")):
-        return space
-    largest = max(int(action.take(rows.stop - rows.start).max()) for rows in slices(action.rows, 0))
-    return discrete(largest + 1, action.dtype)
 
 
 def _whole_file(file: Any, is_d3rlpy: bool) -> Episode:
@@ -176,7 +173,7 @@ def _likely_rule(file: Any, whole: Episode, limit: int | None, notes: list[str])
     for rows in slices(whole.rows, 0):
         count = rows.stop - rows.start
         terminal, timeout = (
-            episodic.flags(array, count) if isinstance(array, episodic.Array) else np.zeros(count, bool)
+            episodic.flags(array, count) if isinstance(array, Array) else np.zeros(count, bool)
             for array in (whole.terminated, whole.truncated)
         )
         before = np.concatenate([before[-1:], terminal & ~timeout])
@@ -230,7 +227,7 @@ def _check_terminals_suffice(whole: Episode, terminals: int) -> None:
 
 
 def _sign_of_resets(whole: Episode) -> str | None:
-    assert isinstance(whole.terminated, episodic.Array)
+    assert isinstance(whole.terminated, Array)
     arrays = [array for array in trees.leaves(whole.obs) if array.kind == "number"]
     size = sum(row_bytes(array.name, array.shape, float) for array in arrays)
     start, before = 0, None  # the open episode's first row, and the row before this piece

@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay.errors import DatasetError
 from mmreplay.formats.named import npz
 from mmreplay.formats.readers import dqn_rings
-from mmreplay.formats.reading import box, note_once, option
+from mmreplay.formats.reading import box, counted, note_once, option
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import arguments, trees
 
@@ -29,13 +29,16 @@ def read(path: Path, *, stack_size: int = 4) -> Iterator[Source]:
         extras = [key for key in arrays if key not in _FIELDS]
         layout = npz.Layout(arrays, obs=_FIELDS[:1], action=_FIELDS[1:2], scalars=_FIELDS[2:], extras=extras)
         frames = arrays["observation"]
-    stack = "observation", (stack_size, *frames.shape[1:]), frames.dtype
+    stack = "observation", (stack_size, *frames.shape), frames.dtype
     stretches = dqn_rings.stretches(rings, layout)
+    spans = [span for stretch in stretches for span in stretch if span.count]
+    spaces = layout.spaces("reward") | {"observation_space": box(*stack)}
+    spaces["action_space"] = counted(map(dqn_rings.Span.actions, spans), spaces["action_space"])
     yield Source(
-        **layout.spaces("reward") | {"observation_space": box(*stack)},
+        **spaces,
         steps=_steps(stretches, layout, stack_size),
-        total=sum(span.count for stretch in stretches for span in stretch),
-        frame_stack=stack_size if stack_size > 1 and len(frames.shape) > 2 else None,
+        total=sum(span.count for span in spans),
+        frame_stack=stack_size if stack_size > 1 and len(frames.shape) > 1 else None,
         info={"checkpoints": [ring.number for ring in rings]},
         notes=layout.notes,
     )

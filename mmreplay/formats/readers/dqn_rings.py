@@ -44,9 +44,9 @@ class Ring:
 
     def add_count(self) -> int:
         with npy.in_gzip(self.file("add_count")) as array:
-            if array.shape not in ((), (1,)) or array.dtype.kind not in "iu":
+            if array.shape or abs(array.rows) != 1 or array.dtype.kind not in "iu":
                 raise DatasetError(f"{array.name} is not one integer")
-            if (count := int(array.read(1)[0])) < 0:
+            if (count := int(array.take(1)[0])) < 0:
                 raise DatasetError(f"{array.name} is negative")
             return count
 
@@ -66,6 +66,11 @@ class Span:
     start: int
     count: int
     is_run_start: bool = False
+
+    def actions(self) -> np.ndarray:
+        """Those of its rows. They are few bytes beside the frames."""
+        with npy.in_gzip(self.ring.file(f"{_STORE}action")) as array:
+            return array.take(array.rows).take(self.start + np.arange(self.count), 0, mode="wrap")
 
     def rows(self, layout: npz.Layout, bytes_a_row: int) -> Iterator[tuple[npz.Rows, np.ndarray]]:
         """Pieces, each with the flags of the rows that end an episode."""
@@ -150,7 +155,7 @@ def _agree(one: Ring, other: Ring, slots: np.ndarray) -> bool:
     """Whether those slots hold the same rows, judging by all but the frames, which are slow to get at."""
     with one.arrays() as these, other.arrays() as those:
         for key in ("action", "reward", "terminal"):
-            a, b = (array.read(array.rows).take(slots, 0, mode="wrap") for array in (these[key], those[key]))
+            a, b = (array.take(array.rows).take(slots, 0, mode="wrap") for array in (these[key], those[key]))
             if a.tobytes() != b.tobytes():
                 return False
     return True

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
-from mmreplay.formats.containers import folders
+from mmreplay.formats.containers import arrow, folders
 from mmreplay.formats.containers.video import Video
 from mmreplay.formats.named.roles import Roles, Tally, Texts, choose, constant_texts, lone_done, under
-from mmreplay.formats.readers import lerobot_tables as tables
+from mmreplay.formats.readers.lerobot_columns import Column
 from mmreplay.formats.readers.lerobot_meta import Meta
 from mmreplay.formats.reading import Columns, box, piece_rows, space_bytes
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
@@ -70,13 +70,13 @@ class _Dataset:
             self._listed.setdefault(meta.data_file(episode), []).append(episode)
         found = (str(path.relative_to(meta.root)) for path in meta.root.glob("data/*/*.parquet"))
         self._unlisted = sorted(set(found) - self._listed.keys())
-        self._columns, faults = self._find_columns()
+        self._columns, problems = self._find_columns()
         self._cameras = self._find_cameras()
-        names = [name for name in (*self._columns, *faults, *self._cameras) if name != "episode_index"]
+        names = [name for name in (*self._columns, *problems, *self._cameras) if name != "episode_index"]
         chosen = choose(columns, self._usual(names), names)
         self._needed = {"episode_index", *(name for each in chosen.values() for name in each)}
-        for name, fault in faults.items():
-            self._skip(name, fault)
+        for name, problem in problems.items():
+            self._skip(name, problem)
         self._texts = {name: Texts() for name, column in self._columns.items() if column.kind == "text"}
         self._files = self._find_episodes()
         self.total = sum(episode.rows for episodes in self._files.values() for episode in episodes)
@@ -84,8 +84,8 @@ class _Dataset:
         spaces |= {name: seen.space() for name, seen in self._texts.items()}
         spaces.pop("episode_index", None)
         self._constants = constant_texts(self._texts, chosen)
-        self._done = lone_done(spaces, chosen)
-        self.roles = Roles({name: spaces[name] for name in spaces if name not in self._constants}, chosen)
+        spaces = {name: space for name, space in spaces.items() if name not in self._constants}
+        self.roles = Roles(spaces, chosen, lone_done(spaces, chosen))
         self._videos: dict[str, Video] = {}
 
     def _usual(self, names: list[str]) -> dict[str, list[str]]:
@@ -97,14 +97,14 @@ class _Dataset:
             usual[key] = under(f"next.{key}", names) or under(key, names)
         return usual
 
-    def _skip(self, name: str, fault: DatasetError) -> None:
-        """A fault in a side column costs only that column."""
+    def _skip(self, name: str, problem: DatasetError) -> None:
+        """A problem in a side column costs only that column."""
         if name in self._needed:
-            raise fault
+            raise problem
         self._columns.pop(name, None)
-        self._notes.append(f"skipped {name}: {fault}")
+        self._notes.append(f"skipped {name}: {problem}")
 
-    def _find_columns(self) -> tuple[dict[str, tables.Column], dict[str, DatasetError]]:
+    def _find_columns(self) -> tuple[dict[str, Column], dict[str, DatasetError]]:
         meta = self._meta
         names = [
             name for name in (*self._listed, *self._unlisted) if folders.inside(meta.root, name).exists()
@@ -114,18 +114,18 @@ class _Dataset:
                 f"{min(self._listed)} is missing, and so is all that data_path in meta/info.json names"
             )
         for name in names:
-            with tables.opened(meta.root, name) as file:
-                first = next(tables.batches(file, file.schema_arrow.names, 1, name), None)
+            with meta.opened(name) as file:
+                first = next(arrow.batches(file, 1, file.schema_arrow.names), None)
             if first is not None:
                 break
         else:
             raise DatasetError("it holds no step")
-        columns, faults = {}, {}
+        columns, problems = {}, {}
         for key in first.schema.names:
             try:
-                column = tables.Column(meta.root, key, first[key], meta.shape(key))
-            except DatasetError as fault:
-                faults[key] = DatasetError(f"in {name}, {fault}")
+                column = Column(meta.root, key, first[key], meta.shape(key))
+            except DatasetError as problem:
+                problems[key] = DatasetError(f"in {name}, {problem}")
                 continue
             if column.kind != "other":
                 columns[key] = column
@@ -138,7 +138,7 @@ class _Dataset:
                         f'dtype in {meta.features[key].name} must be "video", as {video} exists'
                     )
                 self._notes.append(f"skipped {key}: info.json declares it, but there is no such column")
-        return columns, faults
+        return columns, problems
 
     def _find_cameras(self) -> dict[str, Any]:
         meta, cameras = self._meta, {}
@@ -182,9 +182,9 @@ class _Dataset:
         return dict(sorted(files.items(), key=lambda item: [episode.number for episode in item[1]]))
 
     def _survey(self, name: str) -> list[_Episode]:
-        """A first pass, for the episodes' extents, the lengths of texts, and faults in side columns."""
+        """A first pass, for the episodes' extents, the lengths of texts, and problems in side columns."""
         episodes = list[_Episode]()
-        with tables.opened(self._meta.root, name) as file:
+        with self._meta.opened(name) as file:
             for batch, values in self._light_columns(file, name):
                 if self._meta.shares_files or len(self._listed[name]) > 1:
                     if (numbers := values.get("episode_index")) is None:
@@ -212,13 +212,13 @@ class _Dataset:
             if column.kind != "image" and (key not in self._needed or key in (*_COUNTERS, *self._texts))
         ]
         size = sum(space_bytes(space) for key in light if (space := self._columns[key].space) is not None)
-        for batch in tables.batches(file, light or present[:1], min(_SURVEY_ROWS, piece_rows(size)), name):
+        for batch in arrow.batches(file, min(_SURVEY_ROWS, piece_rows(size)), light or present[:1]):
             values = {}
             for key in (key for key in light if key in self._columns):
                 try:
                     values[key] = self._columns[key].read(batch[key], name).reshape(len(batch), -1)[:, 0]
-                except DatasetError as fault:
-                    self._skip(key, fault)
+                except DatasetError as problem:
+                    self._skip(key, problem)
             self._texts = {key: seen for key, seen in self._texts.items() if key in self._columns}
             yield batch, values
 
@@ -241,8 +241,8 @@ class _Dataset:
         size = min(max(1, self.total), piece_rows(self.roles.row_bytes))
         try:
             for name, episodes in self._files.items():
-                with tables.opened(self._meta.root, name) as file:
-                    batches = tables.batches(file, list(self._columns), size, name)
+                with self._meta.opened(name) as file:
+                    batches = arrow.batches(file, size, list(self._columns))
                     batch: Any = ()
                     for episode in episodes:
                         done = 0
@@ -265,7 +265,6 @@ class _Dataset:
             values[camera], shift = self._frames(camera, episode, places, stamps)
             shifted |= bool(shift)
         piece = self.roles.steps(values, np.isin(places + 1, [*episode.restarts, episode.rows]))
-        piece.done = self._done and values[self._done].reshape(-1)
         if not done:
             info = self._meta.episode_info(episode.number) | {key: values[key][0] for key in self._constants}
             if episode.task in self._meta.tasks:

@@ -1,13 +1,13 @@
 """What the meta/ folder of a LeRobot dataset says, and how its two versions differ."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import DatasetError
-from mmreplay.formats.containers import documents, folders
+from mmreplay.formats.containers import arrow, documents, folders
 from mmreplay.formats.containers.documents import Document
-from mmreplay.formats.readers.lerobot_tables import metadata_rows
-from mmreplay.formats.reading import as_json
+from mmreplay.formats.reading import as_json, check_size
 
 
 class Meta:
@@ -24,12 +24,30 @@ class Meta:
         self.episodes = self._episodes()
         self.tasks = self._tasks()
 
+    def opened(self, name: str) -> AbstractContextManager[Any]:
+        """One of the dataset's Parquet files."""
+        return arrow.opened(folders.existing(self.root, name), name)
+
+    def _rows(self, name: str) -> list[Document]:
+        """The rows of a JSON Lines or Parquet file, without their statistics."""
+        if name.endswith(".jsonl"):
+            lines = enumerate(folders.read_bytes(self.root, name).splitlines(), 1)
+            return [documents.parse(line, f"line {at} of {name}") for at, line in lines if line.strip()]
+        rows, size = [], 0
+        with self.opened(name) as file:
+            names = [column for column in file.schema_arrow.names if not column.startswith("stats/")]
+            for batch in arrow.batches(file, 256, names):
+                size += batch.nbytes
+                check_size(name, size)
+                rows += batch.to_pylist()
+        return [Document(row, f"row {number} of {name}") for number, row in enumerate(rows)]
+
     def _episodes(self) -> dict[int, Document]:
         names = ["meta/episodes.jsonl"]
         if self.shares_files:
             names = [str(path.relative_to(self.root)) for path in self.root.glob("meta/episodes/*/*.parquet")]
         episodes: dict[int, Document] = {}
-        for row in (row for name in names for row in metadata_rows(self.root, name)):
+        for row in (row for name in names for row in self._rows(name)):
             if episodes.setdefault(number := row.get("episode_index", int), row) is not row:
                 raise DatasetError(f"{row.name} repeats the episode_index {number}")
         if not episodes:
@@ -39,7 +57,7 @@ class Meta:
     def _tasks(self) -> dict[int, str]:
         name = "meta/tasks.parquet" if self.shares_files else "meta/tasks.jsonl"
         tasks = {}
-        for row in metadata_rows(self.root, name) if (self.root / name).exists() else []:
+        for row in self._rows(name) if (self.root / name).exists() else []:
             key = "__index_level_0__" if "task" not in row.values and self.shares_files else "task"
             if key not in row.values:
                 raise DatasetError(f"{row.name} lacks task")

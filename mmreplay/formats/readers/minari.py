@@ -11,11 +11,12 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import documents, folders, hdf5, images
+from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.named import episodic
-from mmreplay.formats.named.episodic import Array, Episode
+from mmreplay.formats.named.episodic import Episode
 from mmreplay.formats.readers import minari_arrow
-from mmreplay.formats.reading import check_size, discrete, row_bytes
+from mmreplay.formats.reading import blamed, check_size, discrete, row_bytes
 from mmreplay.formats.source import Source, with_endings
 from mmreplay.schema import trees
 
@@ -262,18 +263,15 @@ def _fitted_array(array: Array, space: Any) -> Array:
 
 
 class _Jpeg(Array):
-    kind, dtype = "number", np.dtype(np.uint8)
-
     def __init__(self, encoded: Array, shape: tuple[int, ...]) -> None:
-        self._encoded, self.name, self.rows, self.shape = encoded, encoded.name, encoded.rows, shape
+        super().__init__(encoded.name, encoded.rows, shape, np.uint8)
+        self._encoded = encoded
 
     def take(self, count: int) -> np.ndarray:
         frames = np.empty((count, *self.shape), self.dtype)
         for frame, data in zip(frames, map(bytes, self._encoded.take(count)), strict=True):
             if not data.startswith(b"\xff\xd8"):
                 raise DatasetError(f"{self.name} holds neither JPEG images nor arrays of shape {self.shape}")
-            try:
+            with blamed(self.name):
                 frame[...] = images.decode(data, self.shape, self.dtype)
-            except DatasetError as error:
-                raise DatasetError(f"{self.name}: {error}") from None
         return frames

@@ -11,8 +11,9 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import hdf5
+from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.named import episodic
-from mmreplay.formats.named.episodic import Array, Episode
+from mmreplay.formats.named.episodic import Episode
 from mmreplay.formats.named.roles import lone_done
 from mmreplay.formats.reading import MOST_BYTES, Columns, listed, note_once, option
 from mmreplay.formats.source import Source, with_endings
@@ -122,22 +123,14 @@ def _align_states(rest: dict[str, Any], after: Any) -> None:
     states, first = rest.pop("states"), rest["initial_state"]
     rest["next_states"] = after
     if episodic.shapes(first) == episodic.shapes(states) and _is_per_step(first, 1):
-        rest["states"] = trees.map(_Delayed, states, rest.pop("initial_state"))
+        rest["states"] = trees.map(_delayed, states, rest.pop("initial_state"))
 
 
-class _Delayed(Array):
+def _delayed(array: Array, first: Array) -> Array:
     """An array's rows, each one step later, after a given first row."""
-
-    def __init__(self, array: Array, first: Array) -> None:
-        self.name, self.rows, self.shape, self.kind = array.name, array.rows, array.shape, array.kind
-        self.dtype = np.promote_types(array.dtype, first.dtype)
-        self._array, self._first = array, [first]
-
-    def take(self, count: int) -> np.ndarray:
-        parts = [self._first.pop().take(1)] if self._first else []
-        if left := count - len(parts):
-            parts.append(self._array.take(left))
-        return np.concatenate(parts, dtype=self.dtype)
+    dtype = np.promote_types(array.dtype, first.dtype)
+    blocks = (block.astype(dtype, copy=False) for each in (first, array) for block in each.blocks())
+    return Array(array.name, array.rows, array.shape, dtype, blocks, array.kind)
 
 
 def _is_per_step(nest: Any, rows: int) -> bool:

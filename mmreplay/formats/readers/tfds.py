@@ -10,9 +10,9 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import images
+from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.containers.tfrecord import BYTES, FLOATS, INTEGERS, Example
-from mmreplay.formats.named.roles import taker
 from mmreplay.formats.reading import MOST_BYTES, check_size, row_bytes
 
 Shape = tuple[int, ...]
@@ -76,7 +76,7 @@ class Feature:
             blocks = (self._decode(item, shape[inner:])[None] for item in example.items(self._values, BYTES))
         else:
             blocks = (self._cast(block) for block in example.numbers(self._values, self._kind))
-        take = taker(blocks, self.key)
+        take = Array(self.key, found, shape[inner:] if is_whole else (), self.dtype, blocks).take
         return lambda count: take(count * each).reshape(count, *shape)
 
     @property
@@ -98,7 +98,8 @@ class Feature:
         if -1 not in self.shape:
             return {self.shape}
         if self._has_own_shapes:
-            take = taker(example.numbers(self._key("shape"), INTEGERS), self.key)
+            blocks = example.numbers(self._key("shape"), INTEGERS)
+            take = Array(self.key, items * len(self.shape), (), np.int64, blocks).take
             return {tuple(take(len(self.shape)).tolist()) for _ in range(items)}
         strings = example.items(self._values, BYTES) if self._kind == BYTES else iter(())
         if self.encoding == "image":

@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import functools
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading
-from mmreplay.formats.containers.arrow import is_list, is_number, parquet_file
+from mmreplay.formats.containers import arrow
+from mmreplay.formats.containers.arrays import OddValues
 from mmreplay.formats.reading import Columns, natural
 from mmreplay.formats.source import Source
 from mmreplay.formats.tables import table
@@ -68,7 +68,7 @@ class _Parquet:
         self.notes: list[str] = []
         self._starts = [0]
         for part in self._paths:
-            with self._open(part) as file:
+            with arrow.opened(part, part.name) as file:
                 empty = [(each.name, self._arrow.nulls(0, each.type)) for each in file.schema_arrow]
                 names = [name for column in empty for name, _ in _flattened(*column)]
                 self._starts.append(self._starts[-1] + file.metadata.num_rows)
@@ -88,16 +88,6 @@ class _Parquet:
         within = f" of {self._paths[part].relative_to(self._folder)}" if self._folder else ""
         return f"row {position - self._starts[part]} (from 0){within}"
 
-    @contextlib.contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
-        try:
-            with parquet_file(path, 1 << 16) as file:
-                yield file
-        except PermissionError:
-            raise
-        except (self._arrow.ArrowException, OSError) as error:
-            raise DatasetError(f"{path.name} is damaged or no Parquet file: {error}") from error
-
     def _partition(self, path: Path) -> dict[str, str]:
         """The columns that folders such as `episode=3` stand for."""
         folders = path.relative_to(self._folder).parts[:-1] if self._folder else ()
@@ -108,7 +98,7 @@ class _Parquet:
         for number, path in enumerate(self._paths):
             start = self._starts[number]
             constants = self._partition(path)
-            with self._open(path) as file:
+            with arrow.opened(path, path.name) as file:
                 for batch in _batches(file):
                     rows = batch.num_rows
                     arrays = {name: self._arrow.repeat(value, rows) for name, value in constants.items()}
@@ -124,40 +114,20 @@ class _Parquet:
         is_empty = arrays[name].is_null().to_numpy(zero_copy_only=False)
         if is_empty.all():
             return Cells(np.zeros(len(positions)), is_empty)
-        found = self._values(arrays[name].drop_null(), positions[~is_empty], as_text)
+        present = positions[~is_empty]
+        try:
+            values, shape = arrow.unnested(arrays[name].drop_null(), "it")
+        except OddValues as error:
+            raise DatasetError(self.where(present[error.row]) + str(error).removeprefix("it")) from None
+        kind = arrow.kind_and_dtype(values)[0]
+        if kind == "number" and all(shape):
+            found = values.to_numpy(zero_copy_only=False).reshape(len(present), *shape)
+        elif not shape and (as_text or kind == "text"):
+            found = np.array(list(map(str, values.to_pylist())), object)
+        else:
+            held = "an empty list" if 0 in shape else f"{'a list of' if shape else 'the type'} {values.type}"
+            raise DatasetError(f"{self.where(present[0])} has {held}, which a store cannot hold")
         return Cells.at(~is_empty, found, len(positions)) if is_empty.any() else Cells(found, is_empty)
-
-    def _values(self, array: Any, positions: np.ndarray, as_text: bool) -> np.ndarray:
-        def fault(value: Any, problem: str) -> DatasetError:
-            return DatasetError(f"{self.where(positions[value // math.prod(shape)])} has {problem}")
-
-        types, shape, tensor = self._arrow.types, list[int](), None
-        while True:
-            kind = array.type
-            if array.null_count:
-                raise fault(np.argmax(array.is_null().to_numpy(False)), "a null within a list")
-            if isinstance(kind, self._arrow.BaseExtensionType):
-                if isinstance(kind, self._arrow.FixedShapeTensorType):
-                    if kind.permutation and kind.permutation != sorted(kind.permutation):
-                        raise fault(0, "a tensor with permuted axes")
-                    tensor = [*shape, *kind.shape]
-                array = array.storage
-            elif types.is_dictionary(kind):
-                array = array.dictionary_decode()
-            elif is_list(kind):
-                lengths = require("pyarrow.compute", "arrow").list_value_length(array).to_numpy()
-                if (wrong := (lengths != lengths[0]) | (lengths == 0)).any():
-                    row = np.argmax(wrong)
-                    raise fault(row, f"a list of {lengths[row]}; all need one length above 0")
-                shape.append(int(lengths[0]))
-                array = array.flatten()
-            else:
-                break
-        if is_number(kind):
-            return array.to_numpy(zero_copy_only=False).reshape(len(positions), *(tensor or shape))
-        if not shape and (as_text or str(kind) in ("string", "large_string", "string_view")):
-            return np.array(list(map(str, array.to_pylist())), object)
-        raise fault(0, f"{'a list of' if shape else 'the type'} {kind}, which a store cannot hold")
 
 
 def _batches(file: Any) -> Iterator[Any]:

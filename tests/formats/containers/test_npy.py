@@ -3,7 +3,6 @@
 import gzip
 import io
 import zipfile
-import zlib
 
 import numpy as np
 import pytest
@@ -27,10 +26,10 @@ def declaring(shape):
 @pytest.fixture(params=["gzip", "gzip without ISA-L", "gzip in members", "zip", "deflated zip"])
 def read(request, tmp_path, monkeypatch):
     if "without" in request.param:
-        monkeypatch.setattr(npy, "inflater", zlib)
+        monkeypatch.setattr(npy, "gzip", gzip)
 
     def in_two_reads(array):
-        return np.concatenate([array.read(1), array.read(array.rows - 1)])
+        return np.concatenate([array.take(1), array.take(array.rows - 1)])
 
     def read(data):
         file = tmp_path / "data"
@@ -81,4 +80,4 @@ def test_a_changed_byte_in_a_zip_member_fails_its_checksum(tmp_path):
     data[50_000] = 1
     file.write_bytes(data)
     with npy.in_zip(file) as arrays, pytest.raises(DatasetError, match=r"x in x\.npz is damaged"):
-        arrays["x"].read(100_000)
+        arrays["x"].take(100_000)

@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 import shutil
 import zlib
 
@@ -147,14 +148,13 @@ def unsized_zstd(data):
     ("codec", "chunk", "cause"),
     [
         ("blosc", BLOSC.encode(STATE[:4])[:-3], "not as long as its header says"),
-        ("blosc", BLOSC.encode(STATE[:3]), "declares 60 bytes"),
-        ("blosc", BLOSC.encode(bytes(1 << 22)), "declares 4,194,304 bytes"),
-        ("zstd", numcodecs.Zstd().encode(STATE[:3]), "declares 60 bytes"),
+        ("blosc", BLOSC.encode(STATE[:3]), "cannot be decoded"),
+        ("blosc", BLOSC.encode(bytes(1 << 22)), "cannot be decoded"),
+        ("zstd", numcodecs.Zstd().encode(STATE[:3]), "cannot be decoded"),
         ("zstd", unsized_zstd(bytes(60)), "cannot be decoded"),
         ("zstd", unsized_zstd(bytes(100)), "cannot be decoded"),
-        ("zlib", zlib.compress(bytes(1 << 22)), "more than 80 bytes"),
-        ("pickle", numcodecs.Pickle().encode(STATE[:4]), "codec pickle is not supported"),
-        (None, bytes(79), "holds 79 bytes"),
+        ("zlib", zlib.compress(bytes(1 << 22)), "cannot be decoded"),
+        (None, bytes(79), "cannot be decoded"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -202,3 +202,56 @@ def test_wrong_metadata_is_named_by_file_and_key(root, load, key, value):
     change(root, "data/state", **{key: value})
     with pytest.raises(DatasetError, match=rf"(?=.*data/state/\.zarray).*{key}"):
         load(root)
+
+
+@pytest.fixture
+def root3(tmp_path):
+    group = zarr.open_group(root := tmp_path / "replay3.zarr", mode="w", attributes={"task": "push"})
+    group.create_array("meta/episode_ends", data=np.array([3, 4, 10]))
+    group.create_array("data/state", data=STATE, chunks=(4, 5))
+    return root
+
+
+@pytest.mark.parametrize("packing", ["folder", "zip", "zipped folder"])
+def test_version_3_reads_as_zarr_wrote_it(root3, imported, packing):
+    group, orders = zarr.open_group(root3), ["open", "schließen"] * 5
+    group.create_array("data/eyes/left", data=FRAMES, chunks=(2, 4, 12, 3), shards=(4, 8, 12, 3))
+    group.create_array("data/action", data=-STATE, chunks=(3, 2), compressors=zarr.codecs.BloscCodec())
+    group.create_array("data/order", shape=10, dtype=str)[:] = orders
+    if packing != "folder":
+        top = (root3,) if packing == "zip" else (root3.parent, root3.name)
+        root3 = shutil.make_archive(root3, "zip", *top)
+    buffer = imported(root3)[1]
+    batch = buffer.get(buffer.ids())
+    assert_array_equal(batch["obs"]["state"], STATE, strict=True)
+    assert_array_equal(batch["obs"]["eyes"]["left"], FRAMES, strict=True)
+    assert_array_equal(batch["action"], -STATE, strict=True)
+    assert batch["obs"]["order"].tolist() == orders
+    assert list(map(len, buffer.episodes)) == [3, 1, 6] and buffer.info["task"] == "push"
+
+
+def test_a_missing_chunk_of_version_3_is_named(root3, load):
+    (root3 / "data/state/c/1/0").unlink()
+    with pytest.raises(DatasetError, match="data/state/c/1/0 is missing"):
+        load(root3)
+
+
+@pytest.mark.parametrize("place", ["compressor", "filters", "codecs", "in a shard"])
+def test_nothing_is_unpickled(root, root3, load, tmp_path, place):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "sprung"), "w")
+
+    if place in ("compressor", "filters"):
+        change(root, "data/state", compressor=None)
+        change(root, "data/state", **{place: [{"id": "pickle"}] if place == "filters" else {"id": "pickle"}})
+    else:
+        root, codecs = root3, [{"name": "bytes"}, {"name": "numcodecs.pickle", "configuration": {}}]
+        if place == "in a shard":
+            codecs = [{"name": "sharding_indexed", "configuration": {"codecs": codecs}}]
+        about = root / "data/state/zarr.json"
+        about.write_text(json.dumps(json.loads(about.read_text()) | {"codecs": codecs}))
+    (root / "data/state" / ("c/0/0" if root is root3 else "0.0")).write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(DatasetError, match="codec pickle is not supported.*data/state/"):
+        load(root)
+    assert not (tmp_path / "sprung").exists()

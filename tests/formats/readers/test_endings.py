@@ -220,7 +220,9 @@ WRITERS = {
 
 
 def test_every_format_has_a_writer():
-    assert {writer.__name__.replace("tfds", "rlds") for writer in WRITERS} == set(FORMATS.values())
+    assert {writer.__name__.replace("tfds", "rlds") for writer in WRITERS} == {
+        name.partition(".")[2] for name in FORMATS.values()
+    }
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,8 @@ def test_a_null_action_marks_the_final_observation(load):
     ("obs", "message"),
     [
         ([1.0, 2.0, None], "row 2 (from 0) has no value in the column 'obs'"),
-        ([[1, 2], [3, None], [5, 6]], "row 1 (from 0) has a null within a list"),
-        ([[1, 2], [3], [5, 6]], "row 1 (from 0) has a list of 1"),
+        ([[1, 2], [3, None], [5, 6]], "row 1 (from 0) has missing values"),
+        ([[1, 2], [3], [5, 6]], "row 1 (from 0) has lists of differing lengths, 2 and 1"),
         ([[1, 2], [3, 4], [5]], "row 2 (from 0) has the shape (1,), but row 0 (from 0) has the shape (2,)"),
         ([{"x": 1}, None, {"x": 2}], "row 1 (from 0) has no value in the column 'obs/x'"),
         ([b"a", b"b", b"c"], "the type binary"),
