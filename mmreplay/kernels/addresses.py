@@ -13,7 +13,7 @@ if sys.byteorder != "little" or sys.maxsize < 1 << 62:
 
 
 class Address:
-    """Where a byte lies. It is false if there is none."""
+    """Where a byte lies. As a condition it is false for NULL."""
 
     if TYPE_CHECKING:
 
@@ -62,6 +62,7 @@ class Pointer(Address, Generic[_Struct]):
 
 
 def struct(kind: _Class) -> _Class:
+    """Lays a class's annotated members out in memory, after those of its base."""
     own = inspect.get_annotations(kind).items()
     cast(Any, kind)._fields_ = [
         (name, ctypes.c_double if hint is float else ctypes.c_int64) for name, hint in own
@@ -72,10 +73,12 @@ def struct(kind: _Class) -> _Class:
 
 
 def offset_of(kind: type[Struct], member: str) -> int:
+    """How many bytes into a struct a member lies, for atomic operations on it."""
     return 8 * (kind.dtype.names or ()).index(member)
 
 
 def pointer(value: _Struct) -> Pointer[_Struct]:
+    """Where a struct lies, for as long as it is kept."""
     return cast(Pointer[_Struct], ctypes.addressof(cast(Any, value)))
 
 
@@ -91,7 +94,7 @@ def members(kind: type[_Struct], array: np.ndarray, row: int) -> _Struct:
 
 
 def address(array: np.ndarray) -> Address:
-    """`array.ctypes.data`, which takes five times as long."""
+    """Where an array's data lies. `array.ctypes.data` says the same, but takes five times as long."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"{type(array).__name__} is no array")
     data: Any = _word_at(id(array) + ARRAY_DATA).value
@@ -99,11 +102,12 @@ def address(array: np.ndarray) -> Address:
 
 
 def function_address(function: Any) -> CFunction:
-    """Of a function that ctypes has loaded."""
+    """The address of a C function that ctypes has loaded."""
     return CFunction(ctypes.cast(function, ctypes.c_void_p).value or 0)
 
 
 def _check_object_layout() -> None:
+    """Fails the import if `Arrays` would lead kernels to the wrong bytes."""
     arrays = (np.zeros(1),)
     item = _word_at(id(arrays) + TUPLE_ITEMS).value
     if item != id(arrays[0]) or _word_at(item + ARRAY_DATA).value != arrays[0].ctypes.data:

@@ -14,14 +14,12 @@ _POLYNOMIAL = 0x82F63B78
 
 
 def _instruction() -> str | None:
+    """Which processor's CRC instruction to use, or None to compute bit by bit."""
     features = cpu_features()
     if "+sse4.2" in features:
         return "x86"
-    return (
-        "arm"
-        if "+crc" in features or (platform.system(), platform.machine()) == ("Darwin", "arm64")
-        else None
-    )
+    is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    return "arm" if "+crc" in features or is_apple_silicon else None
 
 
 def _emit_bitwise(builder: Any, state: Any, data: Any, bits: int) -> Any:
@@ -58,6 +56,7 @@ _add_byte = operation(types.int64(types.int64, types.int64), _emit_byte)
 
 @inner
 def crc32c(at: Address, size: int, so_far: int) -> int:
+    """Continues the checksum `so_far` over the `size` bytes from `at`."""
     state = so_far ^ 0xFFFFFFFF
     for word in range(size >> 3):
         state = _add_word(state, load(at + 8 * word))
@@ -68,6 +67,7 @@ def crc32c(at: Address, size: int, so_far: int) -> int:
 
 @kernel
 def _continue_sums(at: Address, size: int, span: int, into_span: int, sums: Address) -> None:
+    """Reads `size` bytes from `at`, and updates the uint32 in `sums` of each span that they reach."""
     done = 0
     while done < size:
         piece = min(span - into_span, size - done)
@@ -78,7 +78,7 @@ def _continue_sums(at: Address, size: int, span: int, into_span: int, sums: Addr
 
 
 def continue_sums(data: np.ndarray, span: int, into_span: int, sums: np.ndarray) -> None:
-    """Runs bytes through `sums`, one uint32 for each `span` bytes; the first has seen `into_span` already."""
+    """Continues a checksum in `sums` for each `span` bytes. The first already covers `into_span` bytes."""
     if len(sums) * span < into_span + data.nbytes:
         raise IndexError("too few checksums for the data")
     _continue_sums(address(data), data.nbytes, span, into_span, address(sums))

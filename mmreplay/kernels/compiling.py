@@ -49,7 +49,7 @@ def c_function(function: Callable[..., int]) -> Any:
 
 
 def cpu_features() -> list[str]:
-    """Those that kernels are compiled for, in LLVM's words, such as "+sse4.2"."""
+    """The processor features that kernels are compiled for, in LLVM's words, such as "+sse4.2"."""
     return registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
@@ -106,7 +106,7 @@ class _Cache:
                 path.write_bytes(self._digest(path, code) + code)
 
     def _path(self, signature: Any, codegen: Any) -> Path:
-        """Hosts that share the folder may differ in their processor or their versions."""
+        """A file for each processor and set of versions, since hosts that differ may share the folder."""
         versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
         variant = hashlib.sha256(repr((signature, codegen.magic_tuple(), versions)).encode()).hexdigest()
         return Path(self.cache_path, f"{self._name}.{variant[:16]}.nbc")
@@ -153,6 +153,7 @@ def inline(function: _Function) -> _Function:
 
 
 def _translate(function: Callable[..., Any], arguments: tuple[Any, ...], forceinline: bool) -> Any:
+    """Turns a function into LLVM code for these argument types, without making machine code."""
     flags = compiler.Flags()
     _override(flags, no_compile=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
     _override(flags, error_model="numpy", nrt=False, forceinline=forceinline)

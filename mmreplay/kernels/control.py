@@ -4,9 +4,11 @@ import numpy as np
 
 from mmreplay.kernels.addresses import Address, address
 from mmreplay.kernels.compiling import kernel
-from mmreplay.kernels.native import acquire, fetch_add, release
+from mmreplay.kernels.native import compare_exchange, fetch_add
 
-# The words of the header. The first three take a fresh random value to say that something changed.
+# The words of the header. The first three take a fresh random value when a writer came or went, when files
+# were sealed or deleted, and when priorities were saved. GENERATION is set just before that generation is
+# published, and SAMPLED is the count that `Pace` shares.
 WRITERS, FILES, PRIORITIES, GENERATION, SAMPLED = range(5)
 UNDER_WAY = -1  # in PRIORITIES: a save has begun, so only the journal itself can tell
 HEADER_WORDS = 8
@@ -15,23 +17,22 @@ HEADER_WORDS = 8
 # Each framed field then has two: its end, and its first row.
 END, FLOOR, EPISODES, TOP_PRIORITY, PRIORITIES_FROM, SUM, HOST, SUM_BEFORE, FRAMES = range(9)
 
-# SUM holds the writer's running sum plus END times this, so it fits no other end. A writer may be killed
-# between setting the two, and therefore SUM_BEFORE keeps what SUM held until then.
+# SUM holds the sum of all that the writer wrote, plus END times this factor, so that it matches no other
+# END. A writer may be killed between setting SUM and END, so SUM_BEFORE keeps the value for the older END.
 END_FACTOR = 0x1E3779B97F4A7C15
 SUM_MASK = (1 << 63) - 1
 
 
 @kernel
 def _add(word: Address, value: int) -> None:
+    """Adds `value` to the word, atomically."""
     fetch_add(word, value)
 
 
 @kernel
 def _exchange(word: Address, seen: int, value: int) -> bool:
-    if acquire(word) != seen:
-        return False
-    release(word, value)
-    return True
+    """Writes `value` to the word if that holds `seen`, atomically. Returns whether it did."""
+    return compare_exchange(word, seen, value)
 
 
 def add_to_word(words: np.ndarray, value: int) -> None:

@@ -40,6 +40,7 @@ class Mapping:
     address = NULL
 
     def __init__(self, path: Path | str, least: int = 1, *, writable: bool = False) -> None:
+        """Raises CorruptError if the file has fewer than `least` bytes."""
         descriptor = disk.open_file(path, os.O_RDWR if writable else os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
@@ -58,14 +59,14 @@ class Mapping:
         self.alive.add(address)
 
     def advise(self, advice: int, start: int = 0, size: int | None = None) -> None:
-        """A hint, so a failure is of no interest."""
+        """Calls `madvise` on a range. That is only a hint, so a failure is ignored."""
         skew = start % mmap.PAGESIZE
         _libc.madvise(
             self.address + start - skew, skew + (self.size - start if size is None else size), advice
         )
 
     def populate(self) -> None:
-        """Takes the faults of a writable map now, in pieces, since no other thread can map meanwhile."""
+        """Takes the page faults of a writable map now. It goes in pieces, as each blocks other mappings."""
         for start in range(0, self.size if sys.platform == "linux" else 0, _PIECE):
             self.advise(_POPULATE_WRITE, start, min(_PIECE, self.size - start))
 

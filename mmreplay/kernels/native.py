@@ -136,9 +136,14 @@ release: Callable[[Address, int], None] = operation(
 fetch_add: Callable[[Address, int], int] = operation(
     _INT(_INT, _INT), lambda b, at, value: b.atomic_rmw("add", _pointer(b, at, I64), value, "seq_cst")
 )
+compare_exchange: Callable[[Address, int, int], bool] = operation(
+    types.boolean(_INT, _INT, _INT),
+    lambda b, at, seen, value: b.extract_value(b.cmpxchg(_pointer(b, at, I64), seen, value, "seq_cst"), 1),
+)
 
 
 def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emits a call of a C function or an LLVM intrinsic, which is declared on first use."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(
         builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments
@@ -217,7 +222,7 @@ def row_data(arrays: Arrays, index: int, row: int) -> Address:
 
 @inline
 def copy_value(target: Address, source: Address, size: int) -> None:
-    """Like `copy_bytes`, but without a call for small sizes."""
+    """Like `copy_bytes`. Small sizes take a few overlapping copies of fixed size, which need no call."""
     if size == 4:
         copy_bytes(target, source, 4)
     elif 8 <= size <= 16:
@@ -247,7 +252,7 @@ _stream_line = operation(types.void(_INT, _INT), _emit_stream_line)
 
 @inline
 def copy_past_cache(target: Address, source: Address, size: int) -> None:
-    """Copies without reading the target first. Other threads see it after the next `fetch_add`."""
+    """Copies without loading the target into the cache. Other threads see it after a `fetch_add`."""
     start = min(size, -(target & 63) & 63)
     end = start + ((size - start) & ~63)
     copy_bytes(target, source, start)

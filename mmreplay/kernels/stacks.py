@@ -1,4 +1,4 @@
-"""Taking a stack of frames apart, and putting it together. `field.unit` is 0 unless they are interleaved."""
+"""Takes stacks of frames apart and puts them together. `field.unit` is 0 unless they are interleaved."""
 
 from mmreplay.kernels.addresses import Address
 from mmreplay.kernels.compiling import inline, inner
@@ -31,7 +31,7 @@ def is_shifted(field: FieldState, before: Address, after: Address) -> bool:
 
 @inner
 def extract_frame(field: FieldState, target: Address, value: Address, frame: int) -> None:
-    """Of an interleaved stack."""
+    """Copies one frame of the interleaved stack at `value` to `target`."""
     if _is_four_bytes(field):
         for pixel in range(field.frame_bytes):
             put_8(target, pixel, get_u32(value, pixel) >> 8 * frame)

@@ -17,14 +17,18 @@ UNMAPPED, DAMAGED = 1, 2  # why a kernel stopped
 
 @struct
 class FileState(Struct):
+    """One mapped file."""
+
     chunk: int  # or -1
     address: Address
     sealed_bytes: int  # or 0 if its rows lie as they are
-    padding: int
+    padding: int  # makes the size a power of two
 
 
 @struct
 class ColumnState(Struct):
+    """The mapped files of one column of one partition."""
+
     files: Pointer[FileState]  # a ring, in which a chunk's place is `chunk & mask`
     mask: int
     shift: int  # from a row to its chunk
@@ -59,6 +63,8 @@ class FieldState(Struct):
 
 @struct
 class TableState(Struct):
+    """What the structs of readers and writers both begin with."""
+
     columns: Pointer[ColumnState]  # for each partition in turn
     column_count: int
     fields: Pointer[FieldState]
@@ -82,6 +88,7 @@ def _column_number(table: TableState, column: int, row: int) -> int:
 
 @inline
 def stop_for(table: TableState, reason: int, column: int, row: int) -> None:
+    """Records in the table why the kernel must stop, and at which file. The first stop wins."""
     if not table.stop:
         table.stop, table.stop_column = reason, _column_number(table, column, row)
         table.stop_chunk = (row & STEP_MASK) >> _column_at(table.columns + column * _COLUMN_BYTES).shift
@@ -90,9 +97,9 @@ def stop_for(table: TableState, reason: int, column: int, row: int) -> None:
 @inline
 def find_file(table: TableState, column: int, row: int) -> Pointer[FileState]:
     """The file that holds a row, if it is mapped. Like an id, `row` has its partition in the high bits."""
-    entry = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
-    chunk = (row & STEP_MASK) >> entry.shift
-    file = entry.files + (chunk & entry.mask) * _FILE_BYTES
+    state = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
+    chunk = (row & STEP_MASK) >> state.shift
+    file = state.files + (chunk & state.mask) * _FILE_BYTES
     if file_at(file).chunk != chunk:
         stop_for(table, UNMAPPED, column, row)
         return _NO_FILE
@@ -105,22 +112,25 @@ def locate(table: TableState, column: int, row: int) -> Address:
     file = find_file(table, column, row)
     if not file:
         return NULL
-    entry = _column_at(table.columns + column * _COLUMN_BYTES)
-    return file_at(file).address + (row & ((1 << entry.shift) - 1)) * entry.row_bytes
+    state = _column_at(table.columns + column * _COLUMN_BYTES)
+    return file_at(file).address + (row & ((1 << state.shift) - 1)) * state.row_bytes
 
 
 @inner
 def locate_rows(table: TableState, column: int, rows: Address, count: int, addresses: Address) -> int:
-    """`locate` for many rows, which also prefetches them. A negative row gives NULL. Returns a row's size."""
-    entry = _column_at(table.columns + column * _COLUMN_BYTES)
-    shift, row_bytes, files, mask, partition = entry.shift, entry.row_bytes, entry.files, entry.mask, 0
+    """Writes the address of each of `rows` to `addresses`, and prefetches it. Returns a row's size.
+
+    A negative row gives NULL. This repeats `locate` so that the column is looked up once, not for each row.
+    """
+    state = _column_at(table.columns + column * _COLUMN_BYTES)
+    shift, row_bytes, files, mask, partition = state.shift, state.row_bytes, state.files, state.mask, 0
     in_file, middle, last = (1 << shift) - 1, min(row_bytes, 192) >> 1, min(row_bytes, 192) - 1
     for index in range(count):
         row, at = get(rows, index), NULL
         if row >= 0:
             if row >> PARTITION_SHIFT != partition:
-                entry = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
-                files, mask, partition = entry.files, entry.mask, row >> PARTITION_SHIFT
+                state = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
+                files, mask, partition = state.files, state.mask, row >> PARTITION_SHIFT
             chunk = (row & STEP_MASK) >> shift
             file = file_at(files + (chunk & mask) * _FILE_BYTES)
             if file.chunk == chunk:
@@ -158,22 +168,23 @@ class FileTable:
         self.held: dict[tuple[int, int], Mapping] = {}  # by column and chunk, oldest first
         self._fields, self._first_field = structs(FieldState, len(layout.placements))
         self.fields = [members(FieldState, self._fields, row) for row in range(len(layout.placements))]
-        for entry, placement in zip(self.fields, layout.placements, strict=True):
+        for state, placement in zip(self.fields, layout.placements, strict=True):
             field, geometry = placement.field, placement.geometry
-            entry.column, entry.link = placement.column, placement.link
-            entry.reference, entry.paired = placement.reference, placement.is_paired
-            entry.size, entry.frame_bytes = field.size, field.size // geometry.stack
-            entry.stack, entry.unit = geometry.stack, field.dtype.itemsize * geometry.last_axis
-            entry.lease_shift, entry.block_shift = _shift(geometry.lease), _shift(geometry.block)
-            entry.file_shift, entry.margin = _shift(geometry.rows), geometry.margin
-            entry.codec = ["none", *codecs.TABLE].index(geometry.codec) - 1
+            state.column, state.link = placement.column, placement.link
+            state.reference, state.paired = placement.reference, placement.is_paired
+            state.size, state.frame_bytes = field.size, field.size // geometry.stack
+            state.stack, state.unit = geometry.stack, field.dtype.itemsize * geometry.last_axis
+            state.lease_shift, state.block_shift = _shift(geometry.lease), _shift(geometry.block)
+            state.file_shift, state.margin = _shift(geometry.rows), geometry.margin
+            state.codec = ["none", *codecs.TABLE].index(geometry.codec) - 1
 
     def attach(self, table: TableState) -> None:
-        """Whoever has the struct must keep this object too."""
+        """Points a kernel's struct at this table. Whoever has the struct must keep this object too."""
         table.columns, table.column_count = self._first_column, self._column_count
         table.fields, table.field_count = self._first_field, len(self._fields)
 
-    # Ctrl-C strikes at calls. So each change below works everything out first, and then only assigns.
+    # Python raises KeyboardInterrupt only at calls and loops. So each change below first works everything
+    # out, and then sets a pointer and its memory in one assignment.
 
     def put(self, column: int, chunk: int, mapping: Mapping, *, sealed: bool = False) -> None:
         self.drop(column, chunk)
@@ -187,13 +198,14 @@ class FileTable:
         )
 
     def _grow(self, column: int, chunk: int) -> np.ndarray:
+        """Gives a column a ring in which `chunk` and all its mapped chunks have places of their own."""
         old = self._files.get(column, self._nothing)
         used = old[old["chunk"] >= 0]
         chunks = [chunk, *used["chunk"].tolist()]
         files = _no_files(2 << (max(chunks) - min(chunks)).bit_length())
         files[used["chunk"] % len(files)] = used
-        entry = (address(files), len(files) - 1, *self._columns[column].item()[2:])
-        self._files[column], self._columns[column] = files, entry
+        described = (address(files), len(files) - 1, *self._columns[column].item()[2:])
+        self._files[column], self._columns[column] = files, described
         return files
 
     def drop(self, column: int, chunk: int) -> Mapping | None:
@@ -210,6 +222,6 @@ class FileTable:
 
 
 def take_stop(table: TableState) -> tuple[int, int, int]:
-    """Why a kernel stopped, or 0, and for which column and chunk."""
+    """Clears a table's stop. Returns its reason, or 0 if there was none, and its column and chunk."""
     reason, table.stop = table.stop, 0
     return reason, table.stop_column, table.stop_chunk

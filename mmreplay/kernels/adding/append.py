@@ -46,7 +46,7 @@ SKIPPED = 64  # among the flags given to the kernel: the row is masked out
 
 @struct
 class StreamState(Struct):
-    """In memory, a cursor for each framed field follows it, and then the stream's last observation."""
+    """One stream. In memory, a cursor for each framed field follows, and then its last observation."""
 
     number: int
     step: int  # its newest, or -1
@@ -60,8 +60,10 @@ class StreamState(Struct):
 
 @struct
 class WriterState(TableState):
+    """All that `append_steps` keeps from call to call."""
+
     head: Address  # the partition's words in the control file
-    step_bytes: int
+    step_bytes: int  # of a row of `steps`
     capacity: int
     end: int
     room: int  # the end of the steps whose files are mapped
@@ -79,7 +81,7 @@ class WriterState(TableState):
     cuts: int
     starts: int
     stale_starts: int
-    has_warned: int
+    has_warned: int  # a bit for each warning that was given
 
 
 _writer_at = accessor(WriterState)
@@ -93,7 +95,7 @@ _NEW, _SHIFTED, _SAME = range(3)  # how an observation relates to the one before
 
 @inner
 def _add_to_sum(writer: WriterState, at: Address, size: int) -> None:
-    """Counts a row that was written. `uncommitted` must come to the same sum."""
+    """Adds the bytes of a row that was written to the running sum, which `uncommitted` checks."""
     total = 0
     for word in range(size >> 2):
         total += get_u32(at, word)
@@ -106,6 +108,7 @@ def _add_to_sum(writer: WriterState, at: Address, size: int) -> None:
 
 @inline
 def _relate(field: FieldState, before: Address, after: Address) -> int:
+    """Whether the value at `after` is the same as that at `before`, shifted by a frame, or new."""
     if (field.size < 8 or load(before) == load(after)) and equal(before, after, field.size):
         return _SAME
     return _SHIFTED if field.stack > 1 and is_shifted(field, before, after) else _NEW
@@ -166,7 +169,7 @@ def _room(writer: WriterState) -> int:
 
 @inline
 def _find_stream(writer: WriterState, number: int) -> Address:
-    """NULL if the stream is new and there is no room for it."""
+    """A stream's struct, which is set up on first use. NULL if there is no room for another."""
     place = get_u32(writer.places, number)
     if not place:
         if writer.stream_count == writer.stream_room:
@@ -195,7 +198,7 @@ def _link(writer: WriterState, stream: StreamState) -> int:
 
 @inline
 def _compare(writer: WriterState, stream_address: Address, arrays: Arrays, row: int) -> bool:
-    """Notes how each field of `obs` relates to what the stream saw last. Returns whether all are equal."""
+    """Sets each field's `relation` to the stream's last observation. Returns whether all are equal."""
     is_same = True
     for number in range(writer.field_count):
         field = field_at(writer.fields + number * FIELD_BYTES)
@@ -229,7 +232,10 @@ def _advance(writer: WriterState, stream: StreamState, is_same: bool, distance: 
 def _store_fields(
     writer: WriterState, stream: Address, step: Address, arrays: Arrays, row: int, has_next_obs: bool
 ) -> bool:
-    """Returns whether `next_obs` differs from `obs`."""
+    """Writes each field of one row, and refers to its frames in `step`, the new row of `steps`.
+
+    Returns whether `next_obs` differs from `obs`.
+    """
     has_moved = False
     for number in range(writer.field_count):
         field = field_at(writer.fields + number * FIELD_BYTES)
@@ -253,6 +259,7 @@ def _store_fields(
 
 @inline
 def _store_priority(writer: WriterState, priorities: Address, row: int) -> None:
+    """Writes the new step's row of the priority column, and raises the head's top priority."""
     # A step without a priority stores the largest given so far, negated. The owner of the priorities learns
     # of it that way even if the step that was given it is evicted before the owner looks.
     top = get_f64(writer.head, control.TOP_PRIORITY)
@@ -265,6 +272,7 @@ def _store_priority(writer: WriterState, priorities: Address, row: int) -> None:
 
 @inline
 def _publish(writer: WriterState) -> None:
+    """Moves the head words. END goes last, so whoever sees it also sees the steps below it."""
     word = control.FRAMES
     for number in range(writer.field_count):
         field = field_at(writer.fields + number * FIELD_BYTES)
@@ -281,6 +289,7 @@ def _publish(writer: WriterState) -> None:
 
 @inline
 def _suspicion(writer: WriterState) -> int:
+    """The warning that is due about the caller's loop, or 0. Each is given only once."""
     if writer.cuts >= 32 and 2 * writer.cuts > writer.added and not writer.has_warned & 1:
         writer.has_warned |= 1
         return MOSTLY_CUT
@@ -305,6 +314,10 @@ def append_steps(
     count: int,
 ) -> int:
     """Adds the rows from `done` to `count`, and returns the partition's new end.
+
+    It reads each row of `arrays` (the fields, then those of `next_obs`), its uint8 in `flags`, its int64 in
+    `streams` and, unless that is NULL, its float64 in `priorities`. It writes the mapped files, the streams'
+    structs and the head words.
 
     A negative result asks Python to make room or to warn, and then to go on from `writer.done`.
     """

@@ -59,7 +59,7 @@ class Appender:
         self._pointer, self._cells = pointer(state), address(cells)
 
     def append_step(self, step: Step, done: int) -> int:
-        """Returns what `append_steps` does."""
+        """Adds one step, unless `done` is 1. Returns what `append_steps` does."""
         arrays, self._integers[0], self._integers[1], priority = step
         cells, given = self._cells, NULL
         if priority is not None:
@@ -67,6 +67,7 @@ class Appender:
         return append_steps(self._pointer, arrays_of(arrays), cells, cells + 8, given, done, 1)
 
     def append_rows(self, rows: Rows, done: int) -> int:
+        """Adds the rows from `done` on. Returns what `append_steps` does."""
         arrays, flags, streams, priorities = rows
         given = NULL if priorities is None else address(priorities)
         return append_steps(
@@ -74,6 +75,7 @@ class Appender:
         )
 
     def grow_streams(self, room: int) -> None:
+        """Makes room for the structs of this many streams."""
         # Pages that no stream has reached stay untouched, and so take no memory.
         streams = np.zeros((room, self._streams.shape[1]), np.int64)
         streams[:, 1] = streams[:, _STREAM_WORDS : _STREAM_WORDS + len(self.framed)] = -1
@@ -81,7 +83,7 @@ class Appender:
         self._streams, self.state.streams, self.state.stream_room = streams, address(streams), room
 
     def stream(self, number: int) -> StreamState | None:
-        """It is good until the next step is added."""
+        """A stream's struct, if it is known. It is valid only until the next step is added."""
         place = int(self._places[number])
         return members(StreamState, self._streams, place - 1) if place else None
 

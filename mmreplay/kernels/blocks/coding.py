@@ -26,7 +26,7 @@ _BLOSC_START = 2 | 1 << 8 | (1 << 5 | 1 << 4) << 16 | 1 << 24  # versions, LZ4 a
 _BLOSC_STORED = 2  # a flag: the data did not compress, and follows a shorter header
 _BLOSC_HEADER, _BLOSC_STORED_HEADER = 24, 16
 _PROMISING = 6  # where a block shrinks less than this, a closer search would be slow and gain little
-_GROWTH = 128  # with 1 byte in 128, the most that either codec adds to a block
+_GROWTH = 128  # neither codec adds more to a block than this many bytes and 1 byte in 128
 
 
 @struct
@@ -48,24 +48,22 @@ class Coder:
 
     def __init__(self, codec: str, *, encodes: bool, hard: bool = False, frame_bytes: int = 0) -> None:
         """With `frame_bytes`, blocks are runs of frames that `encode_frames` can take."""
-        entry = codecs.TABLE[codec]
-        function = entry.decode if not encodes else entry.encode_hard if hard else entry.encode
+        known = codecs.TABLE[codec]
+        function = known.decode if not encodes else known.encode_hard if hard else known.encode
         self._loaded = Loaded(function)
         self._scratch = np.empty(SCRATCH_BYTES if frame_bytes else 0, np.uint8)
         self._state = state = CoderState()
-        state.in_blosc, state.function, state.context = (
-            entry.in_blosc,
-            self._loaded.address,
-            self._loaded.context,
-        )
+        state.in_blosc = known.in_blosc
+        state.function, state.context = self._loaded.address, self._loaded.context
         state.level, state.frame_bytes, state.scratch = function.level, frame_bytes, address(self._scratch)
         if frame_bytes:
-            state.checker = Loaded(entry.decode).address
+            state.checker = Loaded(known.decode).address
         self.pointer = pointer(state)
 
 
 @inner
 def _encode_block(coder: CoderState, source: Address, size: int, target: Address, is_promising: bool) -> int:
+    """Compresses `size` bytes from `source` to `target`, and returns the size of the result."""
     if not coder.in_blosc:
         return call(
             coder.function, coder.context, target, size + (size >> 7) + _GROWTH, source, size, coder.level
@@ -103,6 +101,10 @@ def _encode(
     blocks: int,
     target: Address,
 ) -> int:
+    """Writes a whole sealed file to `target`. Returns its size, or -1 if the codec failed.
+
+    It reads from `source` each block whose byte in `wanted` is set. The others get -1 in the index.
+    """
     end, is_promising = 16 * blocks + 4, False
     for block in range(blocks):
         offset = size = -1
@@ -164,6 +166,7 @@ def _decode(
     rows: Address,
     intact: Address,
 ) -> None:
+    """Decodes each block of `file` into `rows`. Its int64 in `intact` gets 0 if it is absent or damaged."""
     for block in range(blocks):
         source, size = find_block(file, file_bytes, block)
         done = decode_block(coder, source, size, rows + block * block_bytes, block_bytes, block_bytes)
@@ -173,7 +176,7 @@ def _decode(
 def encode_blocks(
     codec: str, rows: np.ndarray, wanted: np.ndarray, block: int, row_bytes: int, hard: bool
 ) -> np.ndarray:
-    """The index, and then those blocks of `block` rows that `wanted` marks."""
+    """A sealed file: the index, and then those blocks of `block` rows that `wanted` marks."""
     blocks, block_bytes = len(wanted), block * row_bytes
     if rows.nbytes < blocks * block_bytes:
         raise IndexError("a sealed file needs all its rows")
@@ -194,10 +197,7 @@ def decode_blocks(
     """The bytes of each block, and whether it is intact."""
     if len(file) < 16 * blocks:
         raise IndexError("a sealed file needs its index")
-    rows, done, coder = (
-        np.zeros((blocks, block_bytes), np.uint8),
-        np.zeros(blocks, np.int64),
-        Coder(codec, encodes=False),
-    )
+    rows, done = np.zeros((blocks, block_bytes), np.uint8), np.zeros(blocks, np.int64)
+    coder = Coder(codec, encodes=False)
     _decode(coder.pointer, address(file), len(file), blocks, block_bytes, address(rows), address(done))
     return rows, done > 0

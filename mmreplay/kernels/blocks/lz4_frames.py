@@ -54,6 +54,7 @@ _same_bytes: Callable[[Address, Address], int] = operation(
 
 @inline
 def _match_length(at: Address, earlier: Address, end: Address) -> int:
+    """How many bytes from `at` on, short of `end`, equal those from `earlier` on."""
     length = 0
     while at + length + 32 <= end:
         same = _same_bytes(at + length, earlier + length)
@@ -67,7 +68,7 @@ def _match_length(at: Address, earlier: Address, end: Address) -> int:
 
 @inline
 def _put_length(out: Address, length: int) -> Address:
-    """Writes what a token's four bits cannot hold."""
+    """Writes the part of a length that a token's four bits cannot hold, and returns where it ended."""
     if length < 15:
         return out
     full = (length - 15) // 255
@@ -80,7 +81,10 @@ def _put_length(out: Address, length: int) -> Address:
 def encode_frames(
     source: Address, size: int, frame_bytes: int, target: Address, most: int, scratch: Address
 ) -> int:
-    """Returns the size of the result, or 0 if that would exceed `most`."""
+    """Compresses `size` bytes from `source` to `target`, with `scratch` for its hash chains.
+
+    Returns the size of the result, or 0 if that would exceed `most`.
+    """
     newest, older = scratch, scratch + 4 * _HASHES  # chains of the positions that were tried, by hash
     fill(newest, 0, 4 * _HASHES)
     out, done, position, end = target, 0, 1, source + size - _LAST_LITERALS

@@ -25,7 +25,7 @@ from mmreplay.layout.rows import PARTITION_SHIFT
 
 @inline
 def _unless(condition: bool, value: float) -> float:
-    """The value or 0, without a branch, which would be mispredicted half the time."""
+    """0 if the condition holds, else the value. A branch here would be mispredicted half the time."""
     return bits_float(float_bits(value) & (condition - 1))
 
 
@@ -48,7 +48,10 @@ def _choose(masses: Address, target: float) -> tuple[int, float]:
 
 @kernel
 def find_steps(tree_address: Pointer[TreeState], ids: Address, count: int) -> None:
-    """Replaces fractions of the total mass, given as float64, with the ids that hold them."""
+    """Reads float64 fractions of the total mass from `ids`, and writes over each the id that holds it.
+
+    A tile of them descends the tree together, level by level, so that their cache misses overlap.
+    """
     tree = tree_at(tree_address)
     total = sum_of_eight(level_of(tree, tree.levels - 1), 0)
     targets, nodes = tree.scratch + 64 * TILE, tree.scratch + 72 * TILE
@@ -80,6 +83,7 @@ def find_steps(tree_address: Pointer[TreeState], ids: Address, count: int) -> No
 
 @kernel
 def draw_fractions(seed: int, fractions: Address, count: int, is_stratified: bool) -> None:
+    """Writes random float64 in [0, 1) to `fractions`: if stratified, one in each of `count` parts."""
     for index in range(count):
         fraction = shift_down(random_bits(seed, index), 11) * 2.0**-53
         put_f64(fractions, index, (index + fraction) / count if is_stratified else fraction)
@@ -89,7 +93,10 @@ def draw_fractions(seed: int, fractions: Address, count: int, is_stratified: boo
 def find_weights(
     tree_address: Pointer[TreeState], ids: Address, count: int, beta: float, scratch: Address, arrays: Arrays
 ) -> None:
-    """Fills the first array with each id's mass ** -beta, over the maximum of those."""
+    """Writes the importance weight of each of `ids` to the first array, as float32.
+
+    That is its mass ** -beta, divided by the largest in the batch. `scratch` has a float64 for each id.
+    """
     tree, least = tree_at(tree_address), math.inf
     for index in range(count):
         priority = -get_f64(tree.leaves, leaf_of(tree, get(ids, index)))

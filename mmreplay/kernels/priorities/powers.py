@@ -19,6 +19,7 @@ _EXP_TERMS = tuple(math.log(2) ** n / math.factorial(n) for n in range(12, -1, -
 
 @inline
 def log2(value: float) -> float:
+    """The logarithm of a positive, finite number."""
     exponent = (float_bits(value) - _ROOT_HALF_BITS) >> 52
     mantissa = bits_float(float_bits(value) - (exponent << 52))  # within a factor of √2 from 1
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
@@ -50,6 +51,7 @@ def to_masses(values: Address, count: int, alpha: float) -> None:
 
 @inner
 def raise_two(powers: Address, count: int) -> None:
+    """Replaces each float64 with 2 to that power, or with 0 if that would be tiny."""
     for index in range(count):
         power = get_f64(powers, index)
         result = _exp2(power)

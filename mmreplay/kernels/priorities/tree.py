@@ -50,13 +50,9 @@ class SumTree:
         self.bounds = np.zeros((partitions, 2), np.int64)  # the first step and the end of each partition
         self._offsets, self._scratch = np.cumsum([0, *sizes]), np.zeros(10 * TILE)
         self._state = state = TreeState()
-        state.leaves, state.nodes, state.offsets = (
-            address(self.leaves),
-            address(self._nodes),
-            address(self._offsets),
-        )
+        state.leaves, state.nodes = address(self.leaves), address(self._nodes)
         state.bounds, state.changed = address(self.bounds), address(self.changed)
-        state.scratch = address(self._scratch)
+        state.offsets, state.scratch = address(self._offsets), address(self._scratch)
         state.levels, state.ring, state.alpha, state.top = len(sizes), ring, alpha, top
         self.pointer = pointer(state)
 
@@ -73,10 +69,11 @@ class SumTree:
         return float(self._nodes[-8:].sum())
 
     def positions(self, ids: np.ndarray) -> np.ndarray:
+        """Where the leaves of these ids lie."""
         return (ids >> PARTITION_SHIFT) * self.ring + (ids & STEP_MASK) % self.ring
 
     def priorities(self, ids: np.ndarray) -> np.ndarray:
-        """The ids must be live."""
+        """The priorities of ids, which must be live."""
         return np.asarray(-self.leaves[self.positions(ids)])
 
     def masses(self, ids: np.ndarray) -> np.ndarray:
@@ -93,13 +90,13 @@ class SumTree:
         return runs
 
     def sum_all(self) -> None:
-        """After Python has written leaves."""
+        """Sums every node again, as is needed after Python has written leaves."""
         for partition, (first, end) in enumerate(self.bounds.tolist()):
             _sum_steps(self.pointer, partition, first, end)
 
 
 def _aligned_zeros(count: int) -> np.ndarray:
-    """Eight items then share a cache line."""
+    """Zeros that begin at a cache line, so that the eight children of a node share one."""
     memory = np.zeros(count + 8)
     return memory[-(address(memory) & 63) % 64 // 8 :][:count]
 
@@ -134,7 +131,7 @@ def leaf_of(tree: TreeState, step: int) -> int:
 
 @inner
 def sum_leaves(tree: TreeState, positions: Address, count: int) -> None:
-    """Sums again all that lies above some leaves. It goes level by level, so that cache misses overlap."""
+    """Sums again every node above the leaves at `positions`, level by level so that misses overlap."""
     for start in range(0, count, TILE):
         rows = min(TILE, count - start)
         for row in range(rows):
@@ -168,4 +165,5 @@ def sum_steps(tree: TreeState, partition: int, first: int, end: int) -> None:
 
 @kernel
 def _sum_steps(tree_address: Pointer[TreeState], partition: int, first: int, end: int) -> None:
+    """Reads the leaves of a partition's steps from `first` to `end`, and writes the nodes above them."""
     sum_steps(tree_at(tree_address), partition, first, end)

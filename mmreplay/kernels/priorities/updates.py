@@ -39,7 +39,7 @@ _NO_TREE: Pointer[TreeState] = cast(Any, NULL)
 
 @inner
 def _fitting_ring(view_address: Pointer[ViewState]) -> int:
-    """The leaves for each partition. Only the live steps decide, so a reopened buffer draws the same."""
+    """How many leaves each partition needs. Only live steps count, so reopening changes no draw."""
     view, ring = view_at(view_address), 64
     for partition in range(view.part_count):
         part = part_at(view.parts + partition * PART_BYTES)
@@ -50,7 +50,11 @@ def _fitting_ring(view_address: Pointer[ViewState]) -> int:
 
 @kernel
 def _catch_up(view_address: Pointer[ViewState], tree_address: Pointer[TreeState]) -> int:
-    """Empties the leaves of evicted steps and fills those of new ones. Returns a ring if it needs another."""
+    """Empties the leaves of evicted steps, and fills those of new ones from the priority column.
+
+    It writes the tree's leaves, nodes, bounds and top. It returns _CAUGHT_UP or _STOPPED, or else the ring
+    that the live steps need if there is no tree or it has another ring.
+    """
     view, ring = view_at(view_address), _fitting_ring(view_address)
     if not tree_address or ring != tree_at(tree_address).ring:
         return ring
@@ -84,7 +88,11 @@ def _catch_up(view_address: Pointer[ViewState], tree_address: Pointer[TreeState]
 def _update(
     view_address: Pointer[ViewState], tree_address: Pointer[TreeState], arrays: Arrays, count: int
 ) -> int:
-    """Takes ids, their priorities, and as much scratch memory. Returns how many ids were skipped."""
+    """Writes new priorities to the tree, marks them as changed, and returns how many ids were gone.
+
+    `arrays` holds the int64 ids, their float64 priorities, and a word of scratch memory for each. The id -1
+    is padding, and does not count as gone.
+    """
     view, tree = view_at(view_address), tree_at(tree_address)
     ids, priorities, positions = array_data(arrays, 0), array_data(arrays, 1), array_data(arrays, 2)
     applied = skipped = 0
@@ -107,6 +115,7 @@ def _update(
 
 @kernel
 def _first_unfit(arrays: Arrays, count: int, largest: float) -> int:
+    """The index of the first float64 of the array that is not from 0 to `largest`, or -1."""
     for index in range(count):
         if not 0.0 <= get_f64(array_data(arrays, 0), index) <= largest:
             return index
@@ -114,7 +123,7 @@ def _first_unfit(arrays: Arrays, count: int, largest: float) -> int:
 
 
 def check_priorities(name: str, priorities: np.ndarray, alpha: float) -> None:
-    """Takes C-ordered float64."""
+    """Raises SchemaError unless every value of a C-ordered float64 array can be a priority."""
     arrays = (priorities,)
     if (unfit := _first_unfit(arrays_of(arrays), priorities.size, largest_priority(alpha))) >= 0:
         value = priorities.flat[unfit]

@@ -14,7 +14,7 @@ _MOST_ASKED = 128 << 10  # the system cuts a request off at its read-ahead size,
 
 @inner
 def send_advice(view: ViewState) -> None:
-    """Asks the system for the pages that `touch` has gathered."""
+    """Asks the system to read the pages that `touch` has gathered."""
     if view.wanted_end:
         # After a stop the same pages are wanted again in the same order, and need no second call.
         view.touches += 1
@@ -41,6 +41,7 @@ def _advise(view: ViewState, at: Address, size: int) -> None:
 
 @inner
 def touch(view: ViewState, at: Address, size: int) -> None:
+    """Asks for bytes that will be needed soon: from the disk if the view is cold, else from memory."""
     if at and view.is_cold:
         _advise(view, at, size)
     elif at:
@@ -50,7 +51,7 @@ def touch(view: ViewState, at: Address, size: int) -> None:
 
 @inner
 def locate_all(view: ViewState, column: int, rows: Address, count: int, addresses: Address) -> None:
-    """Finds rows and asks for their bytes. `addresses` may be `rows`."""
+    """Writes the address of each of `rows` to `addresses`, which may be `rows`, and asks for its bytes."""
     size = locate_rows(view, column, rows, count, addresses)
     if view.is_cold and not view.stop:
         for index in range(count):

@@ -34,6 +34,7 @@ from mmreplay.layout.rows import (
 
 @inner
 def _is_cut(view: ViewState, step: int) -> bool:
+    """Whether the episode was cut after this step: a new one began, or what followed is lost."""
     link = locate(view, NEXT, step)
     distance = load_i32(link) if link else 0
     if distance > 0 and is_live(view, step + distance):
@@ -64,6 +65,11 @@ def derive(
     out: Address,
     start: int,
 ) -> None:
+    """Writes `count` values of one item to `out`, from its row `start` on.
+
+    `origins` and `outcomes` hold the ids of a tile. `rows` holds the addresses of the origins' rows of
+    `steps`, and from MOST_TILE on those of the outcomes.
+    """
     kind, bit = item.kind, item.field
     if kind == items.ID:
         copy_bytes(out + 8 * start, origins, 8 * count)

@@ -29,8 +29,8 @@ class WorkspaceState(Struct):
     """One thread's working memory."""
 
     unfinished: int  # the start of a tile that a helper had to leave to the caller, or -1
-    own_view: Pointer[ViewState]  # a helper has a copy, so that it can note a stop of its own
-    coders: Address  # a pointer for each entry of `codecs.TABLE`
+    own_view: Pointer[ViewState]  # a helper has a copy, so that it can have a stop of its own
+    coders: Address  # a pointer for each codec of `codecs.TABLE`
     rows: Address  # the addresses that each item of a tile needs
     stacks: Address  # two stacks, before they are interleaved
     decoded: Pointer[DecodedState]  # two, since a stack mostly lies in one block or two
@@ -45,7 +45,7 @@ _get_coder: Callable[[Address, int], Pointer[CoderState]] = cast(Any, get)
 
 @inline
 def newest_frame(view: ViewState, field: FieldState, step: int, row: Address, is_next: bool) -> int:
-    """The frame row that ends a step's value, or its `next_obs`. It is -1 if there is none."""
+    """The row of the newest frame of a step's value, or of its `next_obs`. It is -1 if there is none."""
     if not row or (is_next and not load_u8(row + FLAGS) & HAS_NEXT_OBS):
         return -1
     frame = load(row + field.reference)
@@ -62,6 +62,7 @@ def _link_row(field: FieldState, frame: int) -> int:
 
 @inner
 def _frame_before(view: ViewState, field: FieldState, frame: int) -> int:
+    """The row of the stream's frame before this one, or -1 after a stop."""
     if frame & ((1 << field.lease_shift) - 1):
         return frame - 1
     link = locate(view, field.link, _link_row(field, frame))
@@ -80,7 +81,7 @@ def _in_file(field: FieldState, frame: int) -> int:
 
 @inner
 def touch_stack(view: ViewState, field: FieldState, frame: int, depth: int) -> None:
-    """Asks for one more level of what a stack needs: the link, then frames or index entries, then blocks."""
+    """Asks for what a stack needs: at depth 0 its link, at 1 its frames or index, and at 2 its blocks."""
     if depth == 0:
         if frame >= 0 and frame & ((1 << field.lease_shift) - 1) < field.stack - 1:
             touch(view, locate(view, field.link, _link_row(field, frame)), 8)
@@ -109,11 +110,13 @@ def touch_stack(view: ViewState, field: FieldState, frame: int, depth: int) -> N
 
 @inline
 def forget_blocks(workspace: WorkspaceState) -> None:
+    """Empties the cache of decoded blocks, whose files may have changed since the last call."""
     _decoded_at(workspace.decoded).column = _decoded_at(workspace.decoded + _DECODED_BYTES).column = -1
 
 
 @inner
 def _frame_address(view: ViewState, workspace: WorkspaceState, field: FieldState, frame: int) -> Address:
+    """Where a frame can be read: in its file, or in a block that this decodes. NULL after a stop."""
     file_address = find_file(view, field.column, frame)
     if not file_address:
         return NULL
@@ -174,7 +177,11 @@ def copy_stacks(
     next_frame: int,
     next_target: Address,
 ) -> None:
-    """Fills a value and its `next_obs`, newest frames first, so that each block is decoded once."""
+    """Writes the stack that ends at `frame` to `target`, and that at `next_frame` to `next_target`.
+
+    Either target may be NULL, and a frame of -1 gives zeros. The newest frames go first, so that each block
+    is decoded once.
+    """
     frames = workspace.stacks if field.unit else target
     next_frames = workspace.stacks + field.size if field.unit else next_target
     left, next_left = field.stack if target else 0, field.stack if next_target else 0

@@ -78,6 +78,7 @@ def _find_frames(
     count: int,
     frames: Address,
 ) -> None:
+    """Writes to `frames` the row of the newest frame of each value of a tile, or -1."""
     for index in range(count):
         # Dreamer's final row has no step of its own, and shows where the last one led.
         of_outcome = is_next or (field.paired != 0 and get(origins, index) < 0)
@@ -91,6 +92,7 @@ def _find_frames(
 
 @inner
 def _copy_rows(sources: Address, count: int, size: int, target: Address) -> None:
+    """Copies a row from each address in `sources` to `target`. NULL gives zeros."""
     for index in range(count):
         if get_address(sources, index):
             copy_value(target + index * size, get_address(sources, index), size)
@@ -102,7 +104,7 @@ def _copy_rows(sources: Address, count: int, size: int, target: Address) -> None
 def _work_on(
     view: ViewState, workspace: WorkspaceState, job: JobState, number: int, depth: int, start: int, count: int
 ) -> None:
-    """One pass over one item of a tile."""
+    """Makes pass `depth` over item `number`, for the `count` rows of the tile at `start`."""
     item, rows = _item_at(job.items + number * _ITEM_BYTES), workspace.rows
     origins, outcomes = job.origins + 8 * start, job.outcomes + 8 * start
     out = array_data(job.arrays, item.out) if item.out >= 0 else NULL
@@ -153,7 +155,8 @@ def _fill_tiles(
 ) -> int:
     """Takes tiles of rows from the job's cursor until none is left, and returns -1.
 
-    After a stop it returns that tile's start. Given back as `start`, the tile is done again.
+    It reads the job's origins and outcomes and the mapped files, and writes the job's arrays. After a stop it
+    returns that tile's start. Given back as `start`, the tile is done again.
     """
     job, workspace = job_at(job_address), workspace_at(workspace_address)
     view = view_at(workspace.own_view)

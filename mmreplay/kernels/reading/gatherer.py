@@ -53,6 +53,8 @@ def _spare_cores() -> int:
 
 
 class Gatherer:
+    """Copies the rows of a view's batches, with helper threads for large ones. For one caller at a time."""
+
     def __init__(self, view: LiveSteps) -> None:
         self._view = view
         self._layout: Layout | None = None
@@ -60,20 +62,21 @@ class Gatherer:
         self._helpers: list[tuple[threading.Thread, _Workspace]] = []
         self._pipe: tuple[int, int] | None = None
 
-    def _prepare(self, layout: Layout) -> None:
+    def _adopt(self, layout: Layout) -> None:
         # Every reload gives a new layout, but only a change of codecs calls for other memory.
         if self._layout is None or layout.columns != self._layout.columns:
-            self.close()
-            self._workspace = _Workspace(layout, self._view.state)
-            self._job, self._message = job, message = JobState(), np.zeros(16, np.uint8)
-            job.main_view, job.message, job.fill_tiles = (
-                self._view.pointer,
-                address(message),
-                tile_function().address,
-            )
-            job.read, job.write, job.sched_yield = map(libc_function, ("read", "write", "sched_yield"))
-            self._job_pointer = pointer(job)
+            self._prepare(layout)
         self._layout = layout
+
+    @interrupts.postponed()  # it may import a codec
+    def _prepare(self, layout: Layout) -> None:
+        self.close()
+        self._workspace = _Workspace(layout, self._view.state)
+        self._job, self._message = job, message = JobState(), np.zeros(16, np.uint8)
+        job.main_view, job.message = self._view.pointer, address(message)
+        job.fill_tiles = tile_function().address
+        job.read, job.write, job.sched_yield = map(libc_function, ("read", "write", "sched_yield"))
+        self._job_pointer = pointer(job)
 
     def gather(
         self, layout: Layout, items: Items, row_bytes: int, windows: Selection, arrays: tuple[np.ndarray, ...]
@@ -81,7 +84,7 @@ class Gatherer:
         """Fills arrays that have a row for each row of the windows."""
         total, tile, helpers = windows.kept * windows.rule.rows, MOST_TILE, 0
         if layout is not self._layout:
-            self._prepare(layout)
+            self._adopt(layout)
         if row_bytes * MOST_TILE > _TILE_BYTES:
             helpers = min(self._most_helpers, max(0, total * row_bytes // _BYTES_A_THREAD - 1))
             # From a cold disk, all that counts is to ask for much at once.
@@ -103,6 +106,7 @@ class Gatherer:
                 self._finish(resume_job(job, workspace, helper.state.unfinished))
 
     def _finish(self, start: int) -> None:
+        """Maps what a tile stopped for and goes on, until no tile is left."""
         while start >= 0:
             self._view.resolve(start)
             start = resume_job(self._job_pointer, self._workspace.pointer, start)

@@ -1,6 +1,6 @@
 """The kernels by which a large batch is shared out. Helpers sleep on a pipe, and never take the GIL."""
 
-from mmreplay.kernels.addresses import Address, Arrays, Pointer, offset_of
+from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer, offset_of
 from mmreplay.kernels.compiling import kernel
 from mmreplay.kernels.native import call, copy_bytes, fetch_add
 from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
@@ -26,7 +26,11 @@ def run_job(
     helpers: int,
     is_huge: bool,
 ) -> int:
-    """Does a job, with helpers if they come in time. Returns -1, or the start of a tile that stopped."""
+    """Fills `arrays` with `total` rows, as `items` say, from the ids in `origins` and `outcomes`.
+
+    It writes the job, wakes so many `helpers`, and waits for those that came in time. It returns -1, or the
+    start of a tile that stopped.
+    """
     job = job_at(job_address)
     job.items, job.item_count, job.arrays = items, item_count, arrays
     job.origins, job.outcomes = origins, outcomes
@@ -45,17 +49,22 @@ def run_job(
 
 @kernel
 def resume_job(job_address: Pointer[JobState], workspace: Pointer[WorkspaceState], start: int) -> int:
+    """Does the tile at `start` again, and then those that are left. Returns what `run_job` does."""
     return call(job_at(job_address).fill_tiles, job_address, workspace, start, 0, 0, 0)
 
 
 @kernel
 def serve_jobs(job_address: Pointer[JobState], workspace_address: Pointer[WorkspaceState]) -> None:
-    """A helper's life. It leaves a tile that met a stop in `unfinished`, for the caller."""
+    """Runs in a helper thread until the job is stopping, and fills tiles for each byte from the pipe.
+
+    It leaves a tile that met a stop in its workspace's `unfinished`, for the caller's thread.
+    """
     job, workspace = job_at(job_address), workspace_at(workspace_address)
     while call(job.read, job.pipe_out, job.message + 8, 1, 0, 0, 0) and not job.is_stopping:
         fetch_add(job_address + _ACTIVE, 1)
         if fetch_add(job_address + _IS_OPEN, 0) and workspace.unfinished < 0:
             copy_bytes(workspace.own_view, job.main_view, _VIEW_BYTES)
-            view_at(workspace.own_view).stop = 0
+            view = view_at(workspace.own_view)
+            view.stop, view.wanted_end = 0, NULL  # the caller's thread was changing these meanwhile
             workspace.unfinished = call(job.fill_tiles, job_address, workspace_address, -1, 0, 0, 0)
         fetch_add(job_address + _ACTIVE, -1)

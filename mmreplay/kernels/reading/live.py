@@ -29,6 +29,8 @@ class PartState(Struct):
 
 @struct
 class ViewState(TableState):
+    """What every reading kernel is given: the mapped files, and the live steps of each partition."""
+
     parts: Pointer[PartState]
     part_count: int
     capacity: int  # of a partition
@@ -49,6 +51,7 @@ view_at, part_at = accessor(ViewState), accessor(PartState)
 
 @kernel
 def _read_heads(view_address: Pointer[ViewState]) -> int:
+    """Reads each partition's head words into its `PartState`, and returns the number of live ids."""
     view = view_at(view_address)
     view.total = view.stop = 0
     for number in range(view.part_count):
@@ -74,7 +77,7 @@ class LiveSteps:
     def attach(
         self, table: FileTable, heads: list[np.ndarray], holes: list[np.ndarray], capacity: int
     ) -> None:
-        """Takes the head words and the holes of each partition."""
+        """Points the kernels at a table of files, and at each partition's head words and holes."""
         parts, first_part = structs(PartState, len(heads))
         parts["head"], parts["end"] = [address(words) for words in heads], [words[END] for words in heads]
         parts["holes"], parts["hole_count"] = [address(own) for own in holes], [len(own) for own in holes]
@@ -86,6 +89,7 @@ class LiveSteps:
         self.read_heads()
 
     def read_heads(self) -> None:
+        """Catches up with the writers. Until the next call, kernels see just these steps."""
         self.total = _read_heads(self.pointer)
 
     def live_ranges(self, partition: int) -> list[tuple[int, int]]:

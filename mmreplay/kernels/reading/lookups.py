@@ -12,6 +12,7 @@ from mmreplay.layout.rows import EPISODE, PARTITION_SHIFT, PREVIOUS, TIME
 
 @inner
 def _shift(view: ViewState, step: int, row: Address, offset: int) -> tuple[int, bool]:
+    """The live step of the same episode that is nearest to `offset` steps on, and whether it is exact."""
     episode, time = load(row + EPISODE), load_u32(row + TIME)
     if abs(offset) < 1 << 30:
         # Streams mostly take turns evenly, which gives the target without a walk.
@@ -36,6 +37,10 @@ def _shift(view: ViewState, step: int, row: Address, offset: int) -> tuple[int, 
 def _shift_all(
     view_address: Pointer[ViewState], ids: Address, offsets: Address, valid: Address, done: int, count: int
 ) -> int:
+    """Moves each of `ids` in place by its int64 in `offsets`, and sets its bool in `valid` if exactly.
+
+    It goes from `done` to `count`, and returns how far it got.
+    """
     view = view_at(view_address)
     for index in range(done, count):
         row = row_of(view, get(ids, index))
@@ -48,7 +53,7 @@ def _shift_all(
 
 
 def shift(view: LiveSteps, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Takes C-ordered arrays of one shape. The ids must be live."""
+    """The ids moved, and whether each went the whole way. Takes C-ordered live ids, and their offsets."""
     targets, valid = ids.copy(), np.empty(ids.shape, bool)
     view.run(_shift_all, ids.size, address(targets), address(offsets), address(valid))
     return targets, valid
@@ -56,6 +61,7 @@ def shift(view: LiveSteps, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.nda
 
 @kernel
 def _count_leading_live(view_address: Pointer[ViewState], ids: Address, count: int) -> int:
+    """Reads `ids`, and returns the index of the first that is not live, or `count`."""
     for index in range(count):
         if not is_live(view_at(view_address), get(ids, index)):
             return index
@@ -63,5 +69,6 @@ def _count_leading_live(view_address: Pointer[ViewState], ids: Address, count: i
 
 
 def first_gone(view: LiveSteps, ids: np.ndarray) -> int | None:
+    """The first of C-ordered int64 ids that is not live, if any."""
     live = _count_leading_live(view.pointer, address(ids), ids.size)
     return int(ids.flat[live]) if live < ids.size else None

@@ -36,6 +36,7 @@ def _half(bits: int) -> float:
 
 @inner
 def _number(at: Address, kind: int, size: int) -> float:
+    """Reads a number of numpy's `kind` and `size` as a float64."""
     if kind == _FLOAT and size >= 4:
         return float(load_f32(at) if size == 4 else load_f64(at))
     if size == 8:
@@ -53,6 +54,11 @@ def find_returns(
     view_address: Pointer[ViewState], column: int, kind: int, size: int, width: int, gamma: float,
     origins: Address, counts: Address, sums: Address, done: int, count: int,
 ) -> int:  # fmt: skip
+    """Writes `width` float64 to `sums` for each window: the discounted sum of its rewards.
+
+    A window has `counts` steps from its id in `origins`. The rewards lie in `column`, as numbers of numpy's
+    `kind` and `size`. It goes from `done` to `count`, and returns how far it got.
+    """
     view = view_at(view_address)
     for index in range(done, count):
         step, weight = get(origins, index), 1.0
@@ -83,6 +89,10 @@ def find_discounts(
     done: int,
     count: int,
 ) -> int:
+    """Writes each window's float32 to the first array: gamma ** its count, or 0 if it terminated.
+
+    It reads `outcomes` and `counts` from `done` to `count`, and returns how far it got.
+    """
     for index in range(done, count):
         row = locate(view_at(view_address), STEPS, get(outcomes, index))
         if not row:

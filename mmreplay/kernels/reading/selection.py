@@ -21,6 +21,7 @@ _KEPT_WORDS = 1 << 18  # scratch memory beyond this is given back
 
 @kernel
 def _draw_uniform(view_address: Pointer[ViewState], seed: int, ids: Address, count: int) -> None:
+    """Writes `count` ids to `ids`, drawn uniformly from the partitions' ranges, holes included."""
     view = view_at(view_address)
     for index in range(count):
         rank = below(random_bits(seed, index), view.total)
@@ -53,7 +54,7 @@ def propose(view: LiveSteps, tree: SumTree | None, seed: int, count: int) -> np.
 
 
 class Selection:
-    """Its memory is used again for the next batch."""
+    """The windows of one batch, in memory that is used again for the next."""
 
     def __init__(self, view: LiveSteps) -> None:
         self._view = view
@@ -71,7 +72,7 @@ class Selection:
         self._drawn, self._drawn_address, self._most_drawn = drawn, address(drawn), count
 
     def begin(self, rule: Rule, wanted: int, rows: int) -> None:
-        """`rows` is the rule's, or 0 to learn only which starts are eligible."""
+        """Starts on `wanted` windows. `rows` is the rule's, or 0 to learn only which are eligible."""
         words = 1 + 2 * wanted * (1 + rows)
         if words > self._size or self._size > max(_KEPT_WORDS, 4 * words):
             self._allocate(words)
@@ -86,6 +87,7 @@ class Selection:
         self._take(address(ids), ids.size)
 
     def offer_draws(self, tree: SumTree | None, seed: int, count: int, is_stratified: bool) -> None:
+        """Like `offer`, for `count` ids that it draws, by priority if there is a tree."""
         if count > self._most_drawn:
             self._reserve(count)
         _propose(self._view, tree, seed, self._drawn_address, count, is_stratified)
@@ -100,9 +102,11 @@ class Selection:
                 break
 
     def start_ids(self) -> np.ndarray:
+        """The first id of each window that was kept."""
         return self._scratch[1 : 1 + self.kept]
 
     def origin_ids(self) -> np.ndarray:
+        """The origin of each row of each window that was kept."""
         return self._scratch[1 + 2 * self._wanted :][: self.kept * self._rows]
 
     # Each of these fills an array that has a row for each window.

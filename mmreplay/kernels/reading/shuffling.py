@@ -14,9 +14,10 @@ _FEW_BITS = 12
 
 @kernel
 def _permute(seed: int, bits: int, total: int, start: int, ranks: Address, count: int) -> int:
-    """A Feistel network permutes the numbers below 2**bits. The images below `total` are kept.
+    """Writes the next `count` or more shuffled numbers below `total` to `ranks`, and returns how many.
 
-    It goes from `start` until it has at least `count`, returns how many, and puts the next start behind them.
+    A Feistel network permutes the numbers below 2**bits, from `start` on, and the results below `total` are
+    kept. The `start` for the next call is written behind them.
     """
     kept, size = 0, min(_PIECE, 1 << bits)
     while kept < count and start < 1 << bits:
@@ -41,7 +42,7 @@ def _permute(seed: int, bits: int, total: int, start: int, ranks: Address, count
 
 
 def ranks_in_order(total: int, seed: int | None) -> Iterator[np.ndarray]:
-    """The numbers below `total`, shuffled unless `seed` is None. Each piece is good until the next."""
+    """The numbers below `total`, shuffled unless `seed` is None. Each piece overwrites the last."""
     count = 4 * _PIECE
     if seed is None:
         yield from (np.arange(start, min(total, start + count)) for start in range(0, total, count))

@@ -58,5 +58,6 @@ def successor(view: ViewState, step: int) -> tuple[int, Address]:
 
 @inline
 def predecessor(view: ViewState, step: int, row: Address) -> int:
+    """The step before in the stream, if it is live, or -1."""
     distance = load_u32(row + PREVIOUS)
     return step - distance if distance and is_live(view, step - distance) else -1

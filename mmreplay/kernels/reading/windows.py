@@ -19,6 +19,8 @@ LOOKUP, TRANSITION, WITHIN, PAD, CROSS = range(5)
 
 
 class Rule(NamedTuple):
+    """Which windows a call asks for."""
+
     kind: int
     length: int = 1
     stride: int = 1
@@ -33,6 +35,7 @@ class Rule(NamedTuple):
         return (count, self.length) if self.kind >= WITHIN else (count,)
 
     def could_fit(self, steps: int) -> bool:
+        """False if so few steps surely hold no such window."""
         return self.kind not in (WITHIN, CROSS) or self.length <= steps * (1 + self.observations)
 
 
