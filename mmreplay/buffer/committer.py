@@ -1,4 +1,4 @@
-"""All that an open buffer may change, and the commits that make it durable."""
+"""An open buffer's writer, locks and unsaved changes, and the commits that make those durable."""
 
 import contextlib
 import threading
@@ -33,7 +33,7 @@ _RESUMED_AT_ONCE = 64
 
 @dataclass
 class Options:
-    """What those who build on a buffer may set, before it first writes."""
+    """What the drop-ins and Ray may set on a buffer, before it first writes."""
 
     flush_seconds: float | None
     checks_loop: bool = True  # whether to warn of steps that look like a mistake in the caller's loop
@@ -53,7 +53,7 @@ def is_mine(lock: Any) -> bool:
 
 
 class Committer:
-    """It takes a partition, the priorities and a thread only once each is needed."""
+    """Saves one handle's changes. It takes a partition, the priorities and a thread only when needed."""
 
     def __init__(
         self, reader: Reader, guards: Guards, options: Options, random: Randomness, info: Info
@@ -68,6 +68,7 @@ class Committer:
         self.random, self._saved_random = random, replace(random)
 
     def start(self) -> Background:
+        """The thread that commits in the background, which the first call starts."""
         if self.thread is None:
             with self._guards.reading, interrupts.postponed():
                 every = self._options.flush_seconds
@@ -75,7 +76,7 @@ class Committer:
         return self.thread
 
     def claim_writer(self) -> Writer:
-        """The caller holds `adding`."""
+        """The writer, which the first call makes. The caller holds `adding`."""
         if self.writer is None:
             partitions = self._reader.view.manifest.partitions
             self.writer = writer = Writer(self._root, partitions, self.failure, to_add=True)
@@ -97,7 +98,7 @@ class Committer:
             writer.appender.resume(streams[row], episodes[row] & STEP_MASK, times[row], values)
 
     def claim_priorities(self) -> None:
-        """The caller holds `reading`."""
+        """Takes the lock on saving priorities. The caller holds `reading`."""
         if self.priorities_lock is None:
             self._shared = Control(self._reader.view.manifest, writable=True)
             self.priorities_lock = priorities_lock(self._root)
@@ -107,7 +108,7 @@ class Committer:
         self._saved_random = replace(self.random)
 
     def commit(self, *, closing: bool = False) -> None:
-        """Steps go first, so that nothing durable refers to a step that is not.
+        """Saves the steps, then the priorities and infos, so that none refers to a lost step.
 
         A commit that finds the disk full, or is interrupted, can simply be made again.
         """
@@ -121,7 +122,7 @@ class Committer:
                 raise
             except Exception as error:
                 if not disk.is_full(error):
-                    self.failure.note(error)
+                    self.failure.remember(error)
                 raise
         reading = self._guards.reading
         if not is_mine(reading) and reading.acquire(blocking=False):
@@ -146,7 +147,7 @@ class Committer:
                 self._shared.announce(PRIORITIES)
 
     def _commit_infos(self, closing: bool) -> None:
-        """And the random state, which shares their lock."""
+        """Saves the infos and the random state, which share a lock."""
         unfit_info, random = self.info.exchange(self.infos, None), replace(self.random)
         if random != self._saved_random or self.infos.needs_saving(closing=closing):
             with notes_lock(self._root, wait=not is_background_thread()):
@@ -187,7 +188,11 @@ class Committer:
 
 @contextlib.contextmanager
 def _holding(lock: "threading.RLock") -> Iterator[None]:
-    """The commit thread gives up after a while: the holder may be in a signal handler that waits for it."""
+    """Holds a guard during a commit.
+
+    The commit thread gives up after a while and tries again, since the guard's holder may be in a signal
+    handler that waits for this very commit.
+    """
     if not lock.acquire(timeout=5 * _RETRY_SECONDS if is_background_thread() else -1):
         raise LockedError("busy")
     try:

@@ -45,7 +45,7 @@ class State(NamedTuple):
 
 
 class Engine:
-    """Threads may share it. It takes arguments that were checked."""
+    """One open store. Threads may share it. Its methods take arguments that were already checked."""
 
     def __init__(self, root: Path, mode: str, seed: int | None, cache: Cache | None = None) -> None:
         self.mode, self.cache, self.is_closed = mode, cache, False
@@ -54,9 +54,8 @@ class Engine:
             self._anchor = on_failure.enter_context(anchor(root))
             self.root = self._anchor.root
             self.reader = Reader(View(self.root, cache))
-            self.manifest = manifest = (
-                self.reader.view.manifest
-            )  # as opened: its codecs and folders may change
+            # This stays as it was opened. The view has the current codecs and folders.
+            self.manifest = manifest = self.reader.view.manifest
             self.options = Options(manifest.settings.flush_seconds)
             self.intake = Intake(manifest.layout.schema, manifest.settings.alpha)
             is_stored = mode == "a" and seed is None
@@ -68,7 +67,7 @@ class Engine:
 
     @classmethod
     def at(cls, path: Any, mode: str, checkpoint: str | None, seed: int | None, cache_bytes: int) -> "Engine":
-        """Takes the arguments of `mmreplay.open`."""
+        """Opens a store, with the arguments of `mmreplay.open`."""
         if arguments.one_of("mode", mode, ("r", "a")) == "r" and arguments.is_address(path):
             cache = Cache(str(path), checkpoint, arguments.whole("cache_bytes", cache_bytes, 0, 1 << 62))
             return cls(cache.root, mode, seed, cache)
@@ -83,7 +82,7 @@ class Engine:
 
     def _begin(self, random: Randomness) -> None:
         self.guards = guards = Guards()
-        self.adding, self.reading = guards.adding, guards.reading
+        self.adding, self.reading = guards.adding, guards.reading  # one look-up less for each call
         self.committer = Committer(self.reader, guards, self.options, random, Info(self.check_writable))
 
     @interrupts.postponed()
@@ -103,7 +102,7 @@ class Engine:
             raise ClosedError(f"the buffer at {self.location} is closed")
 
     def check_writable(self) -> None:
-        """Comes before any change that a commit must save."""
+        """Comes before any change: raises unless the handle may write, and starts its commits."""
         self.check_open()
         if self.mode != "a":
             raise ReadOnlyError(
@@ -117,7 +116,7 @@ class Engine:
         return self.read(lambda: State(view.count(), view.total_added(), view.history))
 
     def identity(self) -> tuple[Any, ...]:
-        """While this stays the same, an id names the same step, in any process. It is as of the last read."""
+        """While this stays the same, an id names the same step in any process. As of the last read."""
         view = self.reader.view
         return view.manifest.store_id, view.manifest.generation, [s.commit.rollbacks for s in view.standings]
 
@@ -142,12 +141,13 @@ class Engine:
         return self.committer.writer is not None
 
     def claim_writer(self) -> Writer:
+        """This handle's writer. The first call takes a partition, or raises LockedError."""
         with self.adding, interrupts.postponed():
             self.check_writable()
             return self.committer.claim_writer()
 
     def append(self, rows: Rows) -> int:
-        """Returns the id after the last row."""
+        """Stores checked steps, and returns the id after the last."""
         with self.adding:
             return (self.committer.writer or self.claim_writer()).add_rows(rows)
 
@@ -160,13 +160,14 @@ class Engine:
             return self.reader.view.read(operation, *arguments)
 
     def plan(self, *keys: Any) -> Plan:
-        """Takes the arguments of `Reader.plan`."""
+        """What a batch is to hold, for the arguments of `Reader.plan`."""
         with self.reading:
             return self.reader.plan(*keys)
 
     def draw(
         self, plan: Plan, rule: Rule, gamma: float, count: int, beta: float, out: Batch | None, rng: Any
     ) -> Batch:
+        """Samples a batch. It spells `read` out, to take the seed under the same lock and spare a call."""
         reader = self.reader
         with self.reading:
             self.check_open()
@@ -177,13 +178,14 @@ class Engine:
         return batch
 
     def count_draw(self) -> None:
+        """Moves the random state on. The caller holds `reading`."""
         committer = self.committer
         committer.random.draws += 1
         if committer.thread is None and self.mode == "a":
             committer.start()
 
     def next_seed(self) -> int:
-        """For a caller who draws a batch by other means."""
+        """The seed of the next batch, for a caller who draws it by other means."""
         with self.reading:
             self.check_open()
             seed = self.random.seed(None)
@@ -216,7 +218,7 @@ class Engine:
         return self.read(self.reader.priorities.current)
 
     def has_priorities(self) -> bool:
-        """Whether any may differ from 1."""
+        """Whether any priority may differ from 1."""
         return not self.read(self.reader.priorities.are_all_one)
 
     def claim_priorities(self) -> None:
@@ -226,6 +228,7 @@ class Engine:
             self.committer.claim_priorities()
 
     def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> int:
+        """Returns how many ids were skipped because their step is gone."""
         committer, reader = self.committer, self.reader
         with self.reading:
             if self.mode == "a" and (committer.priorities_lock is None or committer.failure.error):
@@ -234,7 +237,7 @@ class Engine:
             return reader.view.read(reader.priorities.update, ids, priorities)
 
     def top_priority(self) -> float:
-        """The largest that this handle has given or seen. It does not load the tree."""
+        """The largest priority that this handle has given or seen. It does not load the tree."""
         writer = self.committer.writer
         return max(writer.head().top_priority if writer else 1.0, self.read(self.reader.priorities.known_top))
 
@@ -247,6 +250,7 @@ class Engine:
     # Infos
 
     def info(self) -> Info:
+        """The store's info, brought up to date with what other handles saved."""
         committer = self.committer
         self.read(lambda: committer.info.exchange(committer.infos, self.reader.view.manifest))
         return committer.info
@@ -256,7 +260,7 @@ class Engine:
         return self.read(lambda: infos.episode(view.manifest, view.standings[partition].commit, episode_id))
 
     def saved_episode_infos(self) -> dict[int, str]:
-        """As JSON, by episode. Some may be those of episodes that are gone."""
+        """The saved infos as JSON, by episode. Some may belong to episodes that are gone."""
         return self.read(lambda: self.committer.infos.saved_episodes(self.reader.view.manifest))
 
     def set_episode_info(self, episode_id: int, info: Any) -> None:
@@ -277,6 +281,7 @@ class Engine:
 
     @interrupts.postponed()
     def flush(self) -> None:
+        """Commits, unless this is a signal handler that has interrupted a commit."""
         self.check_open()
         if self.mode == "a" and not is_mine(self.guards.committing):
             self.check_writable()
@@ -286,7 +291,7 @@ class Engine:
         off_background(self._close)
 
     def close_unasked(self) -> None:
-        """For garbage collection and exit. A caller who deleted the store wants nothing saved."""
+        """Closes on garbage collection or exit, where a store that was deleted is no error."""
         off_background(functools.partial(self._close, MovedError))
 
     @interrupts.postponed()

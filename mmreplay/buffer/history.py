@@ -32,6 +32,7 @@ def checkpoint_names(engine: Engine) -> list[str]:
 
 @interrupts.postponed()
 def restore(engine: Engine, name: str) -> None:
+    """Gives up the handle's writer and priorities, and replaces the store's generation."""
     engine.check_writable()
     checkpoints.find(engine.root, name)
     guards, committer = engine.guards, engine.committer
@@ -57,7 +58,7 @@ def restore(engine: Engine, name: str) -> None:
 
 @interrupts.postponed()
 def evict(engine: Engine, partitions: Sequence[int], how: Callable[[Writer], None]) -> None:
-    """Borrows each of the partitions that this handle does not write."""
+    """Applies `how` to a writer of each partition, and commits. It borrows those that it lacks."""
     engine.check_writable()
     root, committer = engine.root, engine.committer
     anchors.check(root)

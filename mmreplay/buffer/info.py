@@ -11,7 +11,7 @@ from mmreplay.storage.format.manifest import Manifest
 
 
 class Info(dict[str, Any]):
-    """What is not JSON is refused when it is set. Changes deeper inside are found at the next commit."""
+    """A dict that refuses what is not JSON. Changes deeper inside its values are found at the next commit."""
 
     def __init__(self, before_change: Callable[[], None]) -> None:
         self._before_change = before_change
@@ -54,6 +54,7 @@ class Info(dict[str, Any]):
             return change(*arguments)
 
     def replace(self, values: Any) -> None:
+        """Makes it equal to another mapping."""
         if not isinstance(values, Mapping):
             raise SchemaError(f"info must be a dict, not {type(values).__name__}")
         copy = json.loads(to_json("info", dict(values)))

@@ -26,7 +26,7 @@ _ENDINGS = {
 
 
 class Intake:
-    """Not for two threads at once: scalars pass through cells that are used again."""
+    """Checks calls against a schema. For one thread at a time, since scalars pass through reused cells."""
 
     def __init__(self, schema: Schema, alpha: float) -> None:
         fields = {field.path: field for field in schema.fields}
@@ -55,7 +55,7 @@ class Intake:
         is_last: Any,
         has_next_obs: Any,
     ) -> Step:
-        """Its arrays are good until the next call."""
+        """Checks one step, with short cuts for plain flags. Its arrays are valid until the next call."""
         arrays = self._arrays((), obs, action, reward, next_obs, extras)
         try:
             flags = _ENDINGS[terminated, truncated] | (next_obs is not None) * HAS_NEXT_OBS
@@ -90,7 +90,7 @@ class Intake:
         stream: Any = None,
         mask: Any = None,
     ) -> Rows:
-        """All rows go to `stream` if it is given, and otherwise each to its own."""
+        """Checks several steps. All go to `stream` if that is given, and otherwise each to its own."""
         rows = obs.shape[:1] if type(obs) is np.ndarray and obs.ndim else self._count_rows(obs)
         flags = _flags(rows, terminated, truncated, is_last, has_next_obs, next_obs)
         kept = None if mask is None else convert("mask", mask, _BOOL, rows)

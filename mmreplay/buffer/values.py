@@ -20,6 +20,7 @@ Taker = Callable[[Any, Leading, list[np.ndarray]], None]  # appends a value's ar
 def make_taker(
     space: Description | None, path: FieldPath, name: str, fields: dict[FieldPath, Field]
 ) -> Taker:
+    """The function that checks a space's values. All choices are made here, once, to keep `add` fast."""
     if space is None:
         return _nothing_taker(name)
     if "members" not in space:
@@ -72,7 +73,7 @@ def _array_taker(name: str, field: Field) -> Taker:
 
     def take(value: Any, rows: Leading, arrays: list[np.ndarray]) -> None:
         if type(value) is ndarray and value.dtype is dtype and value.shape == rows + shape:
-            # Leading may lie apart or overlap, as in a sliding window over frames.
+            # Rows may lie apart or overlap, as in a sliding window over frames.
             is_usable = value.flags.c_contiguous or (rows and value[0].flags.c_contiguous)
             arrays.append(value if is_usable else value.copy())
         else:

@@ -75,6 +75,7 @@ class Column:
         return self.codec != "none"
 
     def key(self, chunk: int) -> str:
+        """The name that Zarr expects of a chunk's file."""
         return f"c.{chunk}" + ".0" * len(self.shape)
 
     def plain_key(self, chunk: int) -> str:
@@ -82,15 +83,16 @@ class Column:
         return f"raw.{chunk}" if self.is_compressed else self.key(chunk)
 
     def chunks(self, first: int, end: int) -> range:
+        """The chunks that hold the rows from `first` to `end`."""
         return range(first // self.rows, -(-end // self.rows))
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """The choices for one field."""
+    """How one field is stored, as `planning` chose it."""
 
     rows: int
-    framed: bool = False  # steps refer to its rows; otherwise row and step are the same number
+    framed: bool = False  # its rows are frames that steps refer to; otherwise each step has one row
     stack: int = 1  # frames in a value
     last_axis: bool = False  # the frames of a stack are interleaved
     lease: int = 1  # rows that a stream takes at once, so that a block holds one stream's frames
@@ -99,7 +101,7 @@ class Geometry:
 
     @property
     def margin(self) -> int:
-        """The most rows that one step can take."""
+        """The most rows that one step can take: whole leases for both `obs` and `next_obs`."""
         return 2 * -(-self.stack // self.lease) * self.lease
 
 
@@ -115,10 +117,13 @@ class Placement:
 
     @property
     def is_paired(self) -> bool:
+        """Whether `next_obs` has this field too."""
         return self.field.group == "obs"
 
 
 class Layout:
+    """The columns that each partition has, and a placement for each field."""
+
     def __init__(self, schema: Schema, step_rows: int, geometries: list[Geometry]) -> None:
         self.schema, self.step_rows = schema, step_rows
         self.placements: list[Placement] = []

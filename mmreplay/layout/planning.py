@@ -14,13 +14,13 @@ _FILE_BYTES = 32 << 20
 
 
 def plan(schema: Schema, capacity: int | None, frame_stack: int | None, compression: str) -> Layout:
-    """`capacity` is that of one partition."""
+    """The layout for a new store. `capacity` is that of one partition."""
     stacks = [_stack(field, frame_stack) for field in schema.fields]
     if frame_stack and frame_stack > 1 and not any(_can_split(f, frame_stack) for f in schema.fields):
         raise SchemaError(f"frame_stack={frame_stack} fits no axis of any observation field")
     # A file is freed whole, so it holds a small part of the capacity.
     most = min(MAX_ROWS, max(256, power_below(capacity // 8))) if capacity else MAX_ROWS
-    # The last file of each column is stored at full size. Beside compressed frames that would show.
+    # The last file of each column takes its full size, so it is smaller where frames are compressed.
     usual = 1 << 14 if any(field.is_image for field in schema.fields) else 1 << 16
     step_rows = min(most, max(usual, power_below((capacity or 0) // 256)))
     geometries = []
@@ -72,6 +72,7 @@ def _stack(field: Field, frame_stack: int | None) -> tuple[int, bool]:
 
 
 def _guess_stack(field: Field) -> int:
+    """How many frames an image seems to hold. A wrong guess costs only space."""
     if not field.is_image or len(field.shape) < 3:
         return 1
     first, last = field.shape[0], field.shape[-1]

@@ -109,7 +109,7 @@ def _folded_priorities(view: View) -> Entry:
 
 
 def _rewrite(old: Manifest, new: Manifest, partition: int, commit: Commit, counter: Counter) -> int:
-    """Returns the partition's oldest live episode."""
+    """Writes a partition into the new generation, and returns its oldest live episode."""
     source, target = Files(old, partition), Files(new, partition)
     first_frames, oldest_episode = _oldest_in_use(old, source, commit)
     extents = list(commit.extents)
@@ -129,6 +129,7 @@ def _rewrite(old: Manifest, new: Manifest, partition: int, commit: Commit, count
 
 
 def _oldest_in_use(manifest: Manifest, files: Files, commit: Commit) -> tuple[list[int], int]:
+    """The first frame of each framed field that a live step needs, and the oldest live episode."""
     first_frames, oldest_episode = list(commit.head.frame_ends), commit.head.episodes
     for _, steps in step_rows(files, commit.live):
         oldest_episode = min(oldest_episode, int(episodes(steps).min()))

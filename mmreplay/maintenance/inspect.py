@@ -54,7 +54,7 @@ def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _statistics(pieces: Iterable[np.ndarray]) -> dict[str, float] | None:
-    """Of the finite values, since JSON has no others."""
+    """The least, mean and largest of the finite values, since JSON has no others."""
     finite = (piece[np.isfinite(piece)] for piece in pieces)
     parts = [
         (piece.min().item(), piece.mean().item(), piece.max().item(), piece.size)
@@ -120,7 +120,7 @@ def unshared_bytes(folder: Path) -> int:
 
 
 def _bytes(manifest: Manifest, steps: int, sizes: dict[str, int] | None) -> dict[str, Any]:
-    """`sizes` has those of the files of a store in S3."""
+    """What the store takes, in all and by column. For a store in S3, `sizes` gives each file's size."""
     layout = manifest.layout
     names = [column.name for column in layout.columns] + [JOURNAL]
     if sizes is None:

@@ -33,6 +33,8 @@ _LOST_WITH = {
 
 @dataclass
 class Repair:
+    """What a repair found and did."""
+
     faults: list[tuple[int, Fault]] = field(default_factory=list)  # each with its partition
     lost: Ranges = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -63,7 +65,7 @@ def repair(root: Path) -> Repair:
 
 
 def _examine(manifest: Manifest, partition: int, done: Repair) -> Commit:
-    """Notes a partition's faults. Returns a commit of all its steps, with holes for the lost ones."""
+    """Adds a partition's faults to `done`. Returns a commit of all its steps, with holes for the lost."""
     shared = Control(manifest, writable=False)
     try:
         standing = survey(manifest, shared, partition, checks_copies=False)
@@ -103,6 +105,7 @@ def _set_aside(root: Path, paths: list[Path]) -> Path:
 
 
 def _rebuild(old: Manifest, new: Manifest, partition: int, commit: Commit, faults: list[Fault]) -> None:
+    """Links a partition's sound files into the new generation, and rewrites the damaged ones."""
     source, target = Files(old, partition, pads=True), Files(new, partition)
     extents = [replace(extent, sums=extent.sums.copy()) for extent in commit.extents]
     for number, (column, extent) in enumerate(zip(source.columns, extents, strict=True)):
@@ -142,16 +145,12 @@ def _intact_rows(files: Files, number: int, chunk: int, extent: Extent, bad: Ran
         data = files.plain_bytes(number, chunk).copy()
     except OSError:
         data = np.zeros(column.file_bytes, np.uint8)
-    rows, numbers = (
-        data.view(column.dtype).reshape(column.rows, -1),
-        chunk * column.rows + np.arange(column.rows),
-    )
+    rows = data.view(column.dtype).reshape(column.rows, -1)
+    numbers = chunk * column.rows + np.arange(column.rows)
     rows[within(numbers, bad)] = -1 if number == PRIORITY else 0
     rows[numbers >= extent.end] = 0
-    sums, start = (
-        span_sums(column, data, extent.settled - numbers[0]),
-        numbers[0] // column.span - extent.first_sum,
-    )
+    sums = span_sums(column, data, extent.settled - numbers[0])
+    start = numbers[0] // column.span - extent.first_sum
     if start >= 0:
         extent.sums[start : start + len(sums)] = sums[: max(0, len(extent.sums) - start)]
     return data

@@ -54,7 +54,7 @@ def verify(
     report = _check(root, progress)
     return {
         **report,
-        "faults": _entries(root, done.faults) + report["faults"],
+        "faults": _described(root, done.faults) + report["faults"],
         "lost": [list(ids) for ids in done.lost],
         "set_aside": done.set_aside and str(done.set_aside.relative_to(root)),
         "notes": done.notes,
@@ -66,12 +66,8 @@ def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
     try:
         manifest = Manifest.read(root)
     except CorruptError as error:
-        return {
-            "ok": False,
-            "steps": 0,
-            "files": 1,
-            "faults": _entries(root, [(0, Fault.of(root / METADATA, error))]),
-        }
+        faults = [(0, Fault.of(root / METADATA, error))]
+        return {"ok": False, "steps": 0, "files": 1, "faults": _described(root, faults)}
     faults = [(0, fault) for fault in check_shared_files(manifest)]
     for partition in manifest.partitions:
         journal = manifest.journal("commits", partition)
@@ -86,13 +82,14 @@ def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
     counter = Counter(progress, files)
     for partition, examination in examinations.items():
         faults += [(partition, fault) for fault in examination.faults(counter.advance)]
-    return {"ok": not faults, "steps": steps, "files": files, "faults": _entries(root, faults)}
+    return {"ok": not faults, "steps": steps, "files": files, "faults": _described(root, faults)}
 
 
-def _entries(root: Path, faults: list[tuple[int, Fault]]) -> list[dict[str, Any]]:
-    entries = []
+def _described(root: Path, faults: list[tuple[int, Fault]]) -> list[dict[str, Any]]:
+    """Faults, each given with its partition, as the report lists them."""
+    described = []
     for partition, fault in faults:
         lost = [[partition << PARTITION_SHIFT | edge for edge in run] for run in merged(fault.steps)]
         span = [lost[0][0], lost[-1][1]] if lost else None
-        entries.append({"file": str(fault.path.relative_to(root)), "problem": fault.problem, "steps": span})
-    return entries
+        described.append({"file": str(fault.path.relative_to(root)), "problem": fault.problem, "steps": span})
+    return described

@@ -46,7 +46,7 @@ def draw(view: View, selection: Selection, rule: Rule, count: int, tree: SumTree
 
 
 def eligible(selection: Selection, rule: Rule, ids: np.ndarray) -> np.ndarray:
-    """Those of the ids at which a window may start. They are good until the selection is used again."""
+    """Those of the ids at which a window may start, in memory that the selection will use again."""
     selection.begin(rule, ids.size, 0)
     selection.offer(ids)
     return selection.start_ids()
@@ -69,6 +69,7 @@ def _draw_from_all(
 
 
 def nothing_eligible(rule: Rule, steps: int) -> str:
+    """The message for a NotEnoughData."""
     if rule.kind == TRANSITION:
         return f"none of the {steps:,} steps can be drawn: their next_obs is unknown"
     place = "stream" if rule.kind == CROSS else "episode"

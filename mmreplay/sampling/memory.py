@@ -53,5 +53,5 @@ class BatchMemory:
         return np.ndarray(shape, dtype, block)
 
     def close(self) -> None:
-        """Blocks that are in use go with their arrays."""
+        """Forgets its blocks. Those that are in use live on as long as their arrays."""
         self._blocks, self._bytes, self._count = {}, 0, 0

@@ -41,6 +41,8 @@ _ON_REQUEST = ("episode", "stream", "t", "is_first")
 
 @dataclass(frozen=True)
 class Output:
+    """One array of a batch."""
+
     path: FieldPath
     shape: tuple[int, ...]  # of one row
     dtype: np.dtype
@@ -52,7 +54,10 @@ class Output:
 
 
 class Plan:
-    """`added` names the keys that the call's arguments ask for, whatever the fields."""
+    """The outputs for `fields`, and for the keys in `added`, which the call's other arguments ask for.
+
+    With `summed`, the reward is an n-step return. With `observations`, the batch has Dreamer's layout.
+    """
 
     def __init__(
         self,
@@ -83,10 +88,8 @@ class Plan:
         self._keys, self._is_summed = [key for key in keys if (key,) in self._chosen], summed
         self.adopt(stored)
         self._positions = {output.path: position for position, output in enumerate(self.outputs)}
-        self.discount, self.weight = (
-            self._positions.get(("discount",), -1),
-            self._positions.get(("weight",), -1),
-        )
+        self.discount = self._positions.get(("discount",), -1)
+        self.weight = self._positions.get(("weight",), -1)
         self.row_bytes = sum(output.dtype.itemsize * math.prod(output.shape) for output in self.outputs)
         self._has_text = any(output.is_text for output in self.outputs)
         self._is_flat = list(self._positions) == [(key,) for key in self._keys] and not self._has_text
@@ -126,6 +129,7 @@ class Plan:
                 yield number, placement, path
 
     def _shapes(self, rows: tuple[int, ...]) -> list[tuple[tuple[int, ...], np.dtype]]:
+        """Each output's shape and dtype. They are kept, since the next batch mostly has this size."""
         if rows != self._shapes_for:
             self._shapes_for = None
             self._known_shapes = [
@@ -151,6 +155,7 @@ class Plan:
         return tuple(arrays)
 
     def batch(self, arrays: tuple[np.ndarray, ...], out: Batch | None) -> Batch:
+        """Nests filled arrays as the caller gets them, and decodes their text."""
         if self._is_flat:
             return dict(zip(self._keys, arrays)) if out is None else out  # noqa: B905 - strict= is slow
         values = [_decode(a) if output.is_text else a for output, a in zip(self.outputs, arrays, strict=True)]

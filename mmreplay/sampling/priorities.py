@@ -12,7 +12,7 @@ from mmreplay.storage.reading.view import View
 
 
 class Priorities:
-    """Loaded on first use. Until its first update, it follows what the owner saves."""
+    """A tree that is loaded on first use. Until its first update, it follows what another handle saves."""
 
     def __init__(self, view: View) -> None:
         self._view = view
@@ -72,6 +72,7 @@ class Priorities:
         return new
 
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> int:
+        """Returns how many ids were skipped because their step is gone."""
         tree = self.current()
         self.has_updates = self.is_unsaved = True
         return update_leaves(self._view, tree, ids, priorities)

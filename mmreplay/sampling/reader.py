@@ -39,6 +39,7 @@ class Reader:
         summed: bool = False,
         observations: bool = False,
     ) -> Plan:
+        """The plan for these arguments of `Plan`, which is made only once."""
         key = (fields, added, summed, observations)
         plan = self._plans.get(key)
         if plan is None:
@@ -50,7 +51,7 @@ class Reader:
     def sample(
         self, plan: Plan, rule: Rule, count: int, seed: int, gamma: float, beta: float, out: Batch | None
     ) -> Batch:
-        """Prioritized if the plan has a weight."""
+        """Draws `count` windows, by priority if the plan has a weight."""
         began = perf_counter()
         tree = self.priorities.current() if plan.weight >= 0 else None
         draw(self.view, self._selection, rule, count, tree, seed)
@@ -60,6 +61,7 @@ class Reader:
         return plan.batch(arrays, out)
 
     def get(self, plan: Plan, rule: Rule, ids: np.ndarray, gamma: float, out: Batch | None) -> Batch:
+        """The windows that start at `ids`. Raises GoneError if one is not live."""
         began = perf_counter()
         if self._select(rule, ids) < ids.size:
             self.require_live(ids)
@@ -105,7 +107,7 @@ class Reader:
         arrays = plan.arrays(rows, out)
         self.gatherer.gather(plan.layout, plan.items, plan.row_bytes, selection, arrays)
         if view.is_cold or perf_counter() - began > SLOW_SECONDS:
-            self._warmth.note_batch(selection.kept)
+            self._warmth.count_batch(selection.kept)
         for placement, position in plan.summed:
             selection.sum_rewards(placement, gamma, arrays[position])
         if plan.discount >= 0:

@@ -40,7 +40,7 @@ def sequences(
 
 
 def share(shard: Any) -> tuple[int, ...]:
-    """The `shard` of an epoch."""
+    """Checks the argument `shard` of `epoch`."""
     if not isinstance(shard, tuple | list) or len(shard) not in (2, 4):
         raise SchemaError(f"shard must be a pair (index, count) or two such pairs in one, not {shard!r}")
     checked: tuple[int, ...] = ()

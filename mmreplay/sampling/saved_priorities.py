@@ -21,10 +21,12 @@ Stamp = dict[str, Any]
 def stamp_of(standings: list[Standing]) -> Stamp:
     """How many rollbacks and clears there have been. Later ones void what an entry holds."""
     commits = [standing.commit for standing in standings]
+    # "epochs" is the format's name for each partition's number of rollbacks.
     return {"epochs": [len(c.rollbacks) for c in commits], "clears": sum(c.clears for c in commits)}
 
 
 def snapshot(tree: SumTree, stamp: Stamp) -> Entry:
+    """An entry with every priority."""
     return _entry(tree, stamp, tree.bounds.tolist(), np.zeros(0, np.int64))
 
 
@@ -91,6 +93,7 @@ def _limits(entry: SavedEntry, view: View) -> list[int]:
 
 
 def _apply(tree: SumTree, entry: SavedEntry, limits: np.ndarray) -> None:
+    """Writes an entry's priorities to the leaves of the live steps below `limits`."""
     values, offset = entry.blob.view(np.float64), 0
     for partition, (first, end) in enumerate(entry.body["ranges"]):
         live = max(first, int(tree.bounds[partition, 0])), min(end, int(limits[partition]))

@@ -19,6 +19,7 @@ _LARGEST_FLOAT: Any = sys.float_info.max
 
 
 def whole(name: str, value: Any, low: int, high: int = _LARGEST) -> int:
+    """An int from `low` to `high`. The usual case comes first, since `sample` calls this for each batch."""
     if type(value) is int and low <= value <= high:
         return value
     if type(value) is not int:
@@ -36,6 +37,7 @@ def whole(name: str, value: Any, low: int, high: int = _LARGEST) -> int:
 
 
 def real(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """A finite float from `low` to `high`."""
     if type(value) is float and low <= value < high:
         return value
     if not isinstance(value, numbers.Real):
@@ -58,6 +60,7 @@ def is_address(location: Any) -> bool:
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
+    """An absolute path, in which `~` is the home folder. Addresses are refused."""
     if is_address(path):
         raise SchemaError(f"{path} is not a local path; `mmreplay sync` copies a store to or from S3")
     return Path(os.path.expanduser(path)).absolute()

@@ -37,10 +37,12 @@ def _path(root: Path, name: str) -> Path:
 
 
 def is_one(root: Path) -> bool:
+    """Whether a folder lies where a store keeps its checkpoints."""
     return len(root.parents) > 2 and root.parent == _folder(root.parents[2])
 
 
 def find(root: Path, name: str) -> Path:
+    """A checkpoint's folder. Raises NotAStoreError if there is none so named."""
     if not _path(root, name).is_dir():
         Manifest.read(root)
         raise NotAStoreError(f"{root} has no checkpoint {name!r}; it has {names(root) or 'none'}")
@@ -48,7 +50,7 @@ def find(root: Path, name: str) -> Path:
 
 
 def names(root: Path) -> list[str]:
-    """Oldest first."""
+    """The checkpoints of a store, oldest first."""
     found = []
     for path in _folder(root).glob("*"):
         with contextlib.suppress(OSError):
@@ -58,6 +60,7 @@ def names(root: Path) -> list[str]:
 
 
 def make(root: Path, name: str) -> None:
+    """Makes a checkpoint of what was added so far. Raises StoreExistsError if the name is taken."""
     path = _path(root, name)
     with locking.notes_lock(root):  # which keeps out other checkpoints, and whatever replaces a generation
         if path.exists():
@@ -105,6 +108,7 @@ def _begin(folder: Path) -> None:
 
 
 def _freeze(source: Manifest, folder: Path, *, resumes: bool) -> None:
+    """Fills a folder with a closed store. With `resumes`, its next writer continues the open episodes."""
     target = replace(source, root=folder, generation=0)
     _copy_store(source, target, is_restore=False, resumes=resumes)
     write_manifests(target)
@@ -116,7 +120,7 @@ def write_manifests(manifest: Manifest) -> None:
 
 
 def restore(current: Manifest, name: str) -> None:
-    """The caller holds every lock."""
+    """Makes a checkpoint's state the store's next generation. The caller holds every lock."""
     source = Manifest.read(find(current.root, name))
     if source.store_id != current.store_id:
         raise CorruptError(f"{source.root} is a checkpoint of another store")
@@ -132,7 +136,7 @@ def delete(root: Path, name: str) -> None:
 
 
 def discard(root: Path, name: str) -> None:
-    """The caller holds the lock."""
+    """Deletes a checkpoint. The caller holds the notes lock."""
     disk.rename(_path(root, name), _hidden_name(root))
     _clear_hidden(root)
 
@@ -149,7 +153,7 @@ def _hidden(root: Path) -> list[Path]:
 
 
 def _hidden_name(root: Path) -> Path:
-    """One that is free: on NFS, an earlier one stays for as long as a reader maps its files."""
+    """A free name for a draft. On NFS, an earlier one stays for as long as a reader maps its files."""
     paths = (_folder(root) / f"{disk.UNFINISHED}-{number}" for number in itertools.count())
     return next(path for path in paths if not path.exists())
 
@@ -180,6 +184,7 @@ def _copy_store(source: Manifest, target: Manifest, *, is_restore: bool, resumes
 
 
 def _copy_partition(source: Manifest, target: Manifest, partition: int) -> Standing:
+    """Links or copies a partition's files, and returns the standing that they hold."""
     old, new = Files(source, partition), Files(target, partition)
     for _ in range(_TRIES):
         standing = survey(source, Control(source, writable=False), partition)
@@ -209,7 +214,10 @@ def _copy_partition(source: Manifest, target: Manifest, partition: int) -> Stand
 def _link_final_files(
     source: Manifest, old: Files, new: Files, standing: Standing
 ) -> dict[tuple[int, int], Mapping]:
-    """Maps the others, to be copied. It races a writer's deletions, so the oldest files go first."""
+    """Links the files that will not change, and returns maps of the others, to be copied.
+
+    A writer may be deleting the oldest files meanwhile, so those go first.
+    """
     first_frames = [standing.commit.extents[placement.column].first for placement in source.layout.framed]
     ranges = column_ranges(source.layout, standing.head, first_frames)
     chunks = [column.chunks(*rows) for column, rows in zip(old.columns, ranges, strict=True)]
@@ -227,6 +235,7 @@ def _link_final_files(
 
 
 def is_final(commit: Commit, number: int, chunk: int, rows: int) -> bool:
+    """Whether no byte of an uncompressed file can change any more."""
     if number == NEXT and (commit.newest[:, 1] // rows == chunk).any():
         return False
     return (chunk + 1) * rows <= commit.extents[number].settled

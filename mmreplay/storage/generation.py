@@ -50,7 +50,7 @@ def _publish(manifest: Manifest) -> None:
 
 
 def spare_manifest(root: Path) -> Manifest:
-    """That of the newest complete generation, for when the root's is damaged."""
+    """The spare manifest of the newest complete generation, for when the root's is damaged."""
     found = []
     for path in root.glob(f"0*/{JOURNAL}/{SPARE}"):
         with contextlib.suppress(CorruptError):
@@ -61,13 +61,13 @@ def spare_manifest(root: Path) -> Manifest:
 
 
 def write(path: Path, data: np.ndarray | bytes) -> None:
-    """Its name becomes durable later, with its folder's metadata or the spare manifest."""
+    """Writes and syncs a file. Its name is synced later, with its folder's metadata or the spare manifest."""
     disk.write_new(path, [data])
     disk.sync(path)  # or the generation could be published without it
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """For a durable file that will not change."""
+    """Gives a durable file that will not change a second name, or copies it where links are refused."""
     interrupts.allow()
     try:
         disk.link(source, target)
@@ -82,6 +82,6 @@ def copy_journal(source: Manifest, target: Manifest, name: str) -> None:
 
 
 def finish_partition(manifest: Manifest, number: int, commit: Commit, head: Head) -> None:
-    """Closes a partition whose files were put in place, as a writer would that recovered it."""
+    """Recovers and closes a partition whose files were put in place, as its next writer would."""
     partition = Partition(manifest, number, manifest.journal("commits", number), commit)
     partition.close(partition.recover(head, cut=False))

@@ -16,17 +16,20 @@ _PATIENCE = 60.0  # for locks that are only ever held for one short task
 
 
 def gate(root: Path) -> Lock:
-    """Held while taking the other locks, so that a handle which only tidies up turns nobody away."""
+    """Held while taking the other locks, so that a handle which holds one only briefly refuses nobody."""
     return Lock(root / JOURNAL / GATE, f"{root} is busy: another process is stuck opening it", _PATIENCE)
 
 
 def settle(root: Path) -> None:
-    """Comes before writing to a generation: whoever published it may have died before its sync."""
+    """Syncs the choice of generation before a write to it: its publisher may have died before doing so."""
     disk.sync(root)
 
 
 def notes_lock(root: Path, *, wait: bool = True) -> Lock:
-    """Guards the journals that any handle may write, the checkpoints, and the choice of generation."""
+    """Guards the journals that any handle may write, the checkpoints, and the choice of generation.
+
+    It is named after `notes`, the journal of the infos.
+    """
     return Lock(
         root / JOURNAL / "notes.lock", f"{root} is being rewritten by another process", _PATIENCE * wait
     )
@@ -60,7 +63,7 @@ def lock_any(root: Path, partitions: Iterable[int]) -> tuple[int, Lock]:
 
 
 def check_not_barred(root: Path) -> None:
-    """The caller holds the gate."""
+    """Raises LockedError during `barring_writers`. The caller holds the gate."""
     if is_held(root / JOURNAL / _BARRIER):
         raise LockedError(f"{root} is locked: another handle is rewriting it")
 
@@ -72,7 +75,7 @@ def barring_writers(root: Path, partitions: Iterable[int]) -> Iterator[None]:
     One lock does that, since a lock for each of thousands of partitions would take too many descriptors.
     """
     with contextlib.ExitStack() as barrier:
-        # The gate stays shut for no longer than this, so that others get their refusal at once.
+        # The gate is held only briefly, so that others are refused at once rather than kept waiting.
         with gate(root):
             check_not_barred(root)
             barrier.enter_context(Lock(root / JOURNAL / _BARRIER, ""))
@@ -82,10 +85,11 @@ def barring_writers(root: Path, partitions: Iterable[int]) -> Iterator[None]:
 
 
 def anchor(root: Path) -> anchors.Anchor:
+    """Ties paths to the store that is at `root` now. Raises NotAStoreError if there is none."""
     try:
         return anchors.Anchor(root, JOURNAL)
     except (FileNotFoundError, NotADirectoryError):
-        Manifest.read(root)  # which says best what is there instead
+        Manifest.read(root)  # raises the error that best describes what is there instead
         return anchors.Anchor(root, ".")
 
 
@@ -93,7 +97,11 @@ def anchor(root: Path) -> anchors.Anchor:
 def exclusive(
     manifest: Manifest, *, has_writer: int = -1, has_priorities: bool = False, is_readable: bool = True
 ) -> Iterator[Manifest]:
-    """Takes every lock of a store that the caller does not have, and gives the manifest as it is then."""
+    """Takes every lock of a store, and gives the manifest as it is then, with an anchored root.
+
+    The caller may already hold the lock of the partition `has_writer`, and that of the priorities. Unless
+    `is_readable`, the root's manifest is damaged, and the given one stands in for it.
+    """
     with contextlib.ExitStack() as locks:
         root = manifest.root
         if not anchors.is_anchored(root):

@@ -14,6 +14,7 @@ def runs(mask: np.ndarray, start: int = 0, width: int = 1) -> Ranges:
 
 
 def merged(ranges: Sequence[tuple[int, int]]) -> Ranges:
+    """The same numbers as sorted ranges that do not touch."""
     joined: Ranges = []
     for low, high in sorted(ranges):
         if joined and low <= joined[-1][1]:
@@ -24,10 +25,12 @@ def merged(ranges: Sequence[tuple[int, int]]) -> Ranges:
 
 
 def within(numbers: np.ndarray, ranges: Sequence[tuple[int, int]]) -> np.ndarray:
+    """For each number, whether one of the ranges holds it."""
     return np.searchsorted(np.array(merged(ranges), np.int64).ravel(), numbers, "right") % 2 == 1
 
 
 def without(ranges: Sequence[tuple[int, int]], removed: Sequence[tuple[int, int]]) -> Ranges:
+    """The parts of `ranges` that are not in `removed`."""
     edges = np.unique(np.array([*ranges, *removed], np.int64))
     kept = within(edges[:-1], ranges) & ~within(edges[:-1], removed)
     return merged(list(zip(edges[:-1][kept].tolist(), edges[1:][kept].tolist(), strict=True)))

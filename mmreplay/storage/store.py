@@ -27,7 +27,7 @@ def make_partition_folders(manifest: Manifest, partition: int) -> None:
 
 @interrupts.postponed()
 def create(manifest: Manifest, random: Entry) -> bool:
-    """Makes an empty store, unless one is there. The root's `zarr.json` appears last, by rename."""
+    """Makes an empty store, or returns False if one is there. The root's `zarr.json` appears last."""
     root = manifest.root
     if (root / METADATA).exists():
         return False
@@ -36,7 +36,7 @@ def create(manifest: Manifest, random: Entry) -> bool:
         if (root / METADATA).exists():
             return False
         draft = root / f"{METADATA}.new"
-        disk.publish(draft, [manifest.encode()])  # from here on, what lies about is known to be ours
+        disk.publish(draft, [manifest.encode()])  # marks whatever a kill leaves in the folder as ours
         remove_other_generations(replace(manifest, generation=1))
         metadata.write(root / JOURNAL, metadata.JOURNAL_FOLDER)
         for partition in manifest.partitions:

@@ -14,21 +14,22 @@ from mmreplay.errors import MovedError
 
 
 class Anchor:
-    """Holds a folder and the entry `witness` in it, which tells if the folder was emptied and used again."""
+    """Holds a folder open. `witness` names something in it, which tells if it was emptied and used again."""
 
     descriptors: tuple[int, ...] = ()
 
     def __init__(self, folder: Path, witness: str) -> None:
-        self._folder = os.path.realpath(folder)  # so that a link may be pointed elsewhere
+        self._folder = os.path.realpath(folder)  # a link to it may be pointed elsewhere later
         self._witness = os.path.join(self._folder, witness)
         self.descriptors = (os.open(self._folder, os.O_RDONLY),)
         # While it is open, the system cannot give its inode's number to another file.
         self.descriptors += (os.open(witness, os.O_RDONLY, dir_fd=self.descriptors[0]),)
         self._status = os.fstat(self.descriptors[1])
-        # Of a path, only its class passes on to the paths that are made from it.
+        # `root / name` inherits nothing from `root` but its class, so each anchor needs a class of its own.
         self.root: Path = type("AnchoredPath", (_Anchored,), {"holder": self, "__slots__": ()})(self._folder)
 
     def check(self) -> None:
+        """Raises MovedError unless the witness is still at its path."""
         try:
             is_there = not self.descriptors or os.path.samestat(os.stat(self._witness), self._status)
         except (FileNotFoundError, NotADirectoryError):
@@ -43,7 +44,7 @@ class Anchor:
         return path[len(self._folder) + 1 :] or ".", self.descriptors[0]
 
     def close(self) -> None:
-        """Its paths are plain ones from now on."""
+        """Closes the descriptors. Its paths are then no longer checked."""
         descriptors, self.descriptors = self.descriptors, ()
         for descriptor in descriptors:
             os.close(descriptor)

@@ -69,7 +69,7 @@ def make_folder(path: Path) -> None:
 
 
 def allocate(path: Path, size: int) -> None:
-    """Makes sure of a file with real blocks: on a full disk, a write through a map would raise SIGBUS."""
+    """Gives a file `size` bytes of real blocks. Otherwise a full disk would cause SIGBUS in its map."""
     with opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
         if hasattr(os, "posix_fallocate"):
             try:
@@ -82,6 +82,7 @@ def allocate(path: Path, size: int) -> None:
 
 
 def zeros(size: int) -> Iterator[bytes]:
+    """So many zero bytes, in pieces."""
     return (bytes(min(_PIECE, size - done)) for done in range(0, size, _PIECE))
 
 
@@ -146,9 +147,10 @@ def remove(path: Path) -> None:
 
 
 def remove_tree(path: Path) -> None:
-    """It may leave folders behind, for a later call.
+    """Deletes a file or a folder, but may leave folders behind for a later call.
 
-    NFS and FUSE only hide a file that is still mapped, and neither it nor its folder can go until it is not.
+    NFS and FUSE only hide a file that is still mapped, and neither it nor its folder can go until it is
+    unmapped.
     """
     try:
         if path.is_symlink() or not path.is_dir():
@@ -163,11 +165,12 @@ def remove_tree(path: Path) -> None:
 
 
 def unfinished(path: Path) -> Path:
+    """Where a file is written before `finish` gives it its name."""
     return path.with_name(path.name + UNFINISHED)
 
 
 def finish(path: Path) -> None:
-    """Puts the unfinished twin of `path` in its place."""
+    """Durably renames `unfinished(path)` to `path`."""
     sync(unfinished(path))  # or a power cut could leave the new name on an empty file
     rename(unfinished(path), path)
     sync(path.parent)  # or the old file could come back after what it needs has been deleted
@@ -188,8 +191,8 @@ def sync_folders(path: Path) -> None:
 
 def publish_tree(draft: Path, path: Path) -> None:
     """Moves a finished file or folder, written by any library, to a path that is free or an empty folder."""
-    for entry in [*draft.rglob("*"), draft]:
-        sync(entry)  # or a power cut could leave the name on half of it
+    for written in [*draft.rglob("*"), draft]:
+        sync(written)  # or a power cut could leave the name on half of it
     if path.is_dir() and not draft.is_dir():
         path.rmdir()
     rename(draft, path)

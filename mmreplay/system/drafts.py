@@ -21,7 +21,10 @@ def is_foreign(path: Path) -> bool:
 
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """Gives a path that does not exist yet. What a kill leaves goes with the next draft in that folder."""
+    """Gives a new path to fill, and renames it to `path` if the block ends well.
+
+    The draft of a killed process is deleted when the next is made in the same folder.
+    """
     path = Path(os.path.realpath(local_path(path)))
     _check_vacant(path)
     hidden = path.with_name(f".{path.name}{DRAFT}")

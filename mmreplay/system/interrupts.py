@@ -24,13 +24,13 @@ class _Postponer:
 
 
 def _handler() -> Any:
-    """Signals reach only the main thread."""
+    """The handler of SIGINT, or None on other threads than the main one, which signals never reach."""
     return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
 
 
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
-    """The program's handler runs when the block ends, or at an `allow` within it."""
+    """Holds Ctrl-C back until the block ends, or until an `allow` within it."""
     handler = _handler()
     if not callable(handler) or isinstance(handler, _Postponer):
         yield
@@ -45,7 +45,7 @@ def postponed() -> Iterator[None]:
 
 
 def allow() -> None:
-    """Marks a point in long work at which any exception is safe."""
+    """Lets a postponed Ctrl-C through, at a point in long work where any exception is safe."""
     if isinstance(handler := _handler(), _Postponer):
         handler.deliver()
 

@@ -17,11 +17,12 @@ _open: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 class Lock:
-    """Held from construction until `release`, or until it is dropped, as after an ill-timed interrupt."""
+    """Held from construction until `release`, or until it is garbage, as after an ill-timed Ctrl-C."""
 
     _descriptor: int | None = None
 
     def __init__(self, path: Path, refusal: str, patience: float = 0.0) -> None:
+        """Waits up to `patience` seconds, and then raises LockedError with the message `refusal`."""
         with listing:
             self._owner = os.getpid()
             _open.add(self)

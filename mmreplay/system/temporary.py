@@ -15,7 +15,7 @@ _SUFFIX = ".mmreplay-temporary"
 
 
 class Folder:
-    """It goes on `remove`, on garbage collection and at exit, once its `closers` have run."""
+    """Deleted by `remove`, by garbage collection or at exit, after its `closers` have run."""
 
     def __init__(self) -> None:
         workshop = Workshop(Path(_folder_on_disk(), uuid.uuid4().hex + _SUFFIX), _SUFFIX, "", 0o700)

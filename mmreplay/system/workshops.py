@@ -1,4 +1,7 @@
-"""Folders that one process works in for a while. Those of killed processes go when the next is made there."""
+"""Folders that one process works in for a while.
+
+Making one first deletes those beside it that killed processes left.
+"""
 
 import contextlib
 import os
@@ -12,7 +15,7 @@ _PATIENCE = 0.2  # another process may be asking whether it is abandoned
 
 
 class Workshop:
-    """Its name ends in `suffix`, and it is its maker's for as long as the lock inside is held."""
+    """A folder whose name ends in `suffix`. It belongs to its maker while the lock inside is held."""
 
     def __init__(self, path: Path, suffix: str, refusal: str, mode: int = 0o777) -> None:
         _sweep(path.parent, suffix)
@@ -25,7 +28,7 @@ class Workshop:
                     return
 
     def is_in_place(self) -> bool:
-        """False if someone moved or deleted it. What has its name now is another's."""
+        """False if someone moved or deleted it. Whatever has its name then belongs to someone else."""
         return self._lock.is_at(self.path / _LOCK)
 
     def remove(self) -> None:
@@ -33,6 +36,7 @@ class Workshop:
 
 
 def _sweep(parent: Path, suffix: str) -> None:
+    """Deletes this user's workshops in `parent` whose lock is free."""
     for path in parent.glob(f"*{suffix}"):
         with contextlib.suppress(OSError):  # it is in use, or has just gone
             if not path.is_symlink() and path.stat().st_uid == os.getuid():

@@ -40,6 +40,8 @@ class Extent:
 
 @dataclass(frozen=True)
 class Commit:
+    """A partition's durable state."""
+
     head: Head
     extents: tuple[Extent, ...]
     newest: np.ndarray  # rows of (stream, its newest step)
@@ -48,11 +50,12 @@ class Commit:
     rollbacks: tuple[tuple[int, int], ...] = ()  # from which step and episode on ids were issued again
     holes: tuple[tuple[int, int], ...] = ()  # ranges of steps that a repair gave up
     home: int = 0  # the inode of the journal's folder, which tells a copy from the original
-    running_sum: int | None = 0  # of all that its writer had written; the first release kept none
+    running_sum: int | None = 0  # of all bytes that its writer had written; None in older stores
     clears: int = 0  # how often it was cleared, each of which voids the priorities until then
 
     @property
     def live(self) -> Ranges:
+        """The steps that can be read."""
         return without([(self.head.first, self.head.end)], self.holes)
 
     @classmethod
@@ -62,7 +65,7 @@ class Commit:
 
 
 def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry:
-    """With `since`, only the checksums that changed after that commit."""
+    """A commit as an entry. With `since`, it holds only the checksums that changed after that commit."""
     extents, blob = [], [np.ascontiguousarray(commit.newest)]
     for number, (column, extent) in enumerate(zip(layout.columns, commit.extents, strict=True)):
         unchanged = since.extents[number].settled // column.span - extent.first_sum if since else 0
@@ -78,12 +81,13 @@ def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry
         "sum": commit.running_sum,
         "extents": extents,
         "open": [[extent.unfilled, extent.open_sums] for extent in commit.extents],
-        "tails": len(commit.newest),
+        "tails": len(commit.newest),  # the format's name for the streams' newest steps
     }
     return Entry(body, blob, sum(piece.nbytes for piece in blob))
 
 
 def read(journal: Journal, layout: Layout) -> Commit:
+    """The last commit of a journal."""
     return replay(journal, journal.read(), layout)
 
 

@@ -36,10 +36,12 @@ from mmreplay.system import disk
 
 
 def head_size(manifest: Manifest) -> int:
+    """How many head words each partition has."""
     return -(-(FRAMES + 2 * len(manifest.layout.framed)) // 8) * 8  # whole cache lines
 
 
 def read_head(words: np.ndarray, manifest: Manifest) -> Head:
+    """The head in a partition's words, which a writer may be moving."""
     # The end comes first: it is published last, so the other words are at least as new.
     end, capacity = int(words[END]), manifest.settings.partition_capacity
     first = min(end, max(int(words[FLOOR]), end - capacity if capacity else 0))
@@ -49,10 +51,12 @@ def read_head(words: np.ndarray, manifest: Manifest) -> Head:
 
 
 def has_sum(words: np.ndarray, running_sum: int, end: int) -> bool:
+    """Whether the words vouch for this running sum at this end."""
     return running_sum + end * END_FACTOR & SUM_MASK in (int(words[SUM]), int(words[SUM_BEFORE]))
 
 
 def write_head(words: np.ndarray, head: Head, commit: Commit, manifest: Manifest) -> None:
+    """Fills a partition's words with a head, and with the commit's first frames."""
     words[FLOOR], words[EPISODES], words[PRIORITIES_FROM] = head.first, head.episodes, head.priorities_from
     words.view(np.float64)[TOP_PRIORITY] = head.top_priority
     for number, placement in enumerate(manifest.layout.framed):
@@ -61,6 +65,8 @@ def write_head(words: np.ndarray, head: Head, commit: Commit, manifest: Manifest
 
 
 class Control:
+    """The mapped file. Where it is missing, a reader gets private zeros, and `is_shared` is false."""
+
     def __init__(self, manifest: Manifest, *, writable: bool) -> None:
         self._path = manifest.root / JOURNAL / "control"
         self._head_size = head_size(manifest)
@@ -85,12 +91,14 @@ class Control:
         return self.words[HEADER_WORDS + partition * self._head_size :][: self._head_size]
 
     def announce(self, word: int) -> None:
+        """Gives a word of the header a new value, which tells every reader to look again."""
         self.words[word] = int.from_bytes(os.urandom(7))
 
     def _signature(self, manifest: Manifest) -> int:
         return _digest(boot_id(), self._identity, manifest.store_id, manifest.generation)
 
     def sign(self, manifest: Manifest, partition: int) -> None:
+        """Marks the partition's head as one that this host's page cache vouches for."""
         self.head_words(partition)[HOST] = self._signature(manifest)
 
     def revoke(self, partition: int) -> None:

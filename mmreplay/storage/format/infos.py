@@ -1,4 +1,4 @@
-"""The user's JSON, for the store and for its episodes. It is saved with commits."""
+"""The user's JSON, for the store and for its episodes. Commits save it in the journal `notes`."""
 
 import json
 import threading
@@ -12,7 +12,7 @@ from mmreplay.storage.format.manifest import Manifest
 
 
 def to_json(name: str, value: Any) -> str:
-    """Refuses what would not come back as it is."""
+    """A value as JSON. Raises SchemaError for one that would not come back as it is."""
     try:
         text = json.dumps(value, default=_plain)
         _check_keys(value)
@@ -70,16 +70,18 @@ class Infos:
             }
 
     def info(self, manifest: Manifest) -> dict[str, str]:
+        """The store's info, with this handle's unsaved changes."""
         with self._guard:
             self._load(manifest)
             return _changed(self._info, self._new_info)
 
     def set_info(self, changes: dict[str, str | None]) -> None:
-        """None removes a key."""
+        """Keeps changes for the next save. None removes a key."""
         with self._guard:
             self._new_info |= changes
 
     def episode(self, manifest: Manifest, commit: Commit, episode_id: int) -> Any:
+        """An episode's info. One that was set before its id was issued again does not count."""
         with self._guard:
             self._load(manifest)
             rollbacks, text = self._new_episodes.get(episode_id) or self._episodes.get(episode_id, (0, "{}"))
@@ -101,7 +103,7 @@ class Infos:
         return bool(self._new_info or self._new_episodes or (closing and has_changes))
 
     def save(self, manifest: Manifest, *, closing: bool) -> None:
-        """The caller holds the notes lock."""
+        """Writes the unsaved changes. The caller holds the notes lock."""
         with self._guard:
             journal = self._load(manifest)
             # Another handle's last append may be in the page cache alone, so the first write is a new file.

@@ -54,7 +54,7 @@ def decoding(path: Path) -> Iterator[None]:
 
 
 class Journal:
-    """Whoever writes holds the lock for this file."""
+    """One such file. Whoever writes to it holds the lock that guards it."""
 
     def __init__(self, path: Path, salt: int) -> None:
         self.path = path
@@ -65,7 +65,7 @@ class Journal:
         self._is_rewrite = False
 
     def read(self, *, despite_damage: bool = False) -> list[SavedEntry]:
-        """With `despite_damage`, the entries before the damage, if there are any."""
+        """The entries without a torn tail. With `despite_damage`, those before any damage."""
         return self._entries(self._map(), despite_damage)
 
     def intact_bytes(self, *, despite_damage: bool = False) -> np.ndarray:
@@ -79,7 +79,7 @@ class Journal:
             raise
 
     def status(self) -> object:
-        """Differs after any write, without reading the file."""
+        """A value that differs after any write. Getting it does not read the file."""
         try:
             status = self.path.stat()
         except OSError:
@@ -138,7 +138,7 @@ class Journal:
                     yield entry
 
     def newest_intact(self) -> SavedEntry | None:
-        """Of all the entries, whatever damage lies before it."""
+        """The intact entry with the highest number, whatever damage lies before it."""
         try:
             return max(self._search(self._map(), 0), key=lambda entry: entry.sequence, default=None)
         except CorruptError:
@@ -156,6 +156,7 @@ class Journal:
 
     @property
     def has_changes(self) -> bool:
+        """Whether entries follow the whole state."""
         return self._size > self._whole_size
 
     def is_due(self, more: int = 0) -> bool:

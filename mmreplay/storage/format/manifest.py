@@ -23,6 +23,8 @@ SPARE = "manifest"
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `create`, which never change."""
+
     capacity: int | None
     alpha: float
     writers: int
@@ -50,6 +52,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Manifest:
+    """One generation of a store."""
+
     root: Path
     store_id: str
     generation: int  # no two generations share a path, so a reader never mixes their files
@@ -94,6 +98,7 @@ class Manifest:
 
     @classmethod
     def read(cls, root: Path, spare: Path | None = None) -> "Manifest":
+        """Reads the root's manifest, or a spare one. Raises NotAStoreError, CorruptError or SchemaError."""
         try:
             content = _read_content(root, spare or root / METADATA)
         finally:
@@ -133,13 +138,10 @@ def _read_content(root: Path, path: Path) -> Any:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         if looks_like_store and not is_unfinished(root):
             raise CorruptError(f"{path} is missing") from None
-        cause = (
-            f"it has no {METADATA}"
-            if root.is_dir()
-            else "it is a file"
-            if root.exists()
-            else "it does not exist"
-        )
+        if root.is_dir():
+            cause = f"it has no {METADATA}"
+        else:
+            cause = "it is a file" if root.exists() else "it does not exist"
     except (LookupError, RecursionError, TypeError, ValueError):
         if looks_like_store:
             raise CorruptError(f"{path} is damaged: it is not a store's metadata") from None

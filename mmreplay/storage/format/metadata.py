@@ -18,6 +18,7 @@ _CRC32C = {"name": "crc32c"}
 
 
 def array(column: Column, first: int, end: int, holes: Sequence[tuple[int, int]] = ()) -> dict[str, Any]:
+    """The metadata of a column that has the rows from `first` to `end`."""
     lost = {"holes": [list(hole) for hole in holes]} if holes and column.name == "steps" else {}
     return {
         "zarr_format": 3,
@@ -54,6 +55,7 @@ def matches(folder: Path, document: dict[str, Any]) -> bool:
 
 
 def write(folder: Path, document: dict[str, Any]) -> None:
+    """Makes a folder's `zarr.json` durably equal to the document."""
     if matches(folder, document):
         disk.sync(folder)  # whoever wrote it may have died before its name was durable
     else:

@@ -1,4 +1,4 @@
-"""Sealed frames: Zarr files whose inner chunks, the blocks, are compressed and checksummed one by one."""
+"""Sealed files, which Zarr calls shards: their blocks of rows are compressed and checksummed one by one."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def has_sound_index(column: Column, file: np.ndarray) -> bool:
 
 
 def decode(column: Column, path: Path) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The rows' bytes, which of its blocks they hold, and whether the file is as it was written."""
+    """A file's bytes decoded, which of its blocks are intact, and whether it is just as it was written."""
     blocks, block_bytes = column.rows // column.block, column.block * column.row_bytes
     file, index_size = np.fromfile(path, np.uint8), index_bytes(column)
     if len(file) < index_size:

@@ -20,6 +20,8 @@ ADVICE = "`mmreplay verify` names the steps, and with --repair keeps all the oth
 
 
 class Files:
+    """Columns go by their `number` in the layout."""
+
     def __init__(self, manifest: Manifest, partition: int, *, pads: bool = False) -> None:
         """With `pads`, a file that is cut short reads as if it went on with zeros."""
         self._pads = pads
@@ -27,9 +29,11 @@ class Files:
         self.folders = [manifest.column_folder(partition, number) for number in range(len(self.columns))]
 
     def path(self, number: int, chunk: int) -> Path:
+        """Where a chunk lies in the end."""
         return self.folders[number] / self.columns[number].key(chunk)
 
     def plain_path(self, number: int, chunk: int) -> Path:
+        """Where a chunk lies uncompressed. That is `path`, unless its column gets sealed."""
         return self.folders[number] / self.columns[number].plain_key(chunk)
 
     def map(self, number: int, chunk: int) -> tuple[Mapping, bool]:
@@ -75,6 +79,7 @@ class Files:
             yield chunk, mask, positions[mask]
 
     def take(self, number: int, rows: np.ndarray) -> np.ndarray:
+        """Copies of the given rows of an uncompressed column."""
         column = self.columns[number]
         taken = np.empty((len(rows), *column.shape), column.dtype)
         for chunk, mask, positions in self.by_chunk(number, rows):
@@ -82,10 +87,12 @@ class Files:
         return taken
 
     def reference(self, placement: Placement, step: int) -> int:
+        """The row of the newest frame of one step's value."""
         return int(references(self.take(STEPS, np.array([step])), placement)[0])
 
 
 def step_rows(files: Files, ranges: Ranges) -> Iterator[tuple[int, np.ndarray]]:
+    """`Files.pieces` of the column `steps`, over several ranges."""
     return (piece for first, end in ranges for piece in files.pieces(STEPS, first, end))
 
 
@@ -98,6 +105,7 @@ def open_sum(column: Column, data: np.ndarray, chunk: int, extent: Extent) -> in
 
 
 def episodes(steps: np.ndarray) -> np.ndarray:
+    """From rows of `steps`, their episodes."""
     return _int64_at(steps, EPISODE)
 
 
@@ -149,7 +157,10 @@ def has_sound_rows(column: Column, data: np.ndarray, chunk: int, extent: Extent)
 
 
 def check_raw_files(files: Files, commit: Commit) -> None:
-    """Comes before sealing them, which gives their rows new checksums and so would hide any damage."""
+    """Raises CorruptError if a file that is yet to be sealed fails its checksums.
+
+    Sealing gives its rows new checksums, and so would hide the damage.
+    """
     for number, (column, extent) in enumerate(zip(files.columns, commit.extents, strict=True)):
         summed = column.chunks(extent.first_sum * column.span, extent.end) if column.is_compressed else ()
         for chunk in summed if not commit.closed else ():

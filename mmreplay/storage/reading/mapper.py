@@ -31,7 +31,7 @@ class Remote(Protocol):
 
 
 class Mapper:
-    """A `column` is numbered through all partitions, as in the table."""
+    """Opens the files that kernels stop for. A `column` is numbered through all partitions."""
 
     def __init__(self, manifest: Manifest, remote: Remote | None, *, checks: bool) -> None:
         """With `checks`, a file must pass its checksums before it is read."""
@@ -41,7 +41,7 @@ class Mapper:
         self.table = FileTable(manifest.layout, manifest.settings.writers)
         self._files: dict[int, Files] = {}
         self._raw: set[tuple[int, int]] = set()  # files that will be deleted once they are sealed
-        self._oldest: dict[int, int] = {}  # for each column, no chunk below this is mapped
+        self._oldest: dict[int, int] = {}  # for each column, a chunk below which none is mapped
 
     def _files_of(self, partition: int) -> Files:
         if partition not in self._files:
@@ -49,6 +49,7 @@ class Mapper:
         return self._files[partition]
 
     def name(self, column: int, chunk: int, *, is_sealed: bool = True) -> str:
+        """A file's path or address, for messages."""
         partition, number = divmod(column, len(self._columns))
         files = self._files_of(partition)
         path = files.path(number, chunk) if is_sealed else files.plain_path(number, chunk)

@@ -26,7 +26,7 @@ class _Stale(Exception):
 
 
 class View(LiveSteps):
-    """For one thread at a time."""
+    """The live steps and mapped files of one handle. For one thread at a time."""
 
     def __init__(self, root: Path, remote: Remote | None = None) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class View(LiveSteps):
         self._reload()
 
     def read(self, operation: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Runs an operation on the newest steps, again if they were taken from under it."""
+        """Runs an operation on the newest steps, and again if they were evicted or replaced meanwhile."""
         while True:
             words = self.words
             if words[WRITERS] != self._seen_writers or words[FILES] != self._seen_files or self._is_in_doubt:
@@ -72,6 +72,7 @@ class View(LiveSteps):
         self.mapper.table.drop_all()
 
     def _follow(self) -> None:
+        """Catches up with what the control file has announced."""
         has_new_files = self.words[FILES] != self._seen_files
         if (
             self.words[WRITERS] != self._seen_writers
@@ -119,13 +120,14 @@ class View(LiveSteps):
         self.attach(self.mapper.table, heads, holes, manifest.settings.partition_capacity or STEP_MASK)
         self.shared, self.words = shared, shared.words.data
         self.manifest, self.standings, self._manifest_status = manifest, standings, status
-        # Then the control file will not announce the next manifest, so each read must look for it.
+        # In these two cases no word will announce the next manifest, so each read must look for it.
         self._is_in_doubt = not shared.is_shared or bool(shared.words[GENERATION] > manifest.generation)
         self.drop_dead_files()
         self._seen_writers, self._seen_files = seen
         return is_void
 
     def _voids(self, manifest: Manifest, standings: list[Standing]) -> bool:
+        """Whether ids that this view has seen may name other steps or priorities now."""
         if not self.standings or manifest.generation != self.manifest.generation:
             return True
         for old, new, seen_end in zip(self.standings, standings, self.parts["end"], strict=True):
@@ -135,7 +137,11 @@ class View(LiveSteps):
         return False
 
     def resolve(self, progress: int) -> None:
-        """What was mapped since `progress` last changed stays, so a kernel gets past any piece of work."""
+        """Maps the file that a kernel stopped for, or raises.
+
+        The files that were mapped since `progress` last changed are kept, so that a kernel gets past any one
+        piece of work, however many files that needs.
+        """
         reason, column, chunk = take_stop(self.state)
         if reason == DAMAGED:
             if self._reload():
@@ -166,7 +172,7 @@ class View(LiveSteps):
 
 
 def _head_words(manifest: Manifest, shared: Control, partition: int, standing: Standing) -> np.ndarray:
-    """Those in the control file while a writer moves them, and otherwise a private copy of the standing's."""
+    """The words in the control file while a writer moves them, and otherwise a private copy."""
     words = shared.head_words(partition)
     if not standing.is_live:
         words = np.zeros_like(words)

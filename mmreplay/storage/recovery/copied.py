@@ -19,7 +19,10 @@ from mmreplay.storage.recovery.damage import Examination
 
 
 def newest_whole_commit(manifest: Manifest, partition: int, journal: Journal) -> Commit:
-    """This reads all the data, once for a good copy and a few times for a torn one."""
+    """The last commit whose rows the copy holds. Warns if the journal lists later ones.
+
+    This reads all the data, once for a good copy and a few times for a torn one.
+    """
     entries, layout = journal.read(), manifest.layout
     whole: dict[int, Commit] = {}
 

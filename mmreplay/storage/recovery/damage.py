@@ -19,6 +19,8 @@ _MOST_MISSING = 100_000  # files; beyond this it is the list that is wrong, and 
 
 @dataclass
 class Fault:
+    """Damage in one file."""
+
     path: Path
     problem: str
     column: int = -1
@@ -32,6 +34,7 @@ class Fault:
 
 
 def check_shared_files(manifest: Manifest) -> list[Fault]:
+    """The faults in the files that belong to no partition."""
     faults = []
     for name in SHARED_JOURNALS:
         try:
@@ -64,6 +67,7 @@ class Examination:
     def faults(
         self, advance: Callable[[], None] = lambda: None, *, beside_writer: bool = True
     ) -> list[Fault]:
+        """Reads every file, and calls `advance` after each."""
         faults = []
         for number, chunk in self.chunks:
             faults += self._check_chunk(number, chunk)
@@ -85,6 +89,7 @@ class Examination:
         return commits.read(self._manifest.journal("commits", self._partition), self._layout)
 
     def _still_listed(self, faults: list[Fault]) -> list[Fault]:
+        """Drops the faults that a writer's later commits explain, such as evicted files."""
         if not faults:
             return faults
         now = self._newest()
@@ -102,7 +107,7 @@ class Examination:
     def _check_chunk(self, number: int, chunk: int) -> list[Fault]:
         column = self._layout.columns[number]
         whole, path = [(chunk * column.rows, (chunk + 1) * column.rows)], self._files.path(number, chunk)
-        # A raw shard may be sealed at any moment, so the sealed one is looked for before and after it.
+        # A raw file may be sealed at any moment, so the sealed one is looked for before and after it.
         for is_sealed in (True, False, True) if column.is_compressed else (False,):
             tried = path if is_sealed else self._files.plain_path(number, chunk)
             try:
@@ -112,21 +117,17 @@ class Examination:
             except FileNotFoundError:
                 continue
             except OSError as error:
-                problem, rows = (
-                    "is cut short" if isinstance(error, CorruptError) else f"is unreadable: {error}",
-                    whole,
-                )
+                problem = "is cut short" if isinstance(error, CorruptError) else f"is unreadable: {error}"
+                rows = whole
             return [Fault(tried, problem, number, chunk, rows)] if problem else []
         return [Fault(path, "is missing", number, chunk, whole)]
 
     def _check_sealed(self, number: int, chunk: int) -> tuple[str, Ranges]:
         column = self._layout.columns[number]
         _, intact, is_sound = sealed.decode(column, self._files.path(number, chunk))
-        return (
-            ("", [])
-            if is_sound
-            else ("fails its checksums", runs(~intact, chunk * column.rows, column.block))
-        )
+        if is_sound:
+            return "", []
+        return "fails its checksums", runs(~intact, chunk * column.rows, column.block)
 
     def _check_plain(self, number: int, chunk: int) -> tuple[str, Ranges]:
         column, extent = self._layout.columns[number], self._commit.extents[number]
@@ -136,14 +137,12 @@ class Examination:
         expected = extent.sums[max(0, start // column.span - extent.first_sum) :][: len(sums)]
         is_bad = np.ones(len(sums), bool)
         is_bad[: len(expected)] = sums[: len(expected)] != expected
-        bad = runs(is_bad, start, column.span)
+        bad, unsettled = runs(is_bad, start, column.span), dict(extent.open_sums).get(chunk)
         if len(data) != column.file_bytes:
             problem = f"has {len(data):,} bytes, not {column.file_bytes:,}"
-            unchecked = max(start, extent.settled) if chunk in dict(extent.open_sums) else start + present
+            unchecked = start + present if unsettled is None else max(start, extent.settled)
             return problem, merged([*bad, (min(unchecked, start + present), start + column.rows)])
-        if chunk in dict(extent.open_sums) and dict(extent.open_sums)[chunk] != open_sum(
-            column, data, chunk, extent
-        ):
+        if unsettled is not None and unsettled != open_sum(column, data, chunk, extent):
             bad.append((max(start, extent.settled), start + column.rows))
         if bad:
             return "fails its checksums", bad

@@ -24,6 +24,10 @@ class Standing:
 
 
 def survey(manifest: Manifest, shared: Control, partition: int, *, checks_copies: bool = True) -> Standing:
+    """Reads where a partition stands, and writes nothing.
+
+    With `checks_copies`, a copy of an open store goes back to the last commit that it holds whole.
+    """
     journal = manifest.journal("commits", partition)
     while True:
         status = journal.status()
@@ -38,7 +42,7 @@ def survey(manifest: Manifest, shared: Control, partition: int, *, checks_copies
             if checks_copies and is_copy(commit, journal):
                 commit = newest_whole_commit(manifest, partition, journal)
             head, is_live = commit.head, False
-            if commit.running_sum is not None or is_signed:  # without a sum, only the signature vouches
+            if commit.running_sum is not None or is_signed:  # older stores have only the signature
                 head = uncommitted.whole_head(
                     manifest, partition, commit, shared.head_words(partition).copy()
                 )
@@ -48,4 +52,5 @@ def survey(manifest: Manifest, shared: Control, partition: int, *, checks_copies
 
 
 def is_copy(commit: Commit, journal: Journal) -> bool:
+    """Whether the commit was made in another folder than the one that it lies in now."""
     return commit.home != journal.path.parent.stat().st_ino

@@ -24,7 +24,7 @@ class _NotWhole(Exception):
 
 
 def whole_head(manifest: Manifest, partition: int, commit: Commit, words: np.ndarray) -> Head:
-    """The head in a copy of the partition's head words if its steps are whole, and otherwise the commit's."""
+    """The head in `words` if its steps are whole, and otherwise the commit's. Takes a copy of the words."""
     head = control.read_head(words, manifest)
     if head.end <= commit.head.end or head.first < commit.head.first:
         return commit.head
@@ -38,6 +38,7 @@ def whole_head(manifest: Manifest, partition: int, commit: Commit, words: np.nda
 
 
 def _sum_since(manifest: Manifest, files: Files, commit: Commit, head: Head) -> int:
+    """The sum of all that was written from the commit to the head."""
     layout, start, total = manifest.layout, commit.head.end, 0
     for number, (first, end) in enumerate(
         column_ranges(layout, replace(head, first=start), [0] * len(layout.framed))
@@ -56,7 +57,7 @@ def _sum_since(manifest: Manifest, files: Files, commit: Commit, head: Head) -> 
 
 
 def _check_steps(files: Files, first: int, steps: np.ndarray, head: Head) -> None:
-    """Links change after their row is written, so the sum leaves them out."""
+    """Checks what the sum cannot: it leaves out `next`, which changes after a step is written."""
     if not (steps[:, 0] & WRITTEN).all() or episodes(steps).max() >= head.episodes:
         raise _NotWhole
     ids, distances = np.arange(first, first + len(steps)), steps[:, PREVIOUS // 4].astype(np.int64)
@@ -83,7 +84,7 @@ def _new_frames(files: Files, placement: Placement, commit: Commit, step_end: in
 
 
 def _sum_rows(files: Files, number: int, rows: np.ndarray) -> int:
-    """The rows are in order."""
+    """The sum of some rows of a column, which are given in order."""
     column, total = files.columns[number], 0
     for part in np.split(rows, np.flatnonzero(np.diff(rows // column.rows)) + 1) if len(rows) else ():
         chunk = int(part[0]) // column.rows
@@ -94,7 +95,7 @@ def _sum_rows(files: Files, number: int, rows: np.ndarray) -> int:
 
 
 def _sum(rows: np.ndarray) -> int:
-    """As the append kernel adds up each row: in words of four bytes, and then the bytes left over."""
+    """Adds rows up as the append kernel does: in words of four bytes, and then the bytes left over."""
     data = rows.reshape(len(rows), -1).view(np.uint8)
     split = data.shape[1] & ~3
     words = data[:, :split].view(np.uint32)

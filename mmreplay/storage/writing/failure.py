@@ -16,14 +16,15 @@ class Failure:
         self.error: BaseException | None = None
         self.is_known = False  # the user's own thread has seen it
 
-    def note(self, error: BaseException) -> None:
+    def remember(self, error: BaseException) -> None:
         self.error = self.error or error
         self.is_known |= not is_background_thread()
 
     def check(self) -> None:
+        """Raises OSError if saving has failed."""
         if (error := self.error) is None:
             return
-        self.note(error)
+        self.remember(error)
         if isinstance(error, MovedError):
             raise MovedError(error.errno, error.strerror, error.filename)
         code = getattr(error, "errno", None)

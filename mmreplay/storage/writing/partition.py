@@ -1,4 +1,4 @@
-"""Keeps one partition durable: recovers it, seals its shards, commits, and deletes what was evicted."""
+"""Keeps one partition durable: recovers it, seals its files, commits, and deletes what was evicted."""
 
 import re
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class Progress:
     newest: np.ndarray
     unfilled: dict[int, Ranges]  # by column, the rows that streams have leased and may still fill
     touched: int = STEP_MASK  # the oldest step whose `next` changed since the last commit
-    running_sum: int = 0
+    running_sum: int = 0  # see `uncommitted`
     clears: int = 0  # how often the partition was cleared, if that has gone up
 
 
@@ -49,7 +49,10 @@ class Partition:
             Coder(self._layout.columns[column].codec, encodes=True)
 
     def recover(self, head: Head, *, cut: bool) -> Progress:
-        """Makes the files fit `head`, which is the last commit's or a later one, ready for a commit."""
+        """Makes the files fit `head`, which is the last commit's or a later one, ready for a commit.
+
+        With `cut`, it also cuts each stream's open episode.
+        """
         old = self.committed
         ranges = column_ranges(
             self._layout, head, [old.extents[placement.column].first for placement in self._layout.framed]
@@ -62,8 +65,8 @@ class Partition:
                 self._rewrite(number, max(old.extents[number].settled, oldest), end)
         newest = find_newest(self.files, old.newest, [(max(old.head.end, head.first), head.end)])
         newest = newest[newest[:, 1] >= head.first]
-        # The links of the commit's newest steps were written after it, and so must be synced. Those of the
-        # newest steps now may point at steps that are lost.
+        # Two sets of links need work. The steps that were newest at the commit were linked after it, so
+        # their links must be synced. The steps that are newest now may link to steps that are lost.
         changed = np.union1d(newest[:, 1], old.newest[old.newest[:, 1] >= head.first, 1])
         for chunk, mask, positions in self.files.by_chunk(NEXT, changed):
             links = self.files.rows(NEXT, chunk).copy()
@@ -74,7 +77,7 @@ class Partition:
         for position, number in self._compressed.items():
             rows = self._layout.columns[number].rows
             self._seal_leftovers(number, old.extents[number].first, frame_ends[position])
-            frame_ends[position] += -frame_ends[position] % rows  # a sealed shard takes no more
+            frame_ends[position] += -frame_ends[position] % rows  # a sealed file takes no more
         head = replace(head, frame_ends=tuple(frame_ends))
         return Progress(head, newest, {}, int(np.append(changed, old.newest[:, 1]).min(initial=STEP_MASK)))
 
@@ -104,6 +107,7 @@ class Partition:
                 disk.write_at(path, high, disk.zeros(len(data) - high))
 
     def _seal_leftovers(self, number: int, first: int, end: int) -> None:
+        """Seals the raw files that the last writer left."""
         names = {path.name for path in self.files.folders[number].iterdir()}
         column = self._layout.columns[number]
         for chunk in column.chunks(first, end):
@@ -119,8 +123,8 @@ class Partition:
     def _seal(self, number: int, chunk: int, end: int) -> None:
         column = self._layout.columns[number]
         wanted = np.arange(chunk * column.rows, (chunk + 1) * column.rows, column.block) < end
-        shard = sealed.encode(column, self.files.plain_bytes(number, chunk), wanted)
-        self.sealed_bytes += disk.publish(self.files.path(number, chunk), [shard])
+        encoded = sealed.encode(column, self.files.plain_bytes(number, chunk), wanted)
+        self.sealed_bytes += disk.publish(self.files.path(number, chunk), [encoded])
         self._sealed[number] = chunk + 1
         disk.remove(self.files.plain_path(number, chunk))
 
@@ -129,11 +133,13 @@ class Partition:
         return max((finished[i] - self._sealed[number] for i, number in self._compressed.items()), default=0)
 
     def seal_one_each(self, finished: list[int]) -> None:
+        """Seals the next file of each field. `finished` counts each framed field's full files."""
         for position, number in self._compressed.items():
             if self._sealed[number] < finished[position]:
                 self._seal(number, self._sealed[number], STEP_MASK)
 
     def close(self, progress: Progress) -> None:
+        """Seals what is left, and makes the commit that marks the partition as closed."""
         for position, number in self._compressed.items():
             end = progress.head.frame_ends[position]
             for chunk in range(self._sealed[number], self._layout.columns[number].chunks(0, end).stop):
@@ -194,6 +200,7 @@ class Partition:
         return firsts
 
     def _sync(self, number: int, start: int, end: int) -> None:
+        """Syncs the unsealed files that hold the rows from `start` to `end`."""
         column = self._layout.columns[number]
         chunks = column.chunks(start, end)
         for chunk in chunks:

@@ -30,7 +30,7 @@ class Room:
         self._prepared: dict[tuple[int, int], Mapping] = {}
 
     def make(self) -> None:
-        """Provides whatever the kernel stopped for. If the disk is full, it can be tried again."""
+        """Provides whatever the kernel stopped for. After a full disk or Ctrl-C, it can be called again."""
         state = self._state
         reason, _, chunk = take_stop(state)
         if reason:  # a stream's last step lies in an older file
@@ -84,7 +84,7 @@ class Room:
         disk.allocate(path, column.file_bytes)  # an old file too: a copy of it may have holes
         mapping = Mapping(path, column.file_bytes, writable=True)
         if hasattr(mmap, "MADV_HUGEPAGE"):
-            mapping.advise(mmap.MADV_HUGEPAGE)  # a fault for each 2 MiB, where the file system can
+            mapping.advise(mmap.MADV_HUGEPAGE)  # one page fault for each 2 MiB, where the file system can
         return mapping
 
     def prepare(self) -> None:
@@ -92,12 +92,13 @@ class Room:
         self._retired.clear()  # unmapping takes a while too
         while self._wanted:
             number, chunk = key = self._wanted.popitem()
-            self._prepared.pop((number, chunk - 1), None)  # it came too late
+            self._prepared.pop((number, chunk - 1), None)  # `make` needed it before it was ready
             with contextlib.suppress(OSError):  # `make` will meet the same, and tell the caller
                 self._prepared[key] = mapping = self._open(number, chunk, True)
                 mapping.populate()
 
     def _retire(self, number: int, below: int) -> None:
+        """Takes a column's older files from the kernel. `prepare` unmaps them."""
         for column, chunk in list(self._table.held):
             if column == number and chunk < below and (mapping := self._table.drop(column, chunk)):
                 self._retired.append(mapping)
@@ -107,7 +108,7 @@ class Room:
         return [field.floor >> field.file_shift for field in self._framed]
 
     def start_priorities(self) -> None:
-        """The priority column exists only from the first step that is given a priority."""
+        """Begins the priority column, which exists only from the first step that is given one."""
         if self._head_words[PRIORITIES_FROM] < 0:
             self._map(PRIORITY, self._state.end // self._layout.step_rows, is_new=True)
             self._head_words[PRIORITIES_FROM] = self._state.end

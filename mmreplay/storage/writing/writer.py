@@ -56,7 +56,11 @@ class Writer:
         to_add: bool,
         has_barrier: bool = False,
     ) -> None:
-        """Takes the first of the partitions that is free."""
+        """Takes and recovers the first of the partitions that is free.
+
+        Unless it is `to_add`, it only evicts, and leaves open episodes as they are. With `has_barrier`, the
+        caller is inside `barring_writers`.
+        """
         self.ask_for_commit: Callable[[], None] = lambda: None
         self.before_commit: Callable[[], None] = lambda: None
         self.locks, self._failure = contextlib.ExitStack(), failure
@@ -102,14 +106,11 @@ class Writer:
         self.appender = Appender(layout, self._head_words, commit.newest)
         state = self.appender.state
         state.capacity = self._manifest.settings.partition_capacity or STEP_MASK
-        state.end, state.episodes, state.running_sum = (
-            commit.head.end,
-            commit.head.episodes,
-            commit.running_sum or 0,
-        )
+        state.end, state.episodes = commit.head.end, commit.head.episodes
+        state.running_sum = commit.running_sum or 0
         for field, end in zip(self.appender.framed, commit.head.frame_ends, strict=True):
             field.end = end
-        # The kernel's counts from the last `progress`, and this one from the last commit that succeeded.
+        # The kernel's `touched` starts anew at each `progress`, and ours only once a commit has succeeded.
         state.touched = self._touched = STEP_MASK
         self._clears = commit.clears
         self._room = Room(layout, self._partition.files, self.appender, self._head_words)
@@ -121,7 +122,7 @@ class Writer:
 
     def add(self, step: Step) -> int:
         """Stores one checked step, and returns its id."""
-        if self._failure.error:
+        if self._failure.error:  # looked at here, since a call would slow every step
             self._failure.check()
         if step[3] is not None:  # its priority
             self._room.start_priorities()
@@ -131,7 +132,7 @@ class Writer:
         return self.first_id + end - 1
 
     def add_rows(self, rows: Rows) -> int:
-        """Returns the id after the last row."""
+        """Stores checked steps, and returns the id after the last."""
         if self._failure.error:
             self._failure.check()
         if rows.priorities is not None:
@@ -158,6 +159,7 @@ class Writer:
         return result
 
     def _make_room(self) -> None:
+        """Maps the next files, and waits if sealing has fallen too far behind."""
         self._room.make()
         self._finished, self._no_room = self._room.finished_files(), None
         self._sealer.wake()
@@ -182,6 +184,7 @@ class Writer:
         stream.is_open = stream.has_next_obs = 0
 
     def trim(self, before: int) -> None:
+        """Evicts the steps below `before`."""
         self._failure.check()
         self._head_words[FLOOR] = max(self._head_words[FLOOR], min(before, self._head_words[END]))
 
@@ -211,9 +214,10 @@ class Writer:
         self._touched, state.touched = min(self._touched, state.touched), STEP_MASK
         return Progress(head, newest, unfilled, self._touched, state.running_sum, self._clears)
 
-    # Making them durable, which steps that are added meanwhile do not disturb
+    # Making the steps durable. Another thread may add more meanwhile.
 
     def _seal(self) -> None:
+        """The chore of the sealing thread."""
         try:
             self._room.prepare()
             while self._partition.sealing_lag(self._finished) > 0 and not self._failure.error:
@@ -224,9 +228,10 @@ class Writer:
             if disk.is_full(error):
                 self._no_room = error.with_traceback(None)  # it tries again with the next file
             else:
-                self._failure.note(error)
+                self._failure.remember(error)
 
     def commit(self, progress: Progress) -> None:
+        """Makes durable what `progress` covers, unless that is nothing new."""
         self._failure.check()
         old = self._partition.committed
         if (progress.head, progress.touched, progress.clears) != (old.head, STEP_MASK, old.clears):
