@@ -19,7 +19,7 @@ from mmreplay.kernels.priorities.tree import SumTree
 from mmreplay.kernels.reading.windows import Rule
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.mirrors import folders
-from mmreplay.mirrors.cache import Cache
+from mmreplay.mirrors.s3.cache import Cache
 from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.reader import Reader

@@ -7,12 +7,11 @@ import numpy as np
 
 from mmreplay.errors import CorruptError
 from mmreplay.layout.rows import PRIORITY, STEPS
-from mmreplay.mirrors import soundness
 from mmreplay.mirrors.folders import Folder
-from mmreplay.mirrors.inventory import Inventory, chunk_name, scratch
+from mmreplay.mirrors.inventory import Changed, Inventory, chunk_name, scratch
 from mmreplay.storage.format import sealed
 from mmreplay.storage.ranges import Ranges
-from mmreplay.storage.reading.files import Files, frame_rows, step_rows
+from mmreplay.storage.reading.files import Files, frame_rows, has_sound_rows, step_rows
 
 
 class _Copy(Files):
@@ -39,14 +38,9 @@ class _Copy(Files):
     def is_lost(self, number: int, chunk: int) -> bool:
         if self.digest(number, chunk) is None:
             return True
-        if isinstance(self._inventory, Folder):
-            is_listed = chunk in self.columns[number].chunks(0, self.commit.extents[number].end)
-            return is_listed and soundness.is_damaged(
-                self.manifest, self._partition, self.commit, number, chunk
-            )
         try:
             self.plain_bytes(number, chunk)
-        except CorruptError:
+        except (Changed, CorruptError):  # nobody writes to a sync's destination, so a change is damage too
             return True
         return False
 
@@ -56,29 +50,29 @@ class _Copy(Files):
     def _read(self, number: int, chunk: int) -> np.ndarray:
         column, name = self.columns[number], self._name(number, chunk)
         twin = self._other.items.get(name) if isinstance(self._other, Folder) else None
-        data = (self._other if twin and twin.digest == self.digest(number, chunk) else self._inventory).read(
-            name
-        )
-        if not name.endswith(column.plain_key(chunk)):
+        holder = self._other if twin and twin.digest == self.digest(number, chunk) else self._inventory
+        if name.endswith(column.plain_key(chunk)):
+            data, extent = np.frombuffer(holder.read(name), np.uint8), self.commit.extents[number]
+            is_sound = len(data) == column.file_bytes and has_sound_rows(column, data, chunk, extent)
+        else:
             with scratch() as folder:
-                (folder / "shard").write_bytes(data)
-                return sealed.decode(column, folder / "shard")[0]
-        if len(data) != column.file_bytes:
-            raise CorruptError(f"{self._inventory.location}/{name} has {len(data):,} bytes")
-        return np.frombuffer(data, np.uint8)
+                holder.fetch(name, folder / "sealed")
+                data, _, is_sound = sealed.decode(column, folder / "sealed")
+        if not is_sound:
+            raise CorruptError(f"{holder.location}/{name} fails its checksums")
+        return data
 
 
 def agree(dest: Inventory, origin: Inventory, partition: int, steps: Ranges) -> bool:
-    """Both have these steps. A file that `dest` has lost counts as equal: replacing it costs nothing."""
+    """In steps that both have. A file that `dest` has lost counts as equal: replacing it costs nothing."""
     theirs, ours = _Copy(dest, origin, partition), _Copy(origin, dest, partition)
     for number, rows in _rows_in_use(ours, steps):
         for chunk, _, positions in ours.by_chunk(number, rows):
-            if theirs.digest(number, chunk) != ours.digest(number, chunk) and not theirs.is_lost(
-                number, chunk
-            ):
-                one, other = (copy.rows(number, chunk)[positions] for copy in (theirs, ours))
-                if one.tobytes() != other.tobytes():
-                    return False
+            if theirs.digest(number, chunk) == ours.digest(number, chunk) or theirs.is_lost(number, chunk):
+                continue
+            one, other = (copy.rows(number, chunk)[positions] for copy in (theirs, ours))
+            if one.tobytes() != other.tobytes():
+                return False
     return True
 
 

@@ -1,14 +1,14 @@
-"""The inventory of a store in a folder."""
+"""The inventory of a store in a folder, and the files that syncs keep there."""
 
 import contextlib
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from mmreplay.errors import CorruptError, LockedError
-from mmreplay.mirrors import history, soundness
+from mmreplay.mirrors import history
 from mmreplay.mirrors.history import History
 from mmreplay.mirrors.inventory import (
     CHECKPOINTS,
@@ -18,15 +18,16 @@ from mmreplay.mirrors.inventory import (
     Inventory,
     Item,
     digest,
-    final_names,
-    first_generation,
     last_commits,
     prefix_of,
     scratch,
 )
 from mmreplay.storage import checkpoints, generation, locking
+from mmreplay.storage.format.commits import Commit
+from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
-from mmreplay.storage.recovery.survey import is_copy
+from mmreplay.storage.reading.files import ADVICE, Files, has_sound_rows
+from mmreplay.storage.recovery.survey import is_copy, survey
 from mmreplay.system import anchors, disk
 from mmreplay.system.locks import Lock
 
@@ -98,7 +99,7 @@ class Folder(Inventory):
         manifest, prefix = Manifest.read(root), prefix_of(checkpoint)
         self._statuses[checkpoint] = _journal_statuses(manifest)
         self._standings[checkpoint] = manifest, last_commits(manifest)
-        final = final_names(*self._standings[checkpoint])
+        final = self.final_names(checkpoint)
         paths = {
             f"{partition}/{path.relative_to(folder).as_posix()}": path
             for partition, folder in enumerate(map(manifest.folder, manifest.partitions))
@@ -111,13 +112,19 @@ class Folder(Inventory):
                 self.items[prefix + name] = self._item(path, is_final=bool(checkpoint) or name in final)
                 self.paths[prefix + name] = path
         for name in MANIFESTS:
-            self._manifests[prefix + name] = data = first_generation(manifest)
+            self._manifests[prefix + name] = data = replace(manifest, generation=0).encode()
             self.items[prefix + name] = Item(len(data), digest(data))
         self.check_unchanged(checkpoint)
 
     def check_unchanged(self, checkpoint: str | None) -> None:
         if _journal_statuses(self.standing(checkpoint)[0]) != self._statuses[checkpoint]:
             raise Changed(f"{self.location} keeps changing")
+
+    def reached(self) -> list[Commit]:
+        manifest = self.standing()[0]
+        shared = Control(manifest, writable=False)
+        surveys = (survey(manifest, shared, p, checks_copies=False) for p in manifest.partitions)
+        return [replace(found.commit, head=found.head) for found in surveys]
 
     def remember(self, marks: tuple[str, ...]) -> bool:
         try:
@@ -163,17 +170,29 @@ def sweep(root: Path) -> None:
     sweep_outgoing(root)
     if (root / INCOMING).exists():
         with contextlib.suppress(OSError), locking.notes_lock(root, wait=False):
-            disk.sync_folders(root / CHECKPOINTS)  # the next sync would have, on seeing this folder
+            disk.sync_folders(root / CHECKPOINTS)  # which this folder would have told the next sync to do
             disk.remove_tree(root / INCOMING)
 
 
+def _check_open_frames(manifest: Manifest) -> None:
+    """A snapshot gives the newest frames new checksums, and checks them first only if it compresses them."""
+    shared = Control(manifest, writable=False)
+    for partition in manifest.partitions:
+        files = Files(manifest, partition)
+        for number, extent in enumerate(survey(manifest, shared, partition).commit.extents):
+            for chunk, _ in () if files.columns[number].is_compressed else extent.open_sums:
+                with contextlib.suppress(FileNotFoundError):  # a live writer has evicted it
+                    data = files.map(number, chunk)[0].bytes()
+                    if not has_sound_rows(files.columns[number], data, chunk, extent):
+                        raise CorruptError(f"{files.path(number, chunk)} fails its checksums; {ADVICE}")
+
+
 @contextlib.contextmanager
-def at_rest(root: Path, known: dict[str, str], *, is_restless: bool) -> Iterator[Folder]:
-    """A closed store is read in place. Of any other, or one that keeps changing, a snapshot is taken."""
+def at_rest(root: Path, known: dict[str, str], *, always_freeze: bool) -> Iterator[Folder]:
+    """A closed store is read in place. Of any other, a snapshot is taken."""
     frozen, is_writable = root / _OUTGOING, True
     sweep_outgoing(root)
-    manifest = Manifest.read(root)
-    if not is_restless and all(commit.closed for commit in last_commits(manifest)):
+    if not always_freeze and all(commit.closed for commit in last_commits(Manifest.read(root))):
         if (folder := Folder(root, known)).is_closed:  # a writer may have come since
             yield folder
             return
@@ -182,15 +201,10 @@ def at_rest(root: Path, known: dict[str, str], *, is_restless: bool) -> Iterator
             stack.enter_context(_sending(root))
         except LockedError:
             raise
-        except OSError:
+        except OSError:  # the store is read-only here
             frozen, is_writable = stack.enter_context(scratch()) / "store", False
         disk.remove_tree(frozen)
         stack.callback(disk.remove_tree, frozen)
-        try:
-            soundness.check_open_files(manifest)
-        except CorruptError:
-            if Manifest.read(root).generation != manifest.generation:
-                raise Changed(f"{root} keeps changing") from None
-            raise
+        _check_open_frames(Manifest.read(root))
         checkpoints.snapshot(root, frozen, locks=is_writable)
         yield Folder(root, known, frozen)

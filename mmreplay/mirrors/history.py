@@ -16,11 +16,11 @@ _PATIENCE = 60.0  # for another sync to write the file
 
 @dataclass(frozen=True)
 class History:
-    """A mark is a checksum of one part of a state: its steps, its priorities, its notes or a checkpoint."""
+    """A mark is a checksum of one subject of a state: the steps, priorities, infos or a checkpoint."""
 
     marks: tuple[str, ...] = ()  # oldest first
-    was_received: bool = False  # by a sync that keeps histories
-    # A source that cannot be written to keeps no history, so its mirror notes what came from it.
+    was_received: bool = False  # whether a sync that keeps histories has written this copy
+    # A source that cannot be written to keeps no history, so its mirror keeps its identity and marks.
     sender: str = ""
     sent: tuple[str, ...] = ()
 

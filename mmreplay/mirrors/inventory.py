@@ -1,18 +1,17 @@
 """The files of a store and its checkpoints at one moment, wherever they lie.
 
-Names are relative to the store's root, and always those of generation 0.
+Names are relative to the store's root, and always those of generation 0. A *part* is one checkpoint, given
+by its name, or the store itself, given as None.
 """
 
 import contextlib
+import functools
 import hashlib
 import re
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from mmreplay.errors import CorruptError, LockedError, SchemaError
 from mmreplay.layout.columns import Column
@@ -26,12 +25,9 @@ from mmreplay.system import temporary
 CHECKPOINTS = f"{JOURNAL}/checkpoints/"
 MANIFESTS = (METADATA, f"0/{JOURNAL}/{SPARE}")  # they name their generation, so each copy needs its own
 
-_PART = r"\w[\w.-]*"
-_OF_A_STORE = rf"(?:(?:{JOURNAL}/)?zarr\.json|\d+(?:\.\d+)?/(?:{_PART}/)?{_PART})"
-NAME = re.compile(rf"(?:{CHECKPOINTS}(?P<checkpoint>{_PART})/)?{_OF_A_STORE}", re.ASCII)
-
-_THREADS = 8
-_Task = TypeVar("_Task")
+_WORD = r"\w[\w.-]*"
+_OF_A_STORE = rf"(?:(?:{JOURNAL}/)?zarr\.json|\d+(?:\.\d+)?/(?:{_WORD}/)?{_WORD})"
+NAME = re.compile(rf"(?:{CHECKPOINTS}(?P<checkpoint>{_WORD})/)?{_OF_A_STORE}", re.ASCII)
 
 
 class Changed(LockedError):
@@ -42,7 +38,7 @@ class Changed(LockedError):
 class Item:
     size: int
     digest: str
-    stamp: str = ""  # of the local file that it was read from, if that can no longer change
+    stamp: str = ""  # the inode, size and time of the local file that it was read from, if that is final
 
 
 def digest(data: bytes) -> str:
@@ -71,24 +67,52 @@ class Inventory(ABC):
     def read(self, name: str) -> bytes:
         """A file's content, checked against its item."""
 
+    @functools.cached_property
+    def parts(self) -> dict[str | None, dict[str, Item]]:
+        """The items of each part, by their names within it. The store comes first."""
+        parts: dict[str | None, dict[str, Item]] = {None: {}}
+        for name, item in self.items.items():
+            part = name.split("/")[2] if name.startswith(CHECKPOINTS) else None
+            parts.setdefault(part, {})[name.removeprefix(prefix_of(part))] = item
+        return parts
+
+    @property
     def checkpoints(self) -> list[str]:
         """Oldest first."""
-        found = (NAME.fullmatch(name) for name in self.items)
-        return list(dict.fromkeys(match["checkpoint"] for match in found if match and match["checkpoint"]))
+        return [part for part in self.parts if part]
 
-    def part(self, checkpoint: str | None) -> dict[str, Item]:
-        """The items of one checkpoint or of the store itself, by their names within it."""
-        if checkpoint is None:
-            return {name: item for name, item in self.items.items() if not name.startswith(CHECKPOINTS)}
-        prefix = prefix_of(checkpoint)
-        return {name[len(prefix) :]: item for name, item in self.items.items() if name.startswith(prefix)}
+    def size(self, names: Iterable[str]) -> int:
+        return sum(self.items[name].size for name in names)
 
-    def contents(self, checkpoint: str | None) -> dict[str, str]:
-        """The digests of a part's files, which are the same in every copy of it."""
-        items = self.part(checkpoint).items()
-        return {
-            name: item.digest for name, item in items if name not in (*MANIFESTS, f"{JOURNAL}/{METADATA}")
-        }
+    def contents(self, part: str | None) -> dict[str, str]:
+        """The digests of those of a part's files that are the same in every copy of it."""
+        items, own = self.parts.get(part, {}), (*MANIFESTS, f"{JOURNAL}/{METADATA}")
+        return {name: item.digest for name, item in items.items() if name not in own}
+
+    def chunk_files(self, part: str | None) -> Iterator[tuple[str, Column, bool]]:
+        """Each file that a part's commits list, its column, and whether no writer will change it."""
+        manifest, last = self.standing(part)
+        for partition, commit in enumerate(last):
+            for number, column in enumerate(manifest.layout.columns):
+                for chunk in column.chunks(commit.extents[number].first, commit.extents[number].end):
+                    is_final = column.is_compressed or checkpoints.is_final(
+                        commit, number, chunk, column.rows
+                    )
+                    yield chunk_name(partition, column, chunk), column, is_final
+
+    def final_names(self, part: str | None) -> set[str]:
+        return {name for name, _, is_final in self.chunk_files(part) if is_final}
+
+    def standing(self, part: str | None = None) -> tuple[Manifest, list[Commit]]:
+        """The manifest, whose root exists only for a store in a folder, and each partition's commit."""
+        if part not in self._standings:
+            with scratch() as folder:
+                self._standings[part] = self.outline(folder, part)
+        return self._standings[part]
+
+    def reached(self) -> list[Commit]:
+        """The store's commits, with the steps that a killed writer added after them."""
+        return self.standing()[1]
 
     def fetch(self, name: str, path: Path) -> None:
         if name not in self.items:
@@ -96,60 +120,28 @@ class Inventory(ABC):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(self.read(name))
 
-    def outline(self, folder: Path, checkpoint: str | None = None, journals: Iterable[str] = ()) -> Manifest:
-        """Writes the manifest, the commits and those further journals to a folder."""
-        prefix = prefix_of(checkpoint)
-        self.fetch(prefix + METADATA, folder / METADATA)
-        with self.named_for(folder):
+    def outline(self, folder: Path, part: str | None = None) -> tuple[Manifest, list[Commit]]:
+        """Writes a part's manifest and commits to a folder, and reads them there."""
+        with self.naming_itself_for(folder):
+            self.fetch(prefix_of(part) + METADATA, folder / METADATA)
             manifest = Manifest.read(folder)
-        wanted = [(p, "commits") for p in manifest.partitions] + [(0, name) for name in journals]
-        for partition, name in wanted:
-            self.fetch(f"{prefix}{partition}/{JOURNAL}/{name}", manifest.journal(name, partition).path)
-        with self.named_for(folder):
-            if not all(commit.closed for commit in last_commits(manifest)):
-                raise SchemaError(
-                    f"{folder} is a copy of a store that was open; copy it with `mmreplay sync`"
-                )
-        return manifest
-
-    def standing(self, checkpoint: str | None = None) -> tuple[Manifest, list[Commit]]:
-        """The manifest, whose root exists only for a store in a folder, and each partition's commit."""
-        if checkpoint not in self._standings:
-            with scratch() as folder:
-                manifest = self.outline(folder, checkpoint)
-                self._standings[checkpoint] = manifest, last_commits(manifest)
-        return self._standings[checkpoint]
+            for partition in manifest.partitions:
+                path = manifest.journal("commits", partition).path
+                self.fetch(f"{prefix_of(part)}{partition}/{JOURNAL}/commits", path)
+            last = last_commits(manifest)
+        if not all(commit.closed for commit in last):
+            raise SchemaError(
+                f"{self.location} is a copy of a store that was open; copy it with `mmreplay sync`"
+            )
+        return manifest, last
 
     @contextlib.contextmanager
-    def named_for(self, folder: Path) -> Iterator[None]:
-        """Errors name the store, and not its outline."""
+    def naming_itself_for(self, folder: Path) -> Iterator[None]:
+        """Makes errors name the store, and not the folder that some of its files were fetched to."""
         try:
             yield
         except (CorruptError, SchemaError, FileNotFoundError) as error:
             raise type(error)(str(error).replace(str(folder), self.location)) from None
-
-
-class Tally:
-    """Counts what a sync sends, on any thread."""
-
-    origin: Inventory
-
-    def __init__(self, progress: Callable[[int, int], None] | None) -> None:
-        self._progress, self._lock = progress, threading.Lock()
-        self._files = self._bytes = self._expected = 0
-
-    def expect(self, names: Iterable[str]) -> None:
-        self._expected = self._bytes + sum(self.origin.items[name].size for name in names)
-
-    def count(self, name: str) -> None:
-        with self._lock:
-            self._files, self._bytes = self._files + 1, self._bytes + self.origin.items[name].size
-            if self._progress:
-                self._progress(self._bytes, self._expected)
-
-    def report(self) -> dict[str, int]:
-        total = {"files": len(self.origin.items), "bytes": sum(i.size for i in self.origin.items.values())}
-        return {**total, "files_sent": self._files, "bytes_sent": self._bytes}
 
 
 @contextlib.contextmanager
@@ -173,30 +165,5 @@ def last_commits(manifest: Manifest) -> list[Commit]:
     return [commits.read(manifest.journal("commits", p), manifest.layout) for p in manifest.partitions]
 
 
-def final_names(manifest: Manifest, last: list[Commit]) -> set[str]:
-    """The chunk files that no writer will change."""
-    return {
-        chunk_name(partition, column, chunk)
-        for partition, commit in enumerate(last)
-        for number, (column, extent) in enumerate(zip(manifest.layout.columns, commit.extents, strict=True))
-        for chunk in column.chunks(extent.first, extent.end)
-        if column.is_compressed or checkpoints.is_final(commit, number, chunk, column.rows)
-    }
-
-
 def least_file_bytes(column: Column) -> int:
     return sealed.index_bytes(column) if column.is_compressed else column.file_bytes
-
-
-def first_generation(manifest: Manifest) -> bytes:
-    return replace(manifest, generation=0).encode()
-
-
-def each(work: Callable[[_Task], object], tasks: Iterable[_Task]) -> None:
-    """Does them on several threads, and stops at the first that fails."""
-    pool = ThreadPoolExecutor(_THREADS, "mmreplay-sync")
-    try:
-        for _ in pool.map(work, tasks):
-            pass
-    finally:
-        pool.shutdown(cancel_futures=True)

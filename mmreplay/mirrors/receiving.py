@@ -9,21 +9,12 @@ from mmreplay.errors import LockedError
 from mmreplay.mirrors import history
 from mmreplay.mirrors.folders import INCOMING, Folder, Receipt, stamp_of, sweep_outgoing
 from mmreplay.mirrors.history import History
-from mmreplay.mirrors.inventory import (
-    CHECKPOINTS,
-    Inventory,
-    Tally,
-    each,
-    final_names,
-    prefix_of,
-)
+from mmreplay.mirrors.inventory import CHECKPOINTS, Inventory, prefix_of
 from mmreplay.mirrors.soundness import Checker
+from mmreplay.mirrors.transfer import Tally, each
 from mmreplay.storage import checkpoints, generation, locking, store
 from mmreplay.storage.format import metadata
-from mmreplay.storage.format.commits import Commit
-from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, Manifest
-from mmreplay.storage.recovery.survey import survey
 from mmreplay.system import disk
 
 
@@ -41,40 +32,28 @@ def locked(root: Path) -> Iterator[tuple[Path, Manifest | None]]:
         yield anchor.root, None
 
 
-def standing(manifest: Manifest) -> list[Commit]:
-    """The commits, with the steps that a killed writer added after them."""
-    shared = Control(manifest, writable=False)
-    surveys = (survey(manifest, shared, p, checks_copies=False) for p in manifest.partitions)
-    return [replace(survey.commit, head=survey.head) for survey in surveys]
-
-
 class Receiver:
     """The caller holds the locks. What was fetched outlasts an interruption, in `journal/incoming`."""
 
     def __init__(
-        self,
-        root: Path,
-        old: Manifest | None,
-        has: Folder | None,
-        origin: Inventory,
-        checker: Checker | None,
+        self, root: Path, old: Manifest | None, mirror: Folder | None, origin: Inventory, checker: Checker
     ) -> None:
-        """With a `checker`, what has arrived is checked before it is published."""
-        self._root, self._checker = root, checker
-        self._old, self._has, self._origin = old, has, origin
-        self._incoming, self._receipt = self._root / INCOMING, Receipt.read(self._root)
-        self._pool: dict[str, tuple[Path, bool]] = {}  # by digest: a file, and whether it may be shared
-        if has is not None:
-            for name, path in has.paths.items():
-                item = has.items[name]
-                if item.stamp or item.digest not in self._pool:
-                    self._pool[item.digest] = path, bool(item.stamp)
+        """`old` is None if there is no store yet, and `mirror` also if the store is too damaged to list."""
+        self._root, self._old, self._mirror = root, old, mirror
+        self._origin, self._checker = origin, checker
+        self._incoming, self._receipt = root / INCOMING, Receipt.read(root)
+        self._local: dict[str, tuple[Path, bool]] = {}  # by digest: a file here, and whether it is final
+        if mirror is not None:
+            for name, path in mirror.paths.items():
+                item = mirror.items[name]
+                if item.stamp or item.digest not in self._local:
+                    self._local[item.digest] = path, bool(item.stamp)
 
     def receive(self, past: History, force: bool, tally: Tally) -> None:
         sweep_outgoing(self._root)
-        manifest, last = self._origin.standing()
-        here = replace(manifest, root=self._root, generation=self._old.generation if self._old else -1)
-        held, wanted = set(checkpoints.names(self._root)), self._origin.checkpoints()
+        current = self._old.generation if self._old else -1
+        here = replace(self._origin.standing()[0], root=self._root, generation=current)
+        held, wanted = set(checkpoints.names(self._root)), self._origin.checkpoints
         own = held - set(self._receipt.checkpoints) if self._old else set()
         parts = [part for part in (*wanted, None) if self._differs(part)]
         marker = self._root / f"{METADATA}.new"
@@ -86,20 +65,19 @@ class Receiver:
         if force:
             disk.remove_tree(self._incoming)
         self._fetch(parts, tally)
-        # This comes first, so that after an interruption nothing passes for the work of the mirror's user.
+        # This comes first, or after an interruption these checkpoints would count as made in the mirror.
         Receipt(self._receipt.digests, sorted({*wanted, *(held - own)})).write(self._root)
         for name in filter(None, parts):
             self._build_checkpoint(name)
-        final = final_names(manifest, last)
         if None in parts:
             with generation.building(here) as new:
-                self._fill(new, None, final)
+                self._fill(new, None)
         if self._old:  # only now, since a history must never list a state that has not come
             history.update(self._root, lambda _: past)
         disk.remove(marker)
         for name in sorted(held - own - set(wanted)):
             checkpoints.discard(self._root, name)
-        Receipt(self._digests(final), sorted(wanted)).write(self._root)
+        Receipt(self._digests(), sorted(wanted)).write(self._root)
         disk.remove_tree(self._incoming)
 
     def _begin(self, marker: Path, here: Manifest) -> None:
@@ -110,33 +88,29 @@ class Receiver:
         disk.remove(self._root / JOURNAL / "control")
         metadata.write(self._root / JOURNAL, metadata.JOURNAL_FOLDER)
 
-    def _differs(self, checkpoint: str | None) -> bool:
-        if self._has is None or (checkpoint is None and not self._has.is_closed):
+    def _differs(self, part: str | None) -> bool:
+        if self._mirror is None or (part is None and not self._mirror.is_closed):
             return True
-        return self._has.contents(checkpoint) != self._origin.contents(checkpoint)
+        return self._mirror.contents(part) != self._origin.contents(part)
 
     def _fetch(self, parts: list[str | None], tally: Tally) -> None:
-        """Gathers every content in `incoming`, where it is safe from the deletion of what lent it."""
+        """Gathers each content in `incoming` under its digest, so that the mirror's old files may go."""
         needed = {
             key: prefix_of(part) + name for part in parts for name, key in self._origin.contents(part).items()
         }
-        missing = {
-            name
-            for key, name in needed.items()
-            if key not in self._pool and not (self._incoming / key).exists()
-        }
-        tally.expect(missing)
+        missing = (key for key in needed if key not in self._local and not (self._incoming / key).exists())
+        tally.expect(self._origin.size(needed[key] for key in missing))
         if needed:
             disk.make_folder(self._incoming)
         for path in self._incoming.glob("*"):
             if path.name not in needed:  # or syncs that keep failing would fill the disk
-                disk.remove(path)
+                disk.remove_tree(path)
 
         def fetch(key: str) -> None:
-            path, (lent, is_final) = self._incoming / key, self._pool.get(key, (None, False))
+            path, (lent, is_final) = self._incoming / key, self._local.get(key, (None, False))
             if lent is None and path.exists():
                 return
-            draft = disk.unfinished(path)  # since what has its name is believed, even after a kill
+            draft = disk.unfinished(path)  # since the next sync takes a file with that name for whole
             disk.remove(draft)
             if lent is not None and is_final:
                 generation.link_or_copy(lent, draft)
@@ -144,24 +118,24 @@ class Receiver:
                 generation.write(draft, lent.read_bytes() if lent else self._origin.read(needed[key]))
             disk.rename(draft, path)
             if lent is None:
-                tally.count(needed[key])
+                tally.count(self._origin.items[needed[key]].size)
 
         each(fetch, needed)
 
-    def _fill(self, new: Manifest, checkpoint: str | None, final: set[str] | None) -> None:
-        """A writer changes files in place, so only final ones are shared."""
-        for name, key in self._origin.contents(checkpoint).items():
+    def _fill(self, new: Manifest, part: str | None) -> None:
+        """A writer changes files in place, so only a checkpoint's and final ones are shared."""
+        final = self._origin.final_names(part)
+        for name, key in self._origin.contents(part).items():
             source, path = self._incoming / key, _path(new, name)
             disk.make_folder(path.parent)
             disk.remove(path)
-            if final is None or name in final:
+            if part or name in final:
                 generation.link_or_copy(source, path)
             else:
                 generation.write(path, source.read_bytes())
         for partition in new.partitions:
             disk.sync_folders(new.folder(partition))
-        if self._checker:
-            self._checker.check(checkpoint, new)
+        self._checker.on_arrival(part, new)
 
     def _build_checkpoint(self, name: str) -> None:
         data = self._origin.read(prefix_of(name) + METADATA)
@@ -170,13 +144,14 @@ class Receiver:
             new = Manifest.read(draft)
             for partition in new.partitions:
                 store.make_partition_folders(new, partition)
-            self._fill(new, name, None)
+            self._fill(new, name)
             checkpoints.write_manifests(new)
 
-    def _digests(self, final: set[str]) -> dict[str, str]:
+    def _digests(self) -> dict[str, str]:
         """Of the files at both ends that cannot change, so that the next sync need not read them."""
         digests = {item.stamp: item.digest for item in self._origin.items.values() if item.stamp}
-        for part in (None, *self._origin.checkpoints()) if self._origin.is_checked else ():
+        final = self._origin.final_names(None)
+        for part in self._origin.parts if self._origin.is_checked else ():
             manifest = Manifest.read(self._root / prefix_of(part))
             for name, key in self._origin.contents(part).items():
                 if part or name in final:

@@ -1,111 +1,84 @@
 """Checks what a sync is about to send against the store's own checksums, so that no damage travels."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from mmreplay.errors import CorruptError
 from mmreplay.layout.rows import NEXT
-from mmreplay.mirrors.inventory import Inventory, chunk_name, final_names, least_file_bytes, prefix_of
-from mmreplay.storage import checkpoints
-from mmreplay.storage.format.commits import Commit
-from mmreplay.storage.format.control import Control
+from mmreplay.mirrors.folders import Folder
+from mmreplay.mirrors.inventory import Inventory, chunk_name, least_file_bytes, prefix_of
 from mmreplay.storage.format.manifest import JOURNAL, SHARED_JOURNALS, Manifest
-from mmreplay.storage.reading.files import Files
-from mmreplay.storage.recovery.damage import Examination, Fault
-from mmreplay.storage.recovery.survey import survey
+from mmreplay.storage.recovery.damage import Examination
 
 _ADVICE = "a sync passes no damage on, and `mmreplay verify` tells what it costs"
 
 
-def check_whole(inventory: Inventory, checkpoint: str | None) -> None:
+def check_whole(inventory: Inventory) -> None:
     """A store that has lost a file must not replace a copy that still has it."""
-    manifest, last = inventory.standing(checkpoint)
-    least_bytes = {f"0/{JOURNAL}/{name}": 1 for name in SHARED_JOURNALS}
-    for partition, commit in enumerate(last):
-        for column, extent in zip(manifest.layout.columns, commit.extents, strict=True):
-            for chunk in column.chunks(extent.first, extent.end):
-                least_bytes[chunk_name(partition, column, chunk)] = least_file_bytes(column)
-    items = inventory.part(checkpoint)
-    for name, size in least_bytes.items():
-        if name not in items or items[name].size < size:
-            harm = "cut short" if name in items else "missing"
-            raise CorruptError(f"{inventory.location}/{prefix_of(checkpoint)}{name} is {harm}")
+    for part, items in inventory.parts.items():
+        least_bytes = {f"0/{JOURNAL}/{name}": 1 for name in SHARED_JOURNALS}
+        least_bytes |= {name: least_file_bytes(column) for name, column, _ in inventory.chunk_files(part)}
+        for name, size in least_bytes.items():
+            if name not in items or items[name].size < size:
+                harm = "cut short" if name in items else "missing"
+                raise CorruptError(f"{inventory.location}/{prefix_of(part)}{name} is {harm}")
 
 
 class Checker:
-    """It skips the finished files that the destination already has, so the work follows what is new."""
+    """It skips the final files that the destination already has, so the work follows what is new.
+
+    Only files on this machine can be checked: a folder's before they are sent, and objects on arrival.
+    """
 
     def __init__(self, origin: Inventory, dest: Inventory | None) -> None:
         self._origin, self._dest = origin, dest
-        self._sound = _finished(dest, None) if dest else set()
+        self._sound = _final_files(dest, None) if dest else set()
 
-    def check(self, checkpoint: str | None, manifest: Manifest) -> None:
+    def before_sending(self) -> None:
+        if isinstance(self._origin, Folder):
+            for part in self._origin.parts:
+                try:
+                    self._check(part, self._origin.standing(part)[0])
+                except CorruptError:
+                    self._origin.check_unchanged(part)  # what a new writer does is no damage
+                    raise
+
+    def on_arrival(self, part: str | None, manifest: Manifest) -> None:
+        if not isinstance(self._origin, Folder):
+            self._check(part, manifest)
+
+    def _check(self, part: str | None, manifest: Manifest) -> None:
         """`manifest` says where on this machine the files of that part of the origin are."""
-        if self._dest and self._dest.contents(checkpoint) == self._origin.contents(checkpoint):
+        contents, columns = self._origin.contents(part), manifest.layout.columns
+        if self._dest and self._dest.contents(part) == contents:
             return
-        contents, columns = self._origin.contents(checkpoint), manifest.layout.columns
         try:
             for name in SHARED_JOURNALS:
                 manifest.journal(name).read()
-            for partition, commit in enumerate(self._origin.standing(checkpoint)[1]):
+            for partition, commit in enumerate(self._origin.standing(part)[1]):
                 chunks = [
                     (number, chunk)
                     for number, chunk in Examination(manifest, partition, commit).chunks
                     if (name := chunk_name(partition, columns[number], chunk), contents[name])
                     not in self._sound
                 ]
-                # Links have no checksums, and are checked against the steps that they join.
+                # Links have no checksums, and are checked against the steps from the head's `first` on.
                 starts = [chunk * columns[NEXT].rows for number, chunk in chunks if number == NEXT]
-                first = max(commit.head.first, min(starts, default=commit.head.end))
-                _refuse(_examination(manifest, partition, commit, chunks, first).faults(beside_writer=False))
+                head = replace(
+                    commit.head, first=max(commit.head.first, min(starts, default=commit.head.end))
+                )
+                examination = Examination(manifest, partition, replace(commit, head=head))
+                examination.chunks = chunks
+                if faults := examination.faults(beside_writer=False):
+                    raise CorruptError(f"{faults[0].path} {faults[0].problem}; {_ADVICE}")
         except CorruptError as error:
-            where = f"{self._origin.location}/{prefix_of(checkpoint)}"
+            where = f"{self._origin.location}/{prefix_of(part)}"
             raise CorruptError(_renamed(str(error), manifest, where)) from None
-        self._sound |= _finished(self._origin, checkpoint)
+        self._sound |= _final_files(self._origin, part)
 
 
-def check_open_files(manifest: Manifest) -> None:
-    """A snapshot gives the rows of a writer's open files new checksums, which would hide their damage."""
-    shared = Control(manifest, writable=False)
-    for partition in manifest.partitions:
-        commit, files = survey(manifest, shared, partition).commit, Files(manifest, partition)
-        chunks = [
-            (number, chunk)
-            for number, chunk in ([] if commit.closed else Examination(manifest, partition, commit).chunks)
-            if _is_open(files, commit, number, chunk)
-        ]
-        if chunks:
-            _refuse(_examination(manifest, partition, commit, chunks, commit.head.end).faults())
-
-
-def _is_open(files: Files, commit: Commit, number: int, chunk: int) -> bool:
-    if files.columns[number].is_compressed:
-        return not files.path(number, chunk).exists()
-    return not checkpoints.is_final(commit, number, chunk, files.columns[number].rows)
-
-
-def is_damaged(manifest: Manifest, partition: int, commit: Commit, number: int, chunk: int) -> bool:
-    examination = _examination(manifest, partition, commit, [(number, chunk)], commit.head.end)
-    return any(fault.rows for fault in examination.faults(beside_writer=False))
-
-
-def _examination(
-    manifest: Manifest, partition: int, commit: Commit, chunks: list[tuple[int, int]], first: int
-) -> Examination:
-    """Of these chunks alone, and of the links of the steps from `first` on."""
-    examination = Examination(manifest, partition, replace(commit, head=replace(commit.head, first=first)))
-    examination.chunks = chunks
-    return examination
-
-
-def _refuse(faults: Iterable[Fault]) -> None:
-    for fault in faults:
-        raise CorruptError(f"{fault.path} {fault.problem}; {_ADVICE}")
-
-
-def _finished(inventory: Inventory, checkpoint: str | None) -> set[tuple[str, str]]:
-    final = final_names(*inventory.standing(checkpoint))
-    return {(name, digest) for name, digest in inventory.contents(checkpoint).items() if name in final}
+def _final_files(inventory: Inventory, part: str | None) -> set[tuple[str, str]]:
+    final = inventory.final_names(part)
+    return {(name, digest) for name, digest in inventory.contents(part).items() if name in final}
 
 
 def _renamed(message: str, manifest: Manifest, where: str) -> str:

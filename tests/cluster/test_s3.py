@@ -25,7 +25,7 @@ from werkzeug.serving import make_server
 from werkzeug.test import Client
 
 import mmreplay
-from mmreplay.mirrors import bucket
+from mmreplay.mirrors.s3 import bucket
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
 PAGE = 25  # objects in one page of a listing

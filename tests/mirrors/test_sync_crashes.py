@@ -6,12 +6,15 @@ import os
 import random
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
+from children import TORTURE
 from mirroring import contents, go_on
-from powerloss import Machine, choose
+from powerloss import Machine, Site, choose
 
 import mmreplay
+from mmreplay.mirrors import history
 from mmreplay.system import disk
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
@@ -41,18 +44,30 @@ def check(folder, states):
     assert not (mirror / "journal/incoming").exists()
 
 
-def test_a_power_cut_leaves_a_mirror_that_takes_its_source_alone(tmp_path, monkeypatch):
+def cut_the_power(folder, monkeypatch, removed=()):
     monkeypatch.setattr("mmreplay.layout.planning.MAX_ROWS", 8)
     monkeypatch.setattr("mmreplay.mirrors.receiving.each", lambda work, tasks: list(map(work, tasks)))
-    states = prepare(folder := tmp_path / "disk")
-    with Machine(folder, lambda: None) as machine:
+    states = prepare(folder)
+    with Machine(folder, lambda: None, removed=removed) as machine:
         mmreplay.sync(folder / "source", folder / "mirror")
         machine.note_moment("at the end")
-    count = 300 if os.environ.get("MMREPLAY_TORTURE") else 8
+    count = 300 if TORTURE else 8
     for cut in choose([machine.moments[-8:], machine.moments], count, random.Random(0)):
         shutil.rmtree(folder)
         cut.write(folder)
         check(folder, states)
+
+
+def test_a_power_cut_leaves_a_mirror_that_takes_its_source_alone(tmp_path, monkeypatch):
+    cut_the_power(tmp_path / "disk", monkeypatch)
+
+
+@pytest.mark.skipif(not TORTURE, reason="part of `make torture`")
+@pytest.mark.parametrize("is_folder", [False, True], ids=["content", "name"])
+def test_neither_sync_of_a_history_can_be_removed(tmp_path, monkeypatch, is_folder):
+    lines = range(len(Path(history.__file__).read_text().splitlines()) + 1)
+    with pytest.raises(FileExistsError, match="source; sync to a new place"):
+        cut_the_power(tmp_path / "disk", monkeypatch, {Site(history.__file__, n, is_folder) for n in lines})
 
 
 def sync_until_killed(folder, fatal):

@@ -1,10 +1,15 @@
 """What `sync` must not destroy: what only the mirror has, a good copy, and a store that took a path over."""
 
+import errno
+import os
+import resource
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from children import Child
 from mirroring import contents, flip, go_on, new_store, play, read_only
 
 import mmreplay
@@ -236,13 +241,69 @@ def test_damage_in_a_file_that_was_sent_long_ago_does_not_replace_its_good_copy(
     assert contents(mirror) == expected
 
 
-def test_damage_in_a_live_writers_raw_frames_gets_no_new_checksum(tmp_path, mirror, monkeypatch):
+@pytest.mark.parametrize(
+    ("compression", "name"), [("lz4", "obs/raw.0"), ("none", "obs/c.0.0.0"), ("none", "reward/c.0")]
+)
+@pytest.mark.parametrize("frame", [0, -1])
+def test_damage_in_a_live_writers_open_files_gets_no_new_checksum(
+    a, mirror, monkeypatch, compression, name, frame
+):
     monkeypatch.setattr("mmreplay.layout.planning.MAX_ROWS", 64)
-    with new_store(tmp_path / "live") as buffer:
+    with new_store(a, compression=compression) as buffer:
         play(buffer, 6)
-        flip(tmp_path / "live/0/obs/raw.0", 3)
-        with pytest.raises(mmreplay.CorruptError, match="raw.0 fails its checksums"):
-            mmreplay.sync(tmp_path / "live", mirror)
+        flip(a / "0" / name, np.flatnonzero(np.fromfile(a / "0" / name, np.uint8))[frame])
+        with pytest.raises(mmreplay.CorruptError, match=f"{name} fails its checksums"):
+            mmreplay.sync(a, mirror)
+
+
+def test_taking_over_from_a_killed_writer_is_no_divergence(a, b, mirror):
+    def be_killed(path, count):
+        def job(say):
+            play(buffer := new_store(path), count)
+            buffer.end_episode()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        Child(job).finish(-signal.SIGKILL)
+
+    for here, there in [(a, b), (b, a), (a, b)]:
+        for _ in range(2):
+            be_killed(here, 5)
+            assert_synced(here, mirror)
+        be_killed(mirror, 0)
+        go_on(here, 3)
+        assert_synced(here, mirror)
+        assert_synced(mirror, there)
+        be_killed(here, 0)
+
+
+def test_files_that_nfs_cannot_remove_yet_hinder_no_sync(a, mirror, monkeypatch):
+    def unlink(name, *, dir_fd=None, unlink=os.unlink):
+        if ".nfs" in str(name):
+            raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+        unlink(name, dir_fd=dir_fd)
+
+    with new_store(a) as buffer:
+        play(buffer, 5)
+        mmreplay.sync(a, mirror)
+        for folder in (a / "journal/outgoing/0/obs", mirror / "journal/incoming", mirror / "0/obs"):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / ".nfs01").touch()
+        monkeypatch.setattr(os, "unlink", unlink)
+        for force in (False, True):
+            play(buffer, 5)
+            assert_synced(a, mirror, force=force)
+
+
+def test_more_writers_than_descriptors_are_mirrored(a, mirror):
+    def job(say):
+        most = len(os.listdir("/dev/fd")) + 40
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        with new_store(a, writers=most + 5) as buffer:
+            for _ in range(2):
+                play(buffer, 3)
+                assert_synced(a, mirror)
+
+    Child(job).finish()
 
 
 def take_over(path, how):
@@ -269,7 +330,7 @@ def test_a_store_that_takes_over_a_path_during_a_sync_is_left_alone(a, mirror, f
             prints.append(fingerprint(path))
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="moved, deleted or replaced"):
-        patch.setattr("mmreplay.mirrors.inventory._THREADS", 1)
+        patch.setattr("mmreplay.mirrors.transfer._THREADS", 1)
         mmreplay.sync(a, mirror, progress=replace_once)
     assert [fingerprint(path)] == prints
     assert end == "dest" or contents(mirror) == kept

@@ -328,7 +328,8 @@ def syncs_in_the_source():
     """Each call of `disk.sync` for a store, and both syncs of each call that publishes a file."""
     package = Path(mmreplay.__file__).parent
     others = {package / name for name in ("compat", "ray", "reporting")}  # their own files are no store's
-    for path in sorted(path for path in package.rglob("*.py") if others.isdisjoint(path.parents)):
+    others.add(package / "mirrors/history.py")  # tests/mirrors/test_sync_crashes.py removes its syncs
+    for path in sorted(path for path in package.rglob("*.py") if others.isdisjoint([path, *path.parents])):
         for call in ast.walk(ast.parse(path.read_text())):
             function = ast.unparse(call.func) if isinstance(call, ast.Call) else None
             label = f"{path.name}:{getattr(call, 'lineno', 0)}"

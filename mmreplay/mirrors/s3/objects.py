@@ -6,9 +6,9 @@ import json
 import re
 
 from mmreplay.errors import CorruptError, NotAStoreError
-from mmreplay.mirrors.bucket import Bucket
-from mmreplay.mirrors.index import Index
 from mmreplay.mirrors.inventory import CHECKPOINTS, NAME, Inventory, Item, digest, prefix_of
+from mmreplay.mirrors.s3.bucket import Bucket
+from mmreplay.mirrors.s3.index import Index
 from mmreplay.storage.format.manifest import METADATA
 
 
@@ -60,11 +60,12 @@ class Objects(Inventory):
         return objects
 
     def _narrow_to(self, checkpoint: str) -> None:
-        if checkpoint not in (names := self.checkpoints()):
+        if checkpoint not in (names := self.checkpoints):
             raise NotAStoreError(
                 f"{self.location} has no checkpoint {checkpoint!r}; it has {names or 'none'}"
             )
-        self.items, self.restores = self.part(checkpoint), 0
+        self.items, self.restores = self.parts[checkpoint], 0
+        del self.parts  # which were cached for the whole store
         self.keys = {name: self.keys[prefix_of(checkpoint) + name] for name in self.items}
         self.location += f"/{CHECKPOINTS}{checkpoint}"
 
@@ -86,11 +87,8 @@ class Objects(Inventory):
             if digest(data) == item.digest:
                 return data
             # An ETag need not be a checksum, but it changes when the object does.
-            if (
-                not self.is_checked
-                and len(data) == item.size
-                and _plain(self.bucket.tag(key)) in ("", item.digest)
-            ):
+            is_plausible = not self.is_checked and len(data) == item.size
+            if is_plausible and _plain(self.bucket.tag(key)) in ("", item.digest):
                 return data
         return None
 

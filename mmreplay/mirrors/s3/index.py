@@ -5,9 +5,9 @@ import re
 from dataclasses import asdict, dataclass, field
 
 from mmreplay.errors import CorruptError, SchemaError
-from mmreplay.mirrors.bucket import Bucket
 from mmreplay.mirrors.history import History
 from mmreplay.mirrors.inventory import CHECKPOINTS, NAME, Item, digest
+from mmreplay.mirrors.s3.bucket import Bucket
 from mmreplay.storage.format.manifest import JOURNAL
 
 INDEX, _FORMAT = f"{JOURNAL}/mirror.json", 1

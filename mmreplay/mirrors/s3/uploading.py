@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from mmreplay.errors import StoreExistsError
 from mmreplay.mirrors.history import History
-from mmreplay.mirrors.index import INDEX, STAGED, Index
-from mmreplay.mirrors.inventory import NAME, Changed, Inventory, Tally, each
-from mmreplay.mirrors.objects import Objects
+from mmreplay.mirrors.inventory import NAME, Changed, Inventory
+from mmreplay.mirrors.s3.index import INDEX, STAGED, Index
+from mmreplay.mirrors.s3.objects import Objects
+from mmreplay.mirrors.transfer import Tally, each
 from mmreplay.storage.format.manifest import JOURNAL, METADATA
 
 
@@ -28,7 +29,7 @@ class Upload:
         self._contents = self._digests(listing, force)
 
     def _digests(self, listing: dict[str, tuple[int, str]], force: bool) -> dict[str, str]:
-        """Of each object. The index is believed only where the ETag cannot tell."""
+        """By key: the object's ETag or, where that is no MD5, the digest that the index has for it."""
         contents = dict(self._tags)
         tags_are_digests = contents.pop(INDEX, None) == self._index.digest
         for name, key in self._mirror.keys.items():
@@ -80,13 +81,13 @@ class Upload:
         for key, name in sorted(wanted.items(), key=lambda pair: pair[0] == METADATA):
             if holders.setdefault(self._items[name].digest, key) == key:
                 sent[key] = name
-        tally.expect(sent.values())
+        tally.expect(self._origin.size(sent.values()))
 
         def send(key: str) -> None:
             name = wanted[key]
             if key in sent:
                 self._tags[key] = self._bucket.put(key, self._origin.read(name), self._tags.get(key))
-                tally.count(name)
+                tally.count(self._items[name].size)
             else:
                 self._copy(holders[self._items[name].digest], key)
             self._contents[key] = self._items[name].digest
@@ -104,7 +105,7 @@ class Upload:
         self._bucket.delete(key, self._tags[key])
 
     def _check_lead(self) -> None:
-        """Stops a sync that slept through others, even where a server ignores the conditions of a copy."""
+        """Stops a sync that others have overtaken, even where a server ignores the conditions of a copy."""
         if INDEX in self._tags and self._bucket.tag(INDEX) != self._tags[INDEX]:
             raise self._overtaken()
 

@@ -5,8 +5,8 @@ import tempfile
 from mmreplay.errors import CorruptError
 from mmreplay.kernels.mapping import Mapping
 from mmreplay.mirrors.inventory import chunk_name, least_file_bytes
-from mmreplay.mirrors.objects import Objects
-from mmreplay.storage.format.manifest import SHARED_JOURNALS
+from mmreplay.mirrors.s3.objects import Objects
+from mmreplay.storage.format.manifest import JOURNAL, SHARED_JOURNALS
 from mmreplay.system.temporary import Folder
 
 
@@ -15,11 +15,14 @@ class Cache:
 
     def __init__(self, url: str, checkpoint: str | None, most_bytes: int) -> None:
         self._objects = objects = Objects.to_read(url, checkpoint)
-        self.url, self.checkpoints, self.most_bytes = objects.location, objects.checkpoints(), most_bytes
-        self.sizes = {name: item.size for name, item in objects.part(None).items()}
+        self.url, self.checkpoints, self.most_bytes = objects.location, objects.checkpoints, most_bytes
+        self.sizes = {name: item.size for name, item in objects.parts[None].items()}
         self._folder = Folder()
         self.root = self._folder.path
-        self._columns = objects.outline(self.root, None, SHARED_JOURNALS).layout.columns
+        manifest, _ = objects.outline(self.root)
+        for name in SHARED_JOURNALS:
+            objects.fetch(f"0/{JOURNAL}/{name}", manifest.journal(name).path)
+        self._columns = manifest.layout.columns
 
     def map(self, partition: int, number: int, chunk: int) -> tuple[Mapping, bool]:
         """A chunk's file, and whether it is sealed."""

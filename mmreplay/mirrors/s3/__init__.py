@@ -1,0 +1,1 @@
+"""A store in S3: how its objects are laid out, written and read."""
