@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer, engine_of
-from mmreplay.buffer.episodes import Episode
+from mmreplay.buffer.episodes import Episode, is_from
 from mmreplay.errors import GoneError, SchemaError
-from mmreplay.reporting import leaves, markup, panels, pictures
-from mmreplay.schema.arguments import real, whole
+from mmreplay.layout.leaves import Leaf
+from mmreplay.reporting import panels, pictures
+from mmreplay.reporting.reading import leaves
+from mmreplay.system import markup
+from mmreplay.schema.arguments import local_path, real, whole
 from mmreplay.schema.fields import FieldPath
 from mmreplay.system.optional import require
 
@@ -58,7 +61,16 @@ def frames(
     count: int = 8,
     figure: Any = None,
 ) -> "Figure":
-    """A strip of `count` frames, evenly spread over an episode. A field that is no image gives curves."""
+    """A strip of `count` frames, evenly spread over an episode. A field that is no image gives curves.
+
+    Args:
+        episode: An id, or a member of `buffer.episodes`.
+        field: A path as in `fields`. By default the first observation that is an image.
+        figure: An empty figure or subfigure to draw in.
+
+    Raises:
+        KeyError: The episode has no live step.
+    """
     _prepare(buffer)
     leaf, count, ids = _field(buffer, field), whole("count", count, 1, 256), _ids(buffer, episode)
     if not _has_rows(leaf):
@@ -80,10 +92,10 @@ class Animation:
         self.frames, self._fps = frames, fps
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a GIF."""
+        """Writes a GIF. Raises SchemaError unless `path` ends in `.gif`."""
         if Path(path).suffix.lower() != ".gif":
             raise SchemaError(f"an animation is saved as a GIF, so {path} must end in .gif")
-        Path(path).write_bytes(self._gif())
+        local_path(path).write_bytes(self._gif())
 
     def _gif(self) -> bytes:
         return pictures.encoded(self.frames, "GIF", duration=round(1000 / self._fps), loop=0)
@@ -103,7 +115,10 @@ def animation(
     count: int = 300,
     fps: float = 15,
 ) -> Animation:
-    """An episode's frames in motion. One of more than `count` steps is thinned evenly."""
+    """An episode's frames in motion. One of more than `count` steps is thinned evenly.
+
+    `episode` and `field` are as for `frames`. Raises SchemaError if the field is no image.
+    """
     _prepare(buffer)
     leaf, count, fps = _field(buffer, field), whole("count", count, 1), real("fps", fps, 0.1, 50)
     if not _has_rows(leaf):
@@ -116,18 +131,19 @@ def animation(
 def _prepare(buffer: ReplayBuffer) -> None:
     """Fails before the long read rather than after it."""
     require("matplotlib.figure", "plot")
-    leaves.leaves(buffer)
+    if not isinstance(buffer, ReplayBuffer):
+        raise SchemaError(f"expected a buffer from mmreplay.open, not {type(buffer).__name__}")
     engine_of(buffer).check_open()
 
 
-def _has_rows(leaf: leaves.Leaf) -> bool:
+def _has_rows(leaf: Leaf) -> bool:
     return sum(length > 1 for length in leaf.shape) >= 2
 
 
-def _field(buffer: ReplayBuffer, field: str | FieldPath | None) -> leaves.Leaf:
+def _field(buffer: ReplayBuffer, field: str | FieldPath | None) -> Leaf:
     if field is None:
-        return max(leaves.leaves(buffer, "obs"), key=lambda f: (f.is_image, _has_rows(f), not f.is_text))
-    known = leaves.leaves(buffer)
+        return max(leaves(buffer, "obs"), key=lambda f: (f.is_image, _has_rows(f), not f.is_text))
+    known = leaves(buffer)
     for leaf in known:
         if field in (leaf.name, leaf.path):
             return leaf
@@ -136,7 +152,7 @@ def _field(buffer: ReplayBuffer, field: str | FieldPath | None) -> leaves.Leaf:
 
 def _ids(buffer: ReplayBuffer, episode: Episode | int) -> np.ndarray:
     if isinstance(episode, Episode):
-        if episode._episodes._engine.location != buffer.path:
+        if not is_from(episode, engine_of(buffer)):
             raise SchemaError(f"{episode!r} belongs to another store")
         return episode.ids
     wanted, episodes = whole("episode", episode, 0, 1 << 62), buffer.episodes

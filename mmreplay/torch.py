@@ -16,6 +16,7 @@ from mmreplay.sampling.requests import Fields
 from mmreplay.schema import trees
 from mmreplay.schema.arguments import one_of, whole
 from mmreplay.schema.fields import FieldPath
+from mmreplay.schema.trees import Batch
 from mmreplay.system.optional import require
 
 require("torch", "torch")
@@ -24,7 +25,6 @@ import torch  # noqa: E402
 
 __all__ = ["Dataset", "ToDevice", "as_tensors"]
 
-_Batch = dict[str, Any]
 _Shard = tuple[int, int, int, int]  # a rank of so many, and one of its workers
 _STAGES = 2  # one is filled while the other is on its way
 
@@ -38,6 +38,17 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """Epochs of batches for `DataLoader(dataset, batch_size=None)`, shared out among ranks and workers.
 
     A step's id decides which rank reads it, so the ranks need not agree on a seed or an epoch's number.
+
+    Args:
+        buffer: A buffer, or the path or address of a store.
+        batches: None gives each step once, and all ranks equally many batches, repeating a step if it must.
+            "equal" raises instead of repeating. A number gives so many full batches, also beside a writer.
+        shard: `(rank, ranks)`. By default those of `torch.distributed`.
+        transform: Called in the worker as `(buffer, batch, rng)` on the numpy batch. Its result is yielded.
+        batch_size, shuffle, n_step, gamma, fields: As for `ReplayBuffer.epoch`.
+
+    Raises:
+        NotEnoughData: In a pass, if a rank or worker has too few steps for `batches`.
     """
 
     _counted: tuple[object, list[int]] = None, []  # a state of the store, and each rank's steps in it
@@ -50,7 +61,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         shuffle: bool = True,
         batches: int | str | None = None,
         shard: tuple[int, int] | None = None,
-        transform: Callable[[ReplayBuffer, _Batch, np.random.Generator], Any] | None = None,
+        transform: Callable[[ReplayBuffer, Batch, np.random.Generator], Any] | None = None,
         n_step: int = 1,
         gamma: float | None = None,
         fields: Fields = None,
@@ -111,9 +122,10 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
             worker, workers, seeds = info.id, info.num_workers, [info.seed - info.id, self._epochs]
         shard = rank, ranks, worker, workers
         rng = np.random.default_rng([*seeds, *shard])  # ranks often have the same seed
-        # The length binds among ranks, and once it was asked for, until the store changes.
+        # A pass must have just `len(self)` batches if ranks wait for each other, or if a caller has asked
+        # for the length and the store is still as it was then.
         has_length = self._batches == "equal" or ranks > 1 or self._counted[0] == self._state()
-        batches: Iterator[_Batch]
+        batches: Iterator[Batch]
         if isinstance(self._batches, int):
             count = len(range(worker, self._batches, workers))
             batches = itertools.islice(self._full_batches(shard, rng), count)
@@ -125,14 +137,14 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         transform = self._transform
         return (as_tensors(transform(self.buffer, batch, rng) if transform else batch) for batch in batches)
 
-    def _epoch(self, shard: _Shard, rng: np.random.Generator) -> Iterator[_Batch]:
+    def _epoch(self, shard: _Shard, rng: np.random.Generator) -> Iterator[Batch]:
         return self.buffer.epoch(self._size, shuffle=self._shuffle, shard=shard, rng=rng, **self._options)
 
-    def _full_batches(self, shard: _Shard, rng: np.random.Generator) -> Iterator[_Batch]:
+    def _full_batches(self, shard: _Shard, rng: np.random.Generator) -> Iterator[Batch]:
         while True:
             is_empty = True
             for batch in self._epoch(shard, rng):
-                if _rows(batch) == self._size:
+                if len(trees.leaves(batch)[0]) == self._size:
                     is_empty = False
                     yield batch
             if is_empty:
@@ -156,7 +168,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 missing -= parts - 1
                 yield from np.array_split(ids, parts)
 
-    def _read(self, batches: Iterator[np.ndarray]) -> Iterator[_Batch]:
+    def _read(self, batches: Iterator[np.ndarray]) -> Iterator[Batch]:
         for ids in batches:
             parts = list(surviving(lambda some: self.buffer.get(some, **self._options), ids))
             if parts:
@@ -165,12 +177,14 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 )
 
 
-def _rows(batch: _Batch) -> int:
-    return len(trees.leaves(batch)[0])
-
-
 class ToDevice:
-    """Called with a batch, it gives tensors on `device`. Copies to CUDA go through reused pinned memory."""
+    """Called with a batch, it gives tensors on `device`. Copies to CUDA go through reused pinned memory.
+
+    A call does not wait for the copy, which is queued on the current stream. Text stays as it is.
+
+    Raises:
+        SchemaError: PyTorch has no such device.
+    """
 
     def __init__(self, device: "torch.device | str | int") -> None:
         try:

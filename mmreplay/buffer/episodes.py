@@ -10,11 +10,8 @@ from mmreplay.errors import GoneError
 from mmreplay.kernels.reading.windows import LOOKUP, Rule
 from mmreplay.sampling.draw import id_pieces
 from mmreplay.schema import trees
-from mmreplay.schema.fields import Description, FieldPath
-from mmreplay.schema.trees import Batch, look_up
+from mmreplay.schema.trees import Batch
 from mmreplay.system.optional import require
-
-_Columns = dict[Any, np.ndarray]
 
 
 class Episode:
@@ -31,6 +28,7 @@ class Episode:
 
     @property
     def ids(self) -> np.ndarray:
+        """The ids of its steps, in order. It may raise KeyError if some were evicted since the snapshot."""
         if self._last - self._first + 1 == self._length:
             return np.arange(self._first, self._last + 1)
         engine = self._episodes._engine
@@ -44,6 +42,7 @@ class Episode:
 
     @property
     def info(self) -> Any:
+        """The JSON that `set_episode_info` gave it, or else an empty dict."""
         return self._episodes._engine.episode_info(self.id)
 
     def __repr__(self) -> str:
@@ -55,28 +54,10 @@ class Episodes(Sequence[Episode]):
 
     def __init__(self, buffer: object, engine: Engine) -> None:
         self._buffer, self._engine = buffer, engine  # the buffer would close if nothing referred to it
-        schema = engine.manifest.layout.schema
-        self._reward_space = schema.spaces["reward"]
-        self._rewards = [field for field in schema.fields if field.group == "reward"]
-        fields = ("id", "episode", "t", "terminated", "is_last", *(field.path for field in self._rewards))
-        pieces = [_merge(self._as_episodes(batch)) for batch in _scan(engine, fields)]
-        pieces = pieces or [self._as_episodes(engine.read(self._nothing, fields))]
-        self._columns = _merge({key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]})
-
-    def _nothing(self, fields: tuple[Any, ...]) -> Batch:
-        reader = self._engine.reader
-        return reader.get(reader.plan(fields, ("is_cut",)), Rule(LOOKUP), np.zeros(0, np.int64), 1.0, None)
-
-    def _as_episodes(self, batch: Batch) -> _Columns:
-        """Each step as an episode of its own, for `_merge` to join."""
-        return {
-            "id": batch["episode"],
-            "first": batch["id"],
-            "last": batch["id"],
-            "length": np.ones_like(batch["id"]),
-            **{key: batch[key] for key in ("t", "terminated", "is_last", "is_cut")},
-            **{field.path: look_up(batch, field.path).astype(np.float64) for field in self._rewards},
-        }
+        fields: tuple[str, ...] = ("id", "episode", "t", "terminated", "is_last")
+        fields += ("reward",) if engine.manifest.layout.schema.spaces["reward"] else ()
+        pieces = [_merge(_as_episodes(batch)) for batch in _scan(engine, fields)]
+        self._columns = _merge(trees.map(lambda *arrays: np.concatenate(arrays), *pieces))
 
     def __len__(self) -> int:
         return len(self._columns["id"])
@@ -93,13 +74,10 @@ class Episodes(Sequence[Episode]):
         """`id`, `length`, `return`, `ending` and `complete`, with a row for each episode."""
         columns = self._columns
         ended = np.where(columns["terminated"], "terminated", "truncated")
-        returns: Any = np.full(len(self), np.nan)
-        if self._reward_space is not None:
-            returns = _nest(self._reward_space, ("reward",), lambda path: columns[path].copy())
         return {
             "id": columns["id"].copy(),
             "length": columns["length"].copy(),
-            "return": returns,
+            "return": trees.map(np.copy, columns["return"]),
             "ending": np.where(columns["is_last"], ended, np.where(columns["is_cut"], "cut", "open")),
             "complete": columns["is_last"] & (columns["length"] == columns["t"] + 1),
         }
@@ -116,6 +94,10 @@ class Episodes(Sequence[Episode]):
         return f"<{len(self):,} episodes>"
 
 
+def is_from(episode: Episode, engine: Engine) -> bool:
+    return episode._episodes._engine.location == engine.location
+
+
 def surviving(read: Callable[[np.ndarray], Any], ids: np.ndarray) -> Iterator[Any]:
     """`read(ids)`, in as many parts as it takes to leave out the steps that a writer has just evicted."""
     try:
@@ -127,9 +109,10 @@ def surviving(read: Callable[[np.ndarray], Any], ids: np.ndarray) -> Iterator[An
         yield result
 
 
-def _scan(engine: Engine, fields: tuple[Any, ...], first: int = 0, last: int = 1 << 62) -> Iterator[Batch]:
-    reader = engine.reader
-    plan = engine.read(reader.plan, fields, ("is_cut",))
+def _scan(engine: Engine, fields: tuple[str, ...], first: int = 0, last: int = 1 << 62) -> Iterator[Batch]:
+    """The live steps from `first` to `last`. An empty batch comes first, so that there is always one."""
+    reader, plan = engine.reader, engine.plan(fields, ("is_cut",))
+    yield engine.read(reader.get, plan, Rule(LOOKUP), np.zeros(0, np.int64), 1.0, None)
     for ids in engine.read(id_pieces, reader.view):
         if ids[-1] >= first and ids[0] <= last:
             ids = ids[(ids >= first) & (ids <= last)]
@@ -137,24 +120,27 @@ def _scan(engine: Engine, fields: tuple[Any, ...], first: int = 0, last: int = 1
                 yield batch
 
 
-def _merge(parts: _Columns) -> _Columns:
+def _as_episodes(batch: Batch) -> Batch:
+    """Each step as an episode of its own, for `_merge` to join."""
+    rewards = batch.get("reward", np.full(len(batch["id"]), np.nan))
+    return {
+        "id": batch["episode"],
+        "first": batch["id"],
+        "last": batch["id"],
+        "length": np.ones_like(batch["id"]),
+        "return": trees.map(lambda array: array.astype(np.float64), rewards),
+        **{key: batch[key] for key in ("t", "terminated", "is_last", "is_cut")},
+    }
+
+
+def _merge(parts: Batch) -> Batch:
     """Joins the rows of each episode, which must come in the order of their steps."""
     if not len(parts["id"]):
         return parts
     order = np.argsort(parts["id"], kind="stable")
     starts = np.flatnonzero(np.diff(parts["id"][order], prepend=-1))
-    lasts = order[np.append(starts[1:], len(order)) - 1]
-    merged = {}
-    for key, values in parts.items():
-        if key == "length" or isinstance(key, tuple):
-            merged[key] = np.add.reduceat(values[order], starts)
-        else:
-            merged[key] = values[order[starts] if key == "first" else lasts]
+    merged = trees.take(parts, order[np.append(starts[1:], len(order)) - 1])  # as at each one's last step
+    merged["first"] = parts["first"][order[starts]]
+    for key in ("length", "return"):
+        merged[key] = trees.map(lambda values: np.add.reduceat(values[order], starts), parts[key])
     return merged
-
-
-def _nest(space: Description, path: FieldPath, leaf: Callable[[FieldPath], np.ndarray]) -> Any:
-    if "members" not in space:
-        return leaf(path)
-    members = {key: _nest(member, (*path, key), leaf) for key, member in space["members"]}
-    return members if space["type"] == "Dict" else tuple(members.values())

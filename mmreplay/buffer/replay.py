@@ -10,6 +10,7 @@ import numpy as np
 from mmreplay.buffer import history
 from mmreplay.buffer.engine import Engine
 from mmreplay.buffer.episodes import Episodes
+from mmreplay.buffer.summary import summary_html
 from mmreplay.buffer.values import convert
 from mmreplay.errors import NotAStoreError, SchemaError
 from mmreplay.kernels.adding.append import SKIPPED
@@ -121,9 +122,7 @@ class ReplayBuffer:
         return f"<ReplayBuffer at {str(self.path)!r}: {state}>"
 
     def _repr_html_(self) -> str:
-        from mmreplay.reporting.summary import summary_html
-
-        return summary_html(self)
+        return summary_html(self._engine)
 
     def __reduce__(self) -> tuple[Any, ...]:
         engine = self._engine

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
-from mmreplay.reporting.leaves import Leaf, fetch, leaves, scan
-from mmreplay.reporting.markup import counted, visible
+from mmreplay.layout.leaves import Leaf
+from mmreplay.reporting.reading import Variation, fetch, leaves, scan
+from mmreplay.system.markup import counted, visible
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch, look_up
@@ -27,18 +28,20 @@ _NAMED = 5  # in a message; the details have all
 
 def run(buffer: ReplayBuffer, table: dict[str, Any], advance: Callable[[int], None]) -> dict[str, Check]:
     """`table` is the episode table, and `advance` hears of each number of steps that were read."""
-    fields = leaves(buffer)
-    non_finite, outside, changes, prints = _Tally(), _Tally(), _Changes(), _Fingerprints(table)
+    fields, steps = leaves(buffer), 0
+    non_finite, outside, variation, prints = _Tally(), _Tally(), Variation(fields), _Fingerprints(table)
     for batch in scan(buffer, fields, "id", "episode", "t", "terminated", "truncated"):
         for leaf in fields:
             values = look_up(batch, leaf.path)
-            changes.add(leaf, values)
+            if not (leaf.is_image and variation.found[leaf.path].any()):  # a still background is no news
+                variation.add(leaf.path, values)
             if leaf.dtype.kind == "f":
                 non_finite.add(leaf.path, batch["id"], ~np.isfinite(values))
             if leaf.group == "action" and not leaf.is_text:
                 low, high = leaf.bounds()
                 outside.add(leaf.path, batch["id"], (values < low) | (values > high))
         prints.add_steps(batch)
+        steps += len(batch["id"])
         advance(len(batch["id"]))
     # Only an episode's last next_obs is no other step's obs.
     for batch in fetch(buffer, prints.last_ids(), fields, "id", "episode", "next_obs", "has_next_obs"):
@@ -48,7 +51,7 @@ def run(buffer: ReplayBuffer, table: dict[str, Any], advance: Callable[[int], No
         prints.add_ends(batch)
     return {
         "non_finite": non_finite.check("Every value is finite.", "Not finite"),
-        "constant_fields": changes.check(),
+        "constant_fields": _constants(fields, variation.found, steps),
         "duplicate_episodes": prints.check(),
         "actions_out_of_bounds": outside.check(
             "The store has no actions." if buffer.action_space is None else "No action is out of bounds.",
@@ -64,56 +67,39 @@ def _some(words: list[str], separator: str = ", ") -> str:
 
 
 class _Tally:
-    """For each field, how many steps have a fault, and which is the first."""
+    """For each field, how many steps have a bad value, and which is the first."""
 
     def __init__(self) -> None:
         self._found: dict[FieldPath, dict[str, Any]] = {}
 
-    def add(self, path: FieldPath, ids: np.ndarray, faulty: np.ndarray) -> None:
-        if faulty.any():
-            ids = ids[faulty.reshape(len(ids), -1).any(axis=1)]
+    def add(self, path: FieldPath, ids: np.ndarray, is_bad: np.ndarray) -> None:
+        if is_bad.any():
+            ids = ids[is_bad.reshape(len(ids), -1).any(axis=1)]
             first = int(ids.min())
-            entry = self._found.setdefault(path, {"field": trees.name(path), "steps": 0, "first_id": first})
-            entry.update(steps=entry["steps"] + len(ids), first_id=min(first, entry["first_id"]))
+            found = self._found.setdefault(path, {"field": trees.name(path), "steps": 0, "first_id": first})
+            found.update(steps=found["steps"] + len(ids), first_id=min(first, found["first_id"]))
 
-    def check(self, healthy: str, fault: str) -> Check:
+    def check(self, healthy: str, problem: str) -> Check:
         found = list(self._found.values())
         words = [f"{f['field']} in {counted(f['steps'], 'step')}, first at id {f['first_id']}" for f in found]
-        message = f"{fault}: {_some(words, '; ')}." if found else healthy
+        message = f"{problem}: {_some(words, '; ')}." if found else healthy
         return {"ok": not found, "message": message, "fields": found}
 
 
-class _Changes:
-    """Which elements ever differ from the first step's. Unlike a range, that covers text and NaN."""
-
-    def __init__(self) -> None:
-        self._seen: dict[FieldPath, tuple[Leaf, np.ndarray, np.ndarray]] = {}
-        self._steps = 0
-
-    def add(self, leaf: Leaf, values: np.ndarray) -> None:
-        rows = values.reshape(len(values), -1)
-        if leaf.path not in self._seen:
-            self._seen[leaf.path] = leaf, rows[0].copy(), np.zeros(rows.shape[1], bool)
-        _, first, varies = self._seen[leaf.path]
-        if not (varies.any() if leaf.is_image else varies.all()):
-            varies |= (rows != first).any(axis=0)
-        if leaf.path == next(iter(self._seen)):
-            self._steps += len(rows)
-
-    def check(self) -> Check:
-        if self._steps < 2:
-            return {"ok": True, "message": "There are too few steps to tell.", "fields": [], "elements": []}
-        fields = [leaf.name for leaf, _, varies in self._seen.values() if not varies.any()]
-        elements = [
-            leaf.element(int(index))
-            for leaf, _, varies in self._seen.values()
-            if varies.any() and not leaf.is_image  # a still background is no news
-            for index in np.flatnonzero(~varies)
-        ]
-        message = f"The same in every step: {_some(fields)}." if fields else "Every field varies."
-        if elements:
-            message += f" Constant within a field that varies: {_some(elements)}."
-        return {"ok": not fields, "message": message, "fields": fields, "elements": elements}
+def _constants(fields: list[Leaf], varies: dict[FieldPath, np.ndarray], steps: int) -> Check:
+    if steps < 2:
+        return {"ok": True, "message": "There are too few steps to tell.", "fields": [], "elements": []}
+    names = [leaf.name for leaf in fields if not varies[leaf.path].any()]
+    elements = [
+        leaf.element(int(index))
+        for leaf in fields
+        if varies[leaf.path].any() and not leaf.is_image
+        for index in np.flatnonzero(~varies[leaf.path])
+    ]
+    message = f"The same in every step: {_some(names)}." if names else "Every field varies."
+    if elements:
+        message += f" Constant within a field that varies: {_some(elements)}."
+    return {"ok": not names, "message": message, "fields": names, "elements": elements}
 
 
 class _Fingerprints:

@@ -8,7 +8,7 @@ from typing import Any
 from mmreplay.buffer import opening
 from mmreplay.errors import StoreExistsError
 from mmreplay.reporting import checks, sections
-from mmreplay.reporting.markup import tag
+from mmreplay.system.markup import tag
 from mmreplay.schema.arguments import is_address, local_path
 from mmreplay.system import disk, drafts
 from mmreplay.system.optional import require
@@ -74,7 +74,19 @@ _Path = str | os.PathLike[str]
 def report(
     path: _Path, dest: _Path | None = None, *, progress: Callable[[int, int], None] | None = None
 ) -> dict[str, Any]:
-    """Writes a page of plots and health checks, by default beside the store. Returns the checks."""
+    """Writes a page of plots and health checks, by default beside the store.
+
+    Args:
+        path: The store, in a folder or in S3.
+        dest: The page. An earlier report there is replaced.
+        progress: Called with the work done and its total.
+
+    Returns:
+        `path`, `page`, `steps`, `episodes`, `ok`, and `checks`, each with `ok`, a `message` and details.
+
+    Raises:
+        FileExistsError: Something other than a report is at `dest`.
+    """
     require("matplotlib.figure", "plot")
     with opening.open(path) as buffer:
         location = str(buffer.path) if is_address(path) else os.path.abspath(local_path(path))

@@ -12,10 +12,10 @@ from mmreplay.buffer import ReplayBuffer
 from mmreplay.buffer.episodes import surviving
 from mmreplay.layout.rows import STEP_MASK
 from mmreplay.reporting.histograms import Histogram, drawable, histograms
-from mmreplay.reporting.leaves import Leaf, fetch, leaves, scan
-from mmreplay.reporting.markup import counted, visible
+from mmreplay.layout.leaves import Leaf
+from mmreplay.reporting.reading import Variation, fetch, numeric, scan
+from mmreplay.system.markup import counted, visible
 from mmreplay.reporting.pictures import evenly
-from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import look_up
 from mmreplay.system.optional import require
 
@@ -54,28 +54,12 @@ class Panel:
             axis.get_offset_text().set_fontsize(8)
 
 
-def _numeric(buffer: ReplayBuffer, group: str) -> list[Leaf]:
-    return [leaf for leaf in leaves(buffer, group) if not leaf.is_text]
-
-
-def varying(fields: list[Leaf], batches: Iterable[Any]) -> dict[FieldPath, np.ndarray]:
-    """For each number of each field, whether it differs between any two rows of the batches."""
-    varies = {leaf.path: np.zeros(math.prod(leaf.shape), bool) for leaf in fields}
-    firsts: dict[FieldPath, np.ndarray] = {}
-    for batch in batches:
-        for path, found in varies.items():
-            rows = look_up(batch, path).reshape(-1, len(found))
-            first = firsts.setdefault(path, rows[0].copy())
-            found |= ((rows != first) & ~(np.isnan(rows) & np.isnan(first))).any(0)
-    return varies
-
-
 def _elements(
     fields: list[Leaf], batches: Iterable[Any], most: int = MOST_PANELS
 ) -> tuple[list[tuple[Leaf, int]], str]:
     """The numbers to show, those that vary in the batches first, and a remark if they are not all."""
     total = sum(math.prod(leaf.shape) for leaf in fields)
-    varies = varying(fields, batches if total > 1 else ())
+    varies = Variation(fields, batches if total > 1 else ()).found
     chosen = [
         (leaf, index)
         for wanted in (True, False)
@@ -103,7 +87,7 @@ def _count_along(axis: Any) -> None:
 
 
 def returns(buffer: ReplayBuffer, table: dict[str, Any]) -> list[Panel]:
-    fields, batch = _numeric(buffer, "reward"), {"reward": table["return"]}
+    fields, batch = numeric(buffer, "reward"), {"reward": table["return"]}
     if not fields or not len(table["id"]):
         return [Panel("Returns", "The store is empty" if fields else "The store has no rewards")]
     chosen, limit = _elements(fields, [batch])
@@ -155,7 +139,7 @@ def lengths(table: dict[str, Any]) -> list[Panel]:
 
 
 def actions(buffer: ReplayBuffer) -> list[Panel]:
-    fields = _numeric(buffer, "action")
+    fields = numeric(buffer, "action")
     if not fields or not len(buffer):
         absent = "The store has no actions" if buffer.action_space is None else "The actions are text"
         return [Panel("Actions", "The store is empty" if fields else absent)]
@@ -166,16 +150,10 @@ def actions(buffer: ReplayBuffer) -> list[Panel]:
         lambda: ([_column(batch, *element) for element in chosen] for batch in scan(buffer, fields)),
         [span if leaf.dtype.kind != "f" else None for (leaf, _), span in zip(chosen, bounds, strict=True)],
     )
+    names = [leaf.element(index) for leaf, index in chosen]
     return [
-        _bars(
-            "Actions" if leaf.element(index) == "action" else leaf.element(index),
-            histogram,
-            "value",
-            "steps",
-            limit,
-            span,
-        )
-        for (leaf, index), histogram, span in zip(chosen, results, bounds, strict=True)
+        _bars("Actions" if name == "action" else name, histogram, "value", "steps", limit, span)
+        for name, histogram, span in zip(names, results, bounds, strict=True)
     ]
 
 

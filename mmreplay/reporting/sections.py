@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of, summary
 from mmreplay.buffer.episodes import Episodes
 from mmreplay.errors import GoneError
-from mmreplay.reporting import panels, pictures, summary
+from mmreplay.reporting import panels, pictures
 from mmreplay.reporting.checks import TITLES, Check
 from mmreplay.reporting.histograms import drawable
-from mmreplay.reporting.leaves import Leaf, fetch, leaves
-from mmreplay.reporting.markup import Html, counted, image, number, table, tag
+from mmreplay.layout.leaves import Leaf
+from mmreplay.reporting.reading import Variation, fetch, leaves, numeric
+from mmreplay.system.markup import Html, counted, image, number, table, tag
 from mmreplay.schema.trees import look_up
 from mmreplay.system.optional import require
 from mmreplay.training.moments import Statistics, statistics
@@ -38,7 +39,7 @@ def body(buffer: ReplayBuffer, location: str, episodes: Episodes, found: dict[st
         "actions": ("Actions", [_plots(actions)] if actions else []),
         "examples": ("Example episodes", list(_examples(buffer, episodes, rows))),
         "fields": ("Fields", _fields(buffer)),
-        "store": ("Store", [_card(table((), [*_endings(rows), *summary.settings(buffer)]))]),
+        "store": ("Store", [_card(table((), [*_endings(rows), *summary.settings(engine_of(buffer))]))]),
     }
     return tag(
         "main",
@@ -104,7 +105,7 @@ def _plots(parts: list[panels.Panel], inches: float = 3.3) -> Html:
 
 
 def _examples(buffer: ReplayBuffer, episodes: Episodes, rows: dict[str, Any]) -> Iterator[Html]:
-    fields = [leaf for leaf in leaves(buffer, "obs") if not leaf.is_text]
+    fields = numeric(buffer, "obs")
     if not fields or not len(episodes):
         return
     chosen = {"Longest": int(rows["length"].argmax())}
@@ -121,9 +122,8 @@ def _examples(buffer: ReplayBuffer, episodes: Episodes, rows: dict[str, Any]) ->
             continue
         vectors = [leaf for leaf in fields if not leaf.is_image]
         shown = pictures.evenly(ids, panels.MOST_POINTS)
-        varies = panels.varying(
-            vectors, fetch(buffer, shown, vectors, "id", *(leaf.path for leaf in vectors))
-        )
+        batches = fetch(buffer, shown, vectors, "id", *(leaf.path for leaf in vectors))
+        varies = Variation(vectors, batches).found
         vectors = sorted(vectors, key=lambda leaf: not varies[leaf.path].any())[:_MOST_FIELDS]
         wide = 5.0 if len(vectors) == 1 else 3.6
         curves = [_plots([panels.curves(buffer, leaf, ids) for leaf in vectors], wide)] if vectors else []
@@ -141,8 +141,7 @@ def _strip(buffer: ReplayBuffer, leaf: Leaf, ids: np.ndarray) -> Html:
 
 def _fields(buffer: ReplayBuffer) -> list[Html]:
     fields = leaves(buffer)
-    numeric = [leaf.path for leaf in fields if not leaf.is_text]
-    found = statistics(buffer, fields=numeric) if numeric else {}
+    found = statistics(buffer, fields=[leaf.path for leaf in fields])
     rows: list[tuple[object, ...]] = []
     for leaf in fields:
         if leaf.is_text:
@@ -159,13 +158,13 @@ def _fields(buffer: ReplayBuffer) -> list[Html]:
 
 
 def _pooled(figures: Statistics, part: slice) -> list[str]:
-    count, faults = figures.count.ravel()[part], f"{figures.non_finite.ravel()[part].sum():,}"
+    count, non_finite = figures.count.ravel()[part], f"{figures.non_finite.ravel()[part].sum():,}"
     if not count.any():
-        return [*[number(None)] * 4, faults]
+        return [*[number(None)] * 4, non_finite]
     arrays = (figures.mean, figures.std, figures.min, figures.max)
     mean, std, low, high = (array.ravel()[part][count > 0] for array in arrays)
     unit = max(-low.min(), high.max()) or 1.0  # or the squares of huge values would overflow
     weights, mean, std = count[count > 0] / count.sum(), mean / unit, std / unit
     centre = mean[0] + weights @ (mean - mean[0])
     spread = np.sqrt(weights @ (std**2 + (mean - centre) ** 2))
-    return [*map(number, (centre * unit, spread * unit, low.min(), high.max())), faults]
+    return [*map(number, (centre * unit, spread * unit, low.min(), high.max())), non_finite]

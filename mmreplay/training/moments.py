@@ -1,7 +1,6 @@
 """`statistics`: each field's mean, deviation and range, in one pass over a store."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.sampling.requests import Fields
 from mmreplay.schema import trees
-from mmreplay.schema.fields import FieldPath
 
 _PIECE_VALUES = 1 << 19
 
@@ -83,27 +81,25 @@ class _Moments:
 
 
 def statistics(buffer: ReplayBuffer, *, fields: Fields = None) -> dict[str, Any]:
-    """A `Statistics` for each array of a batch, nested alike. Text and unknown `next_obs` are left out."""
-    template = buffer.get(np.zeros(0, np.int64), fields=fields)
+    """Reads the store once, in bounded memory. Text and unknown `next_obs` are left out.
+
+    Args:
+        fields: The keys to cover. By default those of a batch, but for `id`, `has_next_obs` and `is_last`.
+
+    Returns:
+        A `Statistics` for each array of a batch, nested alike.
+    """
+    no_ids = np.zeros(0, np.int64)
+    asked = buffer.get(no_ids, fields=fields)
     if fields is None:
-        del template["id"], template["has_next_obs"], template["is_last"]
-    arrays = {path: array for path, array in trees.items(template) if array.dtype != object}
-    moments = {path: _Moments(array.shape[1:]) for path, array in arrays.items()}
-    width = sum(math.prod(array.shape[1:]) for array in arrays.values())
-    size = max(1, _PIECE_VALUES // (width + 8))  # reading a row takes memory too
-    for batch in buffer.epoch(size, shuffle=False, fields=[*moments, "has_next_obs"]):
-        for path, rows in trees.items(batch):
-            if path in moments:
-                moments[path].add(rows[batch["has_next_obs"]] if path[0] == "next_obs" else rows)
-    return _results(template, (), moments) or {}
-
-
-def _results(template: Any, path: FieldPath, moments: dict[FieldPath, _Moments]) -> Any:
-    """Text goes as `fields` would leave it out: a dict loses the key, and a tuple has None."""
-    if isinstance(template, Mapping):
-        members = {key: _results(member, (*path, key), moments) for key, member in template.items()}
-        return {key: member for key, member in members.items() if member is not None} or None
-    if isinstance(template, tuple):
-        parts = tuple(_results(member, (*path, i), moments) for i, member in enumerate(template))
-        return parts if any(parts) else None
-    return moments[path].result() if path in moments else None
+        del asked["id"], asked["has_next_obs"], asked["is_last"]
+    shapes = {path: array.shape[1:] for path, array in trees.items(asked) if array.dtype != object}
+    if not shapes:
+        return {}
+    moments = trees.map(lambda array: _Moments(array.shape[1:]), buffer.get(no_ids, fields=list(shapes)))
+    size = max(1, _PIECE_VALUES // (sum(map(math.prod, shapes.values())) + 8))  # a row has overhead too
+    for batch in buffer.epoch(size, shuffle=False, fields=[*shapes, "has_next_obs"]):
+        for path, leaf in trees.items(moments):
+            rows = trees.look_up(batch, path)
+            leaf.add(rows[batch["has_next_obs"]] if path[0] == "next_obs" else rows)
+    return trees.map(_Moments.result, moments)

@@ -20,8 +20,15 @@ _USUAL_SAMPLES, _USUAL_STEPS = 1024, 256
 class Pace:
     """Makes a learner wait for `min_steps`, and both sides wait to keep to `samples_per_insert`.
 
-    Each process makes its own, with the same settings. `tolerance` is how many samples either side may be
-    ahead, and `timeout` is in seconds.
+    Each process makes its own, with the same settings.
+
+    Args:
+        buffer: With `samples_per_insert`, it needs mode "a".
+        tolerance: How many samples either side may be ahead. By default at least 1,024.
+        timeout: Seconds after which a wait raises TimeoutError, unless the call gives its own.
+
+    Raises:
+        SchemaError: With these settings, both sides could wait for ever.
     """
 
     def __init__(
@@ -40,7 +47,7 @@ class Pace:
         if buffer.capacity is not None and self._min_steps > buffer.capacity:
             raise SchemaError(f"min_steps is {self._min_steps:,}, above the capacity of {buffer.capacity:,}")
         self._ratio = self._tolerance = 0.0
-        self._history = -1  # the view's, as of the last look at the balance
+        self._history = -1  # the engine's, as of the last look at the balance
         if samples_per_insert is not None:
             self._ratio = real("samples_per_insert", samples_per_insert, 1e-6, 1e6)
             usual = max(_USUAL_SAMPLES, _USUAL_STEPS * self._ratio)
@@ -100,7 +107,7 @@ class Pace:
             nap = min(2 * nap, _LONGEST_NAP)
 
     def _look(self) -> tuple[int, float]:
-        """The live steps and the balance, rid of any history that paced calls cannot have made."""
+        """The live steps and the balance, which starts anew after a `clear` or if it is found far off."""
         if not self._ratio:
             return len(self._buffer), 0.0
         engine = engine_of(self._buffer)

@@ -115,7 +115,11 @@ class Prefetcher(Generic[_Batch]):
 
 
 def prefetch(sample_fn: Callable[[], _Batch], depth: int = 2) -> Prefetcher[_Batch]:
-    """Yields the results of `sample_fn()` in order. A thread keeps up to `depth` of them ready."""
+    """Yields the results of `sample_fn()` in order. A thread keeps up to `depth` of them ready.
+
+    If `sample_fn` raises, so does the iterator, after the earlier results. `close` or leaving `with` stops
+    the thread. Each call must return arrays of its own, so do not pass one `out` to all.
+    """
     if not callable(sample_fn):
         raise SchemaError(
             "sample_fn must be a function such as `lambda: buffer.sample(32)`, "

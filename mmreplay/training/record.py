@@ -26,12 +26,16 @@ _BATCH_ATTRIBUTES = ("num_envs", "single_observation_space", "single_action_spac
 class Record:
     """Wrap a Gymnasium env or vector env, and add each of its steps to `buffer`.
 
-    The result is an env of the same kind that returns exactly what `env` returns. A single env writes to
-    `stream`, and sub-environment i of a vector env to `stream + i`. Autoreset steps are not stored, and a
-    `reset` in mid-episode cuts that episode. After a `step` that raised, call `reset`. A buffer without an
-    action or a reward leaves them out. Closing the env leaves the buffer open.
+    The result is an env of the same kind that returns exactly what `env` returns. Autoreset steps are not
+    stored, and a `reset` in mid-episode cuts that episode. After a call that raised, call `reset`.
 
-    A plain env that has `num_envs` and batched spaces, as in Isaac Lab, counts as a vector env.
+    Args:
+        env: A plain env that has `num_envs` and batched spaces, as in Isaac Lab, counts as a vector env.
+        buffer: If it has no action or no reward, that is left out. Closing the env leaves it open.
+        stream: That of a single env. Sub-environment i of a vector env writes to `stream + i`.
+
+    Raises:
+        SchemaError: The spaces are not the store's, the store has extras, or the autoreset mode is unknown.
     """
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Record:
@@ -118,8 +122,8 @@ class _BatchRecord(Record):
         mask = np.ones(self.num_envs, bool) if mask is None else on_host("reset_mask", mask)
         if not mask.all():
             self._require_reset()
+        self._ready = False  # if it raises, some of the environments may have been reset
         obs, info = self.env.reset(seed=seed, options=options)
-        self._ready = False
         for stream in self._streams[mask].tolist():
             self.buffer.end_episode(stream)
         self._ended = self._still_to_reset(mask)
@@ -293,7 +297,13 @@ def _with_final_obs(space: spaces.Space, obs: Any, ended: np.ndarray, info: Any)
                 f"sub-environment {row} was reset in the same step, but info['final_obs'] lacks its final "
                 "observation. Put Record inside any wrapper that changes info"
             )
-        _set_row(space, next_obs, row, value)
+        for path, leaf in trees.items(next_obs):
+            if (shape := np.shape(part := trees.look_up(value, path))) != leaf.shape[1:]:  # or it broadcasts
+                raise SchemaError(
+                    f"info['final_obs'] has shape {shape}, but the observations have {leaf.shape[1:]}. "
+                    "Put Record inside the wrapper that changes them"
+                )
+            leaf[row] = part
     return next_obs
 
 
@@ -308,13 +318,6 @@ def _atari_info(info: Any) -> tuple[np.ndarray, np.ndarray]:
     return games, np.stack(counters, axis=1)
 
 
-def _members(space: Any) -> dict[Any, spaces.Space] | None:
-    """The sub-spaces of a Dict or Tuple by key or position, or None for a leaf."""
-    if isinstance(space, spaces.Dict):
-        return dict(space.spaces)
-    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
-
-
 def _copy(value: Any) -> Any:
     """Tensors become arrays, since one that has a gradient refuses a deep copy."""
     return trees.map(
@@ -325,48 +328,35 @@ def _copy(value: Any) -> Any:
 
 def _copy_batch(name: str, space: spaces.Space, batch: Any) -> Any:
     """A private copy, since an env made with `copy=False` writes every step into the same arrays."""
-    members = _members(space)
-    if members is None:
+
+    def copy_leaf(leaf: spaces.Space, values: Any) -> np.ndarray:
         # Gymnasium batches text as a tuple of str, and numpy's own strings would lose trailing NULs.
-        return np.array(batch, object) if isinstance(space, spaces.Text) else on_host(name, batch).copy()
+        return np.array(values, object) if isinstance(leaf, spaces.Text) else on_host(name, values).copy()
+
     try:
-        copies = {key: _copy_batch(f"{name}/{key}", member, batch[key]) for key, member in members.items()}
+        return trees.map(copy_leaf, space, batch)
     except (LookupError, TypeError):
-        raise SchemaError(f"{name} must have the members {list(members)}") from None
-    return copies if isinstance(space, spaces.Dict) else tuple(copies.values())
-
-
-def _set_row(space: spaces.Space, batch: Any, row: int, value: Any) -> None:
-    members = _members(space)
-    if members is not None:
-        for key, member in members.items():
-            _set_row(member, batch[key], row, value[key])
-    elif np.shape(value) != batch.shape[1:]:  # assignment would broadcast it
-        raise SchemaError(
-            f"info['final_obs'] has shape {np.shape(value)}, but the observations have {batch.shape[1:]}. "
-            "Put Record inside the wrapper that changes them"
-        )
-    else:
-        batch[row] = value
+        members = [trees.name(path) for path, _ in trees.items(space)]
+        raise SchemaError(f"{name} must have the members {members}") from None
 
 
 def _check_fit(name: str, given: Any, stored: Any) -> None:
-    """Refuse an env whose values do not belong in the store. A Box's bounds do not matter."""
-    ours, theirs = _members(stored), _members(given)
-    if ours is not None and theirs is not None and ours.keys() == theirs.keys():
-        for key in ours:
-            _check_fit(f"{name}/{key}", theirs[key], ours[key])
-        return
-    if isinstance(given, spaces.Box) and isinstance(stored, spaces.Box):
-        fits = given.shape == stored.shape and np.can_cast(given.low.dtype, stored.low.dtype, "same_kind")
-    elif isinstance(given, spaces.Text) and isinstance(stored, spaces.Text):
-        fits = given.max_length <= stored.max_length
-    elif is_custom_text(given):
-        fits = isinstance(stored, spaces.Text)
-    else:
-        fits = given == stored
-    if not fits:
+    """Refuse an env whose values do not belong in the store."""
+    ours, theirs = (dict(trees.items(space, (name,))) for space in (stored, given))
+    if ours.keys() != theirs.keys():
         raise SchemaError(f"{name}: the env has {_describe(given)}, but the store has {_describe(stored)}")
+    for path in ours:
+        if not _fits(theirs[path], ours[path]):
+            has = f"the env has {_describe(theirs[path])}, but the store has {_describe(ours[path])}"
+            raise SchemaError(f"{trees.name(path)}: {has}")
+
+
+def _fits(given: Any, stored: Any) -> bool:
+    if isinstance(given, spaces.Box) and isinstance(stored, spaces.Box):  # their bounds do not matter
+        return given.shape == stored.shape and np.can_cast(given.low.dtype, stored.low.dtype, "same_kind")
+    if isinstance(given, spaces.Text) and isinstance(stored, spaces.Text):
+        return given.max_length <= stored.max_length
+    return isinstance(stored, spaces.Text) if is_custom_text(given) else bool(given == stored)
 
 
 def _describe(space: Any) -> str:

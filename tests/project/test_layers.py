@@ -21,8 +21,6 @@ LAYERS = [
     "compat plot ray",
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
-# Jupyter asks the buffer itself for its table.
-EXCEPTIONS = {("mmreplay.buffer.replay", "mmreplay.reporting.summary")}
 
 
 def name_of(path):
@@ -42,11 +40,7 @@ def imports(path):
             yield from (name if name in MODULES else node.module for name in names)
 
 
-GRAPH = {
-    name: {other for other in imports(path) if (name, other) not in EXCEPTIONS}
-    for name, path in MODULES.items()
-    if name != "mmreplay"
-}
+GRAPH = {name: set(imports(path)) for name, path in MODULES.items() if name != "mmreplay"}
 
 
 def test_each_part_uses_only_lower_layers():

@@ -11,7 +11,7 @@ from PIL import Image
 
 import mmreplay
 from mmreplay import plot
-from mmreplay.reporting import leaves
+from mmreplay.reporting import reading
 
 pytestmark = pytest.mark.filterwarnings("error")
 WHOLE_STORE = [plot.returns, plot.lengths, plot.actions, plot.priorities]
@@ -73,7 +73,7 @@ def test_a_bar_too_low_to_see_gets_a_dot(make):
 
 
 def test_continuous_actions_match_numpys_histogram_across_pieces(make, monkeypatch):
-    monkeypatch.setattr(leaves, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(reading, "PIECE_BYTES", 1000)
     buffer = make(action_space=spaces.Box(-1, 1, (2,), np.float64))
     actions = np.random.default_rng(0).normal(0, [1, 0.1], (1000, 2))
     actions[5, 0] = np.nan
@@ -210,7 +210,7 @@ def test_bad_arguments_are_named(make, fill):
 def test_steps_that_were_just_evicted_are_passed_over(make, fill):
     buffer = make(capacity=7)
     ids = fill(buffer, 10)
-    batches = leaves.fetch(buffer, ids, [], "id")
+    batches = reading.fetch(buffer, ids, [], "id")
     assert np.concatenate([batch["id"] for batch in batches]).tolist() == list(range(3, 10))
 
 

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from gymnasium import spaces
 
 import mmreplay
-from mmreplay.reporting import checks, leaves
+from mmreplay.reporting import checks, reading
 from mmreplay_cli.report import report as command
 
 HOSTILE = '"><script>document.title=1</script><img src=x>$\\bad{$位\u202e' + "w" * 90
@@ -44,7 +44,7 @@ def store(make):
 @pytest.fixture
 def warned(monkeypatch):
     """The checks that fail. Pieces are a few steps long, so every finding spans several."""
-    monkeypatch.setattr(leaves, "PIECE_BYTES", 100)
+    monkeypatch.setattr(reading, "PIECE_BYTES", 100)
 
     def warned(buffer, advance=lambda count: None):
         found = checks.run(buffer, buffer.episodes.table(), advance)

@@ -108,7 +108,7 @@ def play_unevenly(buffers, rng, count):
 
 @pytest.mark.parametrize("gamma", [1, 0.9, 0])
 def test_returns_to_go_equal_a_backward_loop(make, monkeypatch, gamma):
-    monkeypatch.setattr("mmreplay.offline._PIECE_STEPS", 50)
+    monkeypatch.setattr("mmreplay.training.returns._PIECE_STEPS", 50)
     rng, buffer, expected = np.random.default_rng(1), make(capacity=1000, writers=2), {}
     with mmreplay.open(buffer.path, "a") as other:
         episodes = play_unevenly([buffer, other], rng, 1500)

@@ -360,6 +360,23 @@ def test_a_step_is_refused_until_reset_when_its_start_is_unknown(store_for, vect
     assert episodes(buffer) == [(1, "cut"), (1, "open")]
 
 
+def test_a_step_is_refused_after_a_reset_that_was_interrupted(store_for):
+    class Interrupted(VectorWrapper):
+        def reset(self, *, seed=None, options=None):
+            result = self.env.reset()
+            if options:
+                raise KeyboardInterrupt
+            return result
+
+    envs = Interrupted(pair(AutoresetMode.NEXT_STEP))
+    envs = mmreplay.Record(envs, store_for(envs))
+    envs.reset()
+    with pytest.raises(KeyboardInterrupt):
+        envs.reset(options={"interrupt": True})
+    with pytest.raises(gym.error.ResetNeeded):
+        envs.step(np.array([1, 1]))
+
+
 def test_a_vector_env_of_unknown_mode_is_refused_even_after_ale_wrote_to_the_shared_metadata(store_for):
     class Silent(VectorEnv):
         num_envs = 2

@@ -4,35 +4,37 @@ import json
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer, engine_of
-from mmreplay.reporting.leaves import Leaf, leaves
-from mmreplay.reporting.markup import Html, counted, number, table, tag, visible
+from mmreplay.buffer.engine import Engine
+from mmreplay.layout.leaves import Leaf, leaves_of
+from mmreplay.system.markup import Html, counted, number, table, tag, visible
 
+COLUMNS = ("dtype", "shape", "space")
 _MOST_ROWS = 40
 
 
-def summary_html(buffer: ReplayBuffer) -> str:
-    fields = leaves(buffer)
+def summary_html(engine: Engine) -> str:
+    fields = leaves_of(engine.manifest.layout)
     rows = [(leaf.name, *describe(leaf)) for leaf in fields[:_MOST_ROWS]]
     if len(fields) > _MOST_ROWS:
         rows.append((f"and {counted(len(fields) - _MOST_ROWS, 'more field')}", "", "", ""))
     facts: list[tuple[str, object]] = [("state", "closed")]
-    if not engine_of(buffer).is_closed:
-        facts = [("mode", buffer.mode), ("steps", f"{len(buffer):,}"), *settings(buffer)]
-    title = tag("p", tag("b", "ReplayBuffer"), " at ", tag("code", buffer.path))
+    if not engine.is_closed:
+        facts = [("mode", engine.mode), ("steps", f"{engine.state().steps:,}"), *settings(engine)]
+    title = tag("p", tag("b", "ReplayBuffer"), " at ", tag("code", engine.location))
     # Jupyter would otherwise typeset what lies between two dollar signs.
     literal = "tex2jax_ignore mathjax_ignore"
     return str(tag("div", title, table((), facts), table(("field", *COLUMNS), rows), class_=literal))
 
 
-def settings(buffer: ReplayBuffer) -> list[tuple[str, object]]:
+def settings(engine: Engine) -> list[tuple[str, object]]:
+    capacity, writers = engine.manifest.settings.capacity, engine.manifest.settings.writers
     rows: list[tuple[str, object]] = [
-        ("ever added", f"{buffer.total_added:,}"),
-        ("capacity", "unlimited" if buffer.capacity is None else f"{buffer.capacity:,}"),
+        ("ever added", f"{engine.state().added:,}"),
+        ("capacity", "unlimited" if capacity is None else f"{capacity:,}"),
     ]
-    if buffer.writers > 1:
-        rows.append(("writers", buffer.writers))
-    info = list(buffer.info.items())
+    if writers > 1:
+        rows.append(("writers", writers))
+    info = list(engine.info().items())
     rows += [(f"info: {visible(key, 60)}", _json(value)) for key, value in info[:_MOST_ROWS]]
     if len(info) > _MOST_ROWS:
         rows.append(("info", f"and {counted(len(info) - _MOST_ROWS, 'more key')}"))
@@ -42,9 +44,6 @@ def settings(buffer: ReplayBuffer) -> list[tuple[str, object]]:
 def _json(value: object) -> Html:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
     return tag("code", visible(text, 300))
-
-
-COLUMNS = ("dtype", "shape", "space")
 
 
 def describe(leaf: Leaf) -> tuple[str, str, str]:
