@@ -18,9 +18,9 @@ from mmreplay.errors import GoneError, SchemaError
 from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting import panels, pictures
 from mmreplay.reporting.reading import leaves
-from mmreplay.system import markup
 from mmreplay.schema.arguments import local_path, real, whole
 from mmreplay.schema.fields import FieldPath
+from mmreplay.system import markup
 from mmreplay.system.optional import require
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import numpy as np
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting.reading import Variation, fetch, leaves, scan
-from mmreplay.system.markup import counted, visible
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch, look_up
+from mmreplay.system.markup import counted, visible
 
 Check = dict[str, Any]
 

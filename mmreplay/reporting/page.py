@@ -8,9 +8,9 @@ from typing import Any
 from mmreplay.buffer import opening
 from mmreplay.errors import StoreExistsError
 from mmreplay.reporting import checks, sections
-from mmreplay.system.markup import tag
 from mmreplay.schema.arguments import is_address, local_path
 from mmreplay.system import disk, drafts
+from mmreplay.system.markup import tag
 from mmreplay.system.optional import require
 
 # An earlier report is known by this start.

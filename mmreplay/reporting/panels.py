@@ -10,13 +10,13 @@ import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.buffer.episodes import surviving
+from mmreplay.layout.leaves import Leaf
 from mmreplay.layout.rows import STEP_MASK
 from mmreplay.reporting.histograms import Histogram, drawable, histograms
-from mmreplay.layout.leaves import Leaf
-from mmreplay.reporting.reading import Variation, fetch, numeric, scan
-from mmreplay.system.markup import counted, visible
 from mmreplay.reporting.pictures import evenly
+from mmreplay.reporting.reading import Variation, fetch, numeric, scan
 from mmreplay.schema.trees import look_up
+from mmreplay.system.markup import counted, visible
 from mmreplay.system.optional import require
 
 MOST_PANELS = 24

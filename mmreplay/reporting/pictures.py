@@ -7,8 +7,8 @@ import numpy as np
 
 from mmreplay.buffer import ReplayBuffer
 from mmreplay.errors import GoneError
-from mmreplay.reporting.histograms import drawable
 from mmreplay.layout.leaves import Leaf
+from mmreplay.reporting.histograms import drawable
 from mmreplay.reporting.reading import fetch
 from mmreplay.schema.trees import look_up
 from mmreplay.system.optional import require

@@ -11,13 +11,13 @@ import numpy as np
 from mmreplay.buffer import ReplayBuffer, engine_of, summary
 from mmreplay.buffer.episodes import Episodes
 from mmreplay.errors import GoneError
+from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting import panels, pictures
 from mmreplay.reporting.checks import TITLES, Check
 from mmreplay.reporting.histograms import drawable
-from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting.reading import Variation, fetch, leaves, numeric
-from mmreplay.system.markup import Html, counted, image, number, table, tag
 from mmreplay.schema.trees import look_up
+from mmreplay.system.markup import Html, counted, image, number, table, tag
 from mmreplay.system.optional import require
 from mmreplay.training.moments import Statistics, statistics
 
