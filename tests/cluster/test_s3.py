@@ -463,17 +463,19 @@ def test_a_request_that_arrives_after_a_whole_other_sync_harms_nothing(source, s
     go_on(source, 20)
     with mmreplay.open(source, "a") as buffer:
         buffer.delete_checkpoint("gone")
-    first = threading.Lock()
+    first, has_overtaken = threading.Lock(), threading.Event()
 
     def overtake(method, path):
         if method == stall[0] and path.endswith(stall[1]) and first.acquire(blocking=False):
             mmreplay.sync(node, s3.url, force=True)
+            has_overtaken.set()
 
     server.refuses = overtake
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(mmreplay.LockedError):
         patch.setattr("mmreplay.mirrors.syncing._TRIES", 1)
         mmreplay.sync(source, s3.url)
-    assert first.locked()
+    # On a busy machine the frozen request times out, and the first sync goes on without it.
+    assert first.locked() and has_overtaken.wait(200)
     mmreplay.sync(s3.url, back := tmp_path / "back")
     assert contents(back) == contents(node)
     assert contents(back, checkpoint="gone") == contents(node, checkpoint="gone")
