@@ -8,37 +8,22 @@ import os
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import DatasetError, Error, SchemaError
+from mmreplay.formats import ALIASES, FORMATS
 from mmreplay.formats.containers import folders
 from mmreplay.formats.own import exported
 from mmreplay.formats.reading import option
-from mmreplay.formats.source import Source, Steps
+from mmreplay.formats.source import Source, Steps, with_hidden_rewards_noted
 from mmreplay.formats.writing import Progress, write
 from mmreplay.schema import arguments
 from mmreplay.storage.format import manifest
 from mmreplay.system.drafts import drafting
 from mmreplay.training.prefetching import prefetch
 
-# Each module has `matches(path)` and the context manager `read(path, **options)`.
-FORMATS = {
-    "minari": "readers.minari",
-    "lerobot": "readers.lerobot",
-    "rlds": "readers.rlds",
-    "dqn-replay": "readers.dqn_replay",
-    "diffusion-policy": "readers.diffusion_policy",
-    "npz": "own.exported_npz",
-    "dreamerv3": "readers.dreamerv3",
-    "exorl": "readers.exorl",
-    "ogbench": "readers.ogbench",
-    "robomimic": "readers.robomimic",
-    "d4rl": "readers.d4rl",
-    "parquet": "tables.parquet",
-    "csv": "tables.csv",
-}
-ALIASES = {"d3rlpy": "d4rl", "drqv2": "exorl"}
 _ALONE = (".hdf5", ".h5", ".csv", ".tsv", ".zip")  # of files that are each a whole dataset
 _SUFFIXES = (*_ALONE, ".npz")
 
@@ -53,7 +38,27 @@ def import_dataset(
     progress: Progress = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Makes a store of a dataset. Returns its `format`, `steps`, `episodes`, and `notes` on what was left."""
+    """Makes a store of a dataset in another format. It streams, and the store appears only when whole.
+
+    Args:
+        source: The dataset's file or folder.
+        path: Where to make the store. Nothing is overwritten.
+        format: Such as "minari", "d4rl", "lerobot", "rlds" or "csv". By default, it is detected.
+        compression: The store's codec, as for `create`.
+        frame_stack: As for `create`. By default, the format or the data tell.
+        progress: Called with the steps so far, and about how many there are.
+        **options: The format's own, such as `columns`, `ending` or `split`.
+
+    Returns:
+        The `format`, the numbers of `steps` and `episodes`, and `notes` on what was skipped or assumed.
+
+    Raises:
+        DatasetError: The dataset is damaged or ambiguous. The message names the cause.
+        SchemaError: An option is wrong, or is not one of this format.
+        FileNotFoundError: There is no such dataset.
+        FileExistsError: `path` is taken.
+        MissingLibraryError: The format needs a library that is not installed.
+    """
     arguments.local_path(source)
     source = Path(source).expanduser()
     if not source.exists():
@@ -62,13 +67,14 @@ def import_dataset(
         format = ALIASES.get(arguments.one_of("format", format, (*FORMATS, *ALIASES)), format)
     with _blamed_on(source):
         format = format or _detect(source)
-    read = _module(format).read
-    known = list(inspect.signature(read).parameters)[1:]
+    known = list(inspect.signature(_module(format).read).parameters)[1:]
     if unknown := [name for name in options if name not in known]:
         raise SchemaError(f"{option(unknown[0])} is no option of the format {format}")
     with drafting(Path(path)) as draft, contextlib.ExitStack() as stack:
         with _blamed_on(source):
-            dataset: Source = stack.enter_context(exported.read(format, source, read, options))
+            dataset: Source = stack.enter_context(
+                exported.read(format, source, partial(_read, format), options)
+            )
         pieces = _pieces(dataset, source)
         stack.callback(pieces.close)  # type: ignore[attr-defined]
         ahead = stack.enter_context(prefetch(pieces.__next__, 1))  # decoding and storing take a core each
@@ -80,6 +86,12 @@ def import_dataset(
 
 def _module(format: str) -> Any:
     return importlib.import_module(f"mmreplay.formats.{FORMATS[format]}")
+
+
+@contextlib.contextmanager
+def _read(format: str, source: Path, **options: Any) -> Iterator[Source]:
+    with _module(format).read(source, **options) as dataset:
+        yield with_hidden_rewards_noted(dataset)
 
 
 def _detect(source: Path) -> str:

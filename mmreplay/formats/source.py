@@ -114,3 +114,22 @@ def _with_reasons(pieces: Iterable[Steps], ending: str | None, notes: list[str])
             f"assumed that {by_reward:,} episodes with no reason for their end and no final observation "
             f"are terminated, so that their last reward is sampled; {hint}"
         )
+
+
+def with_hidden_rewards_noted(source: Source) -> Source:
+    """Counts the rewards that stay out of `sample`'s reach, though their steps are not truncated."""
+
+    def steps() -> Iterator[Steps]:
+        hidden = 0
+        for piece in source.steps:
+            if piece.reward is not None:
+                flags = [piece.flag(name) for name in ("has_next_obs", "terminated", "truncated")]
+                hidden += int(np.count_nonzero(~np.any(flags, axis=0)))
+            yield piece
+        if hidden:
+            source.notes.append(
+                f"`sample` never draws {hidden:,} of the rewards: their episodes stop there "
+                "without a final observation, and are not known to have terminated"
+            )
+
+    return replace(source, steps=steps())

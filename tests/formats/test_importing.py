@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from gymnasium import spaces
 
 import mmreplay
-from mmreplay.formats import importing
+from mmreplay.formats import ALIASES, FORMATS
 from mmreplay_cli.import_ import import_
 from mmreplay_cli.main import main
 
@@ -64,11 +64,11 @@ def test_an_export_is_recognised_and_has_the_same_steps(make, tmp_path, imported
 
 
 def test_the_command_has_a_flag_for_each_option_of_each_format():
-    modules = [importlib.import_module(f"mmreplay.formats.{name}") for name in importing.FORMATS.values()]
+    modules = [importlib.import_module(f"mmreplay.formats.{name}") for name in FORMATS.values()]
     options = {name for module in modules for name in list(inspect.signature(module.read).parameters)[1:]}
     flags = {parameter.name: parameter for parameter in import_.params}
     assert set(flags) - {"source", "path", "as_json", "format", "compression", "frame_stack"} == options
-    assert set(flags["format"].type.choices) == {*importing.FORMATS, *importing.ALIASES}
+    assert set(flags["format"].type.choices) == {*FORMATS, *ALIASES}
 
 
 def test_the_command_takes_a_mapping_and_never_overwrites(log, tmp_path):

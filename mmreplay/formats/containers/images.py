@@ -9,7 +9,7 @@ from mmreplay.errors import DatasetError
 from mmreplay.formats.reading import row_bytes
 from mmreplay.system.optional import require
 
-# Pillow knows others, but some are decoded by running a program (EPS) or are rarely looked at for faults.
+# Pillow knows others, but some are decoded by running a program (EPS) or are rarely looked at for bugs.
 _FORMATS = ("JPEG", "PNG", "JPEG2000", "WEBP", "AVIF", "BMP", "GIF", "TIFF")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 

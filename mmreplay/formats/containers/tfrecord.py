@@ -1,4 +1,7 @@
-"""TFRecord files of `tf.train.Example` messages, without TensorFlow or protobuf."""
+"""TFRecord files of `tf.train.Example` messages, without TensorFlow.
+
+The protobuf library would copy a whole record, which is an episode with all its pictures, into memory.
+"""
 
 import mmap
 import struct
@@ -8,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.reading import blamed
 from mmreplay.kernels.checksums import checksum
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3  # the fields of a Feature message
@@ -15,8 +19,8 @@ _BLOCK = 1 << 16
 _LONGEST_VARINT = 10
 
 
-def records(path: Path) -> Iterator[memoryview]:
-    """Views of the mapped file, so that an episode of any size takes no private memory."""
+def examples(path: Path) -> Iterator["Example"]:
+    """They are views of the mapped file, so that an episode of any size takes no private memory."""
     if not path.stat().st_size:
         return
     with path.open("rb") as file:
@@ -29,7 +33,7 @@ def records(path: Path) -> Iterator[memoryview]:
         (size,) = struct.unpack("<Q", _checked(data[at : at + 12], f"the length of {where}"))
         if size > len(data) - at - 16:
             raise DatasetError(f"{where} is cut short: it declares {size:,} bytes")
-        yield _checked(data[at + 12 : at + 16 + size], where)
+        yield Example(_checked(data[at + 12 : at + 16 + size], where), where)
         at += 16 + size
 
 
@@ -43,19 +47,19 @@ def _checked(data: memoryview, what: str) -> memoryview:
 class Example:
     """The lists of one record, by key. Nothing is decoded until it is asked for."""
 
-    def __init__(self, record: memoryview) -> None:
-        self._lists: dict[str, dict[int, memoryview]] = {}
-        for features in _numbered(record, 1):
-            for entry in _numbered(features, 1):
-                parts = dict(_fields(entry))
+    def __init__(self, record: memoryview, name: str) -> None:
+        self.name, self._lists = name, dict[str, dict[int, memoryview]]()
+        with blamed(name):
+            for pair in (pair for features in _numbered(record, 1) for pair in _numbered(features, 1)):
+                parts = dict(_fields(pair))
                 self._lists[str(parts.get(1, b""), "utf-8")] = dict(_fields(parts.get(2, memoryview(b""))))
 
     def items(self, key: str, kind: int) -> Iterator[memoryview]:
         """Byte strings, or runs of numbers as they are stored."""
         if key not in self._lists:
-            raise DatasetError(f"a record lacks {key}")
+            raise DatasetError(f"{self.name} lacks {key}")
         if self._lists[key].keys() - {kind}:
-            raise DatasetError(f"{key} holds another type than features.json declares")
+            raise DatasetError(f"{key} in {self.name} holds another type than features.json declares")
         return _numbered(self._lists[key].get(kind, memoryview(b"")), 1)
 
     def count(self, key: str, kind: int) -> int:

@@ -19,7 +19,7 @@ class Video:
 
     def __init__(self, path: Path, name: str, is_depth: bool = False) -> None:
         av = require("av", "video")
-        self.name, self._fault = name, av.FFmpegError
+        self.name, self._error = name, av.FFmpegError
         with self._blamed(), contextlib.ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
             # Left to guess, FFmpeg would also take playlists, and open the files and URLs that they name.
@@ -106,7 +106,7 @@ class Video:
     def _blamed(self) -> Iterator[None]:
         try:
             yield
-        except self._fault as error:
+        except self._error as error:
             raise DatasetError(f"{self.name} is damaged: {error.strerror}") from error
 
 

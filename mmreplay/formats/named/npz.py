@@ -1,6 +1,7 @@
 """What the formats of named .npy arrays share: finding files, the arrays' roles, and reading abreast."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers.npy import Array
+from mmreplay.formats.named.roles import Roles
 from mmreplay.formats.reading import Columns, box, listed, natural, option, row_bytes, slices
+from mmreplay.formats.source import Steps
 from mmreplay.schema import trees
 
 Rows = dict[str, np.ndarray]
@@ -35,73 +38,66 @@ def chosen(columns: Columns, **defaults: list[str]) -> dict[str, list[str]]:
     return defaults | given
 
 
-class Layout:
-    """Which arrays make which field. Every file must have them as the first does."""
+class Layout(Roles):
+    """The roles of the first file's arrays, which every file must have in the same shapes and dtypes.
+
+    Args:
+        chosen: The arrays of "obs", "action" and "reward".
+        scalars: Flags and the like, whose rows may have the shape () or (1,), as the reward's may.
+        extras: Arrays that are kept if they can be.
+        others: Further arrays that are read.
+    """
 
     def __init__(
         self,
         arrays: Mapping[str, Array],
-        *,
-        obs: Sequence[str],
-        action: Sequence[str],
+        chosen: Mapping[str, list[str]],
         scalars: Sequence[str],
         extras: Sequence[str],
         others: Sequence[str] = (),
     ) -> None:
-        """`scalars` are the reward and the flags, whose rows may have the shape () or (1,)."""
+        obs, action = chosen["obs"], chosen["action"]
         if not obs or not action:
             raise DatasetError(f"it has no {'action' if obs else 'observation'} among {', '.join(arrays)}")
-        self._obs, self._action, self._scalars = obs, action, scalars
-        self.notes: list[str] = []
-        needed = [*obs, *action, *scalars, *others]
-        if missing := [key for key in needed if key not in arrays]:
-            raise DatasetError(f"it has no array {missing[0]}, only {', '.join(arrays)}")
-        for array in (arrays[key] for key in needed):
+        self._scalars, self._known, self.notes = [*chosen["reward"], *scalars], set(arrays), list[str]()
+        needed = [*obs, *action, *self._scalars, *others]
+        for key in needed:
+            if (array := arrays.get(key)) is None:
+                raise DatasetError(f"it has no array {key}, only {', '.join(arrays)}")
             if array.dtype.hasobject:
                 raise DatasetError(f"{array.name} holds pickled objects, which are never loaded")
-            if not _is_storable(array):
+            if array.kind != "number" or array.rows < 0:
                 raise DatasetError(f"{array.name} holds {array.dtype} {array.shape}, not rows of numbers")
-        for array in (arrays[key] for key in scalars):
-            if array.shape not in ((), (1,)):
+            if key in self._scalars and array.shape not in ((), (1,)):
                 raise DatasetError(f"{array.name} has rows of shape {array.shape}, not one number a row")
-        rows = arrays[obs[0]].rows
-        self._extras = [key for key in extras if _is_storable(arrays[key]) and arrays[key].rows == rows]
-        if skipped := [key for key in extras if key not in self._extras]:
+        kept = [
+            key for key in extras if (arrays[key].kind, arrays[key].rows) == ("number", arrays[obs[0]].rows)
+        ]
+        if skipped := [key for key in extras if key not in kept]:
             self.notes.append(f"skipped what is not numbers for each row: {', '.join(skipped)}")
-        self._kinds = {key: (arrays[key].shape, arrays[key].dtype) for key in (*needed, *self._extras)}
-        self._known = set(arrays)
-        self.bytes_a_row = sum(row_bytes(key, *kind) for key, kind in self._kinds.items())
-
-    def spaces(self, reward: str) -> dict[str, Any]:
-        """As arguments of `Source`."""
-        from gymnasium.spaces import Dict
-
-        boxes = {
-            key: box(key, () if key in self._scalars else shape, dtype)
-            for key, (shape, dtype) in self._kinds.items()
+        self._kinds = {key: (arrays[key].shape, arrays[key].dtype) for key in (*needed, *kept)}
+        spaces = {
+            key: box(key, () if key in self._scalars else arrays[key].shape, arrays[key].dtype)
+            for key in (*obs, *action, *chosen["reward"], *kept)
         }
-        return {
-            "observation_space": _one_or_all(boxes, self._obs, Dict),
-            "action_space": _one_or_all(boxes, self._action, Dict),
-            "reward_space": boxes.get(reward),
-            "extras": self.extras(boxes),
-        }
+        super().__init__(spaces, chosen)
+        self.row_bytes = sum(row_bytes(key, *kind) for key, kind in self._kinds.items())
 
-    def obs(self, rows: Rows) -> Any:
-        return _one_or_all(rows, self._obs, dict)
+    def _nest(self, names: list[str]) -> Any:
+        """Here a slash is part of a key."""
+        return {name: name for name in sorted(names)} if len(names) > 1 else super()._nest(names)
 
-    def action(self, rows: Rows) -> Any:
-        return _one_or_all(rows, self._action, dict)
-
-    def extras(self, rows: Mapping[str, Any]) -> dict[str, Any] | None:
-        return {key: rows[key] for key in self._extras} or None
+    def between(self, rows: Rows, following: Rows | None, **flags: Any) -> Steps:
+        """The steps from these rows to the observations of the following ones."""
+        next_obs = following and trees.map(following.__getitem__, self._nests["obs"])
+        return replace(self.steps(rows), next_obs=next_obs, **flags)
 
     def count(self, arrays: Mapping[str, Array], file: str) -> int:
         """The number of rows in a file, once it proves to fit."""
         for key, kind in self._kinds.items():
             if key not in arrays:
                 raise DatasetError(f"{file} lacks the array {key}, which the first file has")
-            array, first = arrays[key], arrays[self._obs[0]]
+            array, first = arrays[key], arrays[next(iter(self._kinds))]
             if array.rows < 0 or (array.shape, array.dtype) != kind:
                 raise DatasetError(
                     f"{array.name} has rows of {array.dtype} {array.shape}, "
@@ -118,21 +114,13 @@ class Layout:
 
     def pieces(self, arrays: Mapping[str, Array], count: int, bytes_a_row: int = 0) -> Iterator[Rows]:
         """The next `count` rows."""
-        for part in slices(count, bytes_a_row or self.bytes_a_row):
+        for part in slices(count, bytes_a_row or self.row_bytes):
             rows = {key: arrays[key].take(part.stop - part.start) for key in self._kinds}
             yield rows | {key: rows[key].reshape(-1) for key in self._scalars}
 
     def skip(self, arrays: Mapping[str, Array], count: int | None = None) -> None:
         for key in self._kinds:
             arrays[key].skip(count)
-
-
-def _is_storable(array: Array) -> bool:
-    return array.kind == "number" and array.rows >= 0
-
-
-def _one_or_all(values: Mapping[str, Any], keys: Sequence[str], nest: Callable[[Any], Any]) -> Any:
-    return values[keys[0]] if len(keys) == 1 else nest({key: values[key] for key in keys})
 
 
 def overlapping(pieces: Iterable[Rows]) -> Iterator[Rows]:

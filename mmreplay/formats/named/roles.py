@@ -52,7 +52,7 @@ class Roles:
         self, spaces: Mapping[str, Any], chosen: Mapping[str, list[str]], done: str | None = None
     ) -> None:
         self._spaces, self._done = dict(spaces), done
-        self._nests = {field: _nest(chosen[field]) for field in ("obs", "action", "reward")}
+        self._nests = {field: self._nest(chosen[field]) for field in ("obs", "action", "reward")}
         used = trees.leaves(self._nests)
         self._nests["extras"] = {name: name for name in spaces if name not in used} or None
         self._endings = {field: chosen[field] for field in ENDINGS if chosen.get(field)}
@@ -79,15 +79,14 @@ class Roles:
             setattr(piece, field, (values[name].reshape(-1) != 0) & piece.flag("is_last"))
         return piece
 
-
-def _nest(names: list[str]) -> Any:
-    """One array stands for itself. Several keep their names, less the groups that hold them all."""
-    if len(names) < 2:
-        return names[0] if names else None
-    nest = trees.nested((name.split("/"), name) for name in names)
-    while len(nest) == 1 and isinstance(member := next(iter(nest.values())), dict):
-        nest = member
-    return nest
+    def _nest(self, names: list[str]) -> Any:
+        """One array stands for itself. Several keep their names, less the groups that hold them all."""
+        if len(names) < 2:
+            return names[0] if names else None
+        nest = trees.nested((name.split("/"), name) for name in names)
+        while len(nest) == 1 and isinstance(member := next(iter(nest.values())), dict):
+            nest = member
+        return nest
 
 
 class Texts:

@@ -69,10 +69,9 @@ def _d3rlpy_episodes(file: Any) -> Iterator[Episode]:
         )
         return tuple(map(column, names)) or hdf5.arrays(hdf5.member(file, name))
 
-    others = set(_small(file, "columns")) - {"observations", "actions", "rewards", "terminated"}
-    for number in range(
-        Document({"num_episodes": _small(file, "num_episodes")}, "the file").get("num_episodes", int)
-    ):
+    about = Document({key: _small(file, key) for key in ("columns", "num_episodes")}, "the file")
+    others = set(about.each("columns", str)) - {"observations", "actions", "rewards", "terminated"}
+    for number in range(about.get("num_episodes", int)):
         name, action = f"episode {number}", column(f"actions_{number}")
         terminated = bool(_small(file, f"terminated_{number}"))
         yield Episode(

@@ -14,6 +14,7 @@ from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import arguments, trees
 
 _FIELDS = ("observation", "action", "reward", "terminal")
+_ROLES = {"obs": ["observation"], "action": ["action"], "reward": ["reward"]}
 
 
 def matches(path: Path) -> bool:
@@ -27,21 +28,20 @@ def read(path: Path, *, stack_size: int = 4) -> Iterator[Source]:
         raise DatasetError("it holds no file named like $store$_observation_ckpt.0.gz")
     with rings[0].arrays() as arrays:
         extras = [key for key in arrays if key not in _FIELDS]
-        layout = npz.Layout(arrays, obs=_FIELDS[:1], action=_FIELDS[1:2], scalars=_FIELDS[2:], extras=extras)
+        layout = npz.Layout(arrays, _ROLES, ["terminal"], extras)
         frames = arrays["observation"]
-    stack = "observation", (stack_size, *frames.shape), frames.dtype
     stretches = dqn_rings.stretches(rings, layout)
     spans = [span for stretch in stretches for span in stretch if span.count]
-    spaces = layout.spaces("reward") | {"observation_space": box(*stack)}
-    spaces["action_space"] = counted(map(dqn_rings.Span.actions, spans), spaces["action_space"])
-    yield Source(
-        **spaces,
-        steps=_steps(stretches, layout, stack_size),
+    source = layout.source(
+        _steps(stretches, layout, stack_size),
         total=sum(span.count for span in spans),
         frame_stack=stack_size if stack_size > 1 and len(frames.shape) > 1 else None,
         info={"checkpoints": [ring.number for ring in rings]},
         notes=layout.notes,
     )
+    source.observation_space = box("observation", (stack_size, *frames.shape), frames.dtype)
+    source.action_space = counted((span.actions() for span in spans), source.action_space)
+    yield source
 
 
 def _steps(stretches: list[list[dqn_rings.Span]], layout: npz.Layout, stack_size: int) -> Iterator[Steps]:
@@ -49,7 +49,7 @@ def _steps(stretches: list[list[dqn_rings.Span]], layout: npz.Layout, stack_size
     for stretch in stretches:
         stacker = _Stacker(layout, stack_size, is_run_start=stretch[0].is_run_start)
         for span in stretch:
-            for rows, ends in span.rows(layout, 2 * layout.bytes_a_row):
+            for rows, ends in span.rows(layout, 2 * layout.row_bytes):
                 yield from stacker.add(rows, ends, span.ring.number)
         yield from stacker.finish()
         starts, blank_starts = starts + stacker.starts, blank_starts + stacker.blank_starts
@@ -122,15 +122,13 @@ class _Stacker:
 
     def _piece(self, steps: npz.Rows, ends: np.ndarray, next_obs: np.ndarray | None) -> Steps:
         terminated = steps["terminal"] != 0
-        piece = Steps(steps["observation"], steps["action"], steps["reward"], next_obs, terminated)
-        piece.truncated, piece.extras = ends & ~terminated, self._layout.extras(steps)
+        following = None if next_obs is None else {"observation": next_obs}
+        piece = self._layout.between(steps, following, terminated=terminated, truncated=ends & ~terminated)
         if next_obs is not None:
             piece.has_next_obs = ~ends
         if not self._has_start:
             piece.infos, self._has_start = {0: {"has_start": False}}, True
-            note = (
-                "an episode's start is missing, so its first stacks have zeros for the frames that are lost"
-            )
             if self._size > 1:
-                note_once(self._layout.notes, note)
+                lost = "an episode's start is missing, so its first stacks have zeros for the lost frames"
+                note_once(self._layout.notes, lost)
         return piece

@@ -49,7 +49,7 @@ def read(path: Path, *, columns: Columns = None) -> Iterator[Source]:
     if unused := len(npz.files(path, "replay")) - sum(map(len, chains)):
         layout.notes.append(f"skipped {unused:,} .npz file(s) with no chunk's name, or saved again later")
     total = sum(chunk.length or 0 for chain in chains for chunk in chain)
-    yield Source(**layout.spaces("reward"), steps=_steps(chains, layout), total=total, notes=layout.notes)
+    yield layout.source(_steps(chains, layout), total=total, notes=layout.notes)
 
 
 def _files(path: Path) -> list[Path]:
@@ -89,7 +89,7 @@ def _layout(arrays: Mapping[str, npy.Array], columns: Columns) -> npz.Layout:
         raise DatasetError(f"it does not say which of {', '.join(rest)} are actions; give {choice}")
     obs = roles["obs"] or [key for key in rest if not _LOGGED.fullmatch(key)]
     extras = [key for key in rest if key not in obs]
-    layout = npz.Layout(arrays, obs=obs, action=roles["action"], scalars=_SCALARS, extras=extras)
+    layout = npz.Layout(arrays, roles | {"obs": obs, "reward": ["reward"]}, _SCALARS[1:], extras)
     if state:
         layout.notes.append(f"skipped the agent's own state: {', '.join(state)}")
     return layout
@@ -141,16 +141,6 @@ def _steps(chains: list[list[_Chunk]], layout: npz.Layout) -> Iterator[Steps]:
 def _piece(layout: npz.Layout, before: npz.Rows, after: npz.Rows, is_open: bool) -> Steps:
     terminated, is_last = after["is_terminal"] != 0, after["is_last"] != 0
     begins = np.concatenate([[not is_open], is_last[:-1]])
-    return Steps(
-        layout.obs(before),
-        layout.action(before),
-        after["reward"],
-        layout.obs(after),
-        terminated,
-        is_last & ~terminated,
-        is_last,
-        extras=layout.extras(before),
-        infos={
-            row: {"has_start": False} for row in np.flatnonzero(begins & (before["is_first"] == 0)).tolist()
-        },
-    )
+    infos = {row: {"has_start": False} for row in np.flatnonzero(begins & (before["is_first"] == 0)).tolist()}
+    flags = {"terminated": terminated, "truncated": is_last & ~terminated, "is_last": is_last}
+    return layout.between(before | {"reward": after["reward"]}, after, **flags, infos=infos)

@@ -43,20 +43,19 @@ def read(path: Path, *, columns: Columns = None) -> Iterator[Source]:
     if not (files := _files(path)):
         raise DatasetError("it holds no .npz file")
     with npy.in_zip(files[0]) as arrays:
-        layout = _layout(arrays, columns)
+        roles = npz.chosen(columns, obs=[], action=["action"]) | {"reward": ["reward"]}
+        layout = _layout(arrays, roles)
         ending = "is_terminal" if "is_terminal" in arrays else "discount"
-    spaces = layout.spaces("reward")
-    if lost := [key for key in spaces["extras"] or () if key not in _ON_ARRIVAL]:
+    steps = (piece for file in files for piece in _episode(file, layout, ending, roles["action"]))
+    source = layout.source(steps, notes=layout.notes)
+    if lost := [key for key in source.extras or () if key not in _ON_ARRIVAL]:
         layout.notes.append(f"skipped each episode's last row of {', '.join(lost)}, which begins no step")
-    shape = spaces["observation_space"].shape or ()
+    shape = getattr(source.observation_space, "shape", ())
+    if len(shape) == 3 and shape[0] == 9:  # DrQ-v2 joins three RGB frames
+        source.frame_stack = 3
     lengths = (re.search(r"[-_]([0-9]{1,9})\.npz$", file.name) for file in files)
-    yield Source(
-        **spaces,
-        steps=(steps for file in files for steps in _episode(file, layout, ending)),
-        total=sum(int(length[1]) for length in lengths if length),
-        frame_stack=3 if len(shape) == 3 and shape[:1] == (9,) else None,  # DrQ-v2 joins three RGB frames
-        notes=layout.notes,
-    )
+    source.total = sum(int(length[1]) for length in lengths if length)
+    yield source
 
 
 def _files(path: Path) -> list[Path]:
@@ -64,18 +63,17 @@ def _files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: int(name["index"]) if (name := _NAME.fullmatch(file.name)) else -1)
 
 
-def _layout(arrays: Mapping[str, npy.Array], columns: Columns) -> npz.Layout:
-    roles = npz.chosen(columns, obs=[], action=["action"])
+def _layout(arrays: Mapping[str, npy.Array], roles: dict[str, list[str]]) -> npz.Layout:
     rest = [key for key in arrays if key not in (*roles["action"], "reward", *_FLAGS)]
     seen = [key for key in rest if key not in _ON_ARRIVAL and not key.startswith("log_")]
     obs = roles["obs"] or (["observation"] if "observation" in arrays and "is_first" not in arrays else seen)
     endings = [key for key in ("discount", "is_terminal") if key in arrays] or ["discount"]
     extras = [key for key in rest if key not in obs]
-    scalars = ["reward", *endings, *(key for key in ("is_first",) if key in arrays)]
-    return npz.Layout(arrays, obs=obs, action=roles["action"], scalars=scalars, extras=extras)
+    scalars = [*endings, *(key for key in ("is_first",) if key in arrays)]
+    return npz.Layout(arrays, roles | {"obs": obs}, scalars, extras)
 
 
-def _episode(file: Path, layout: npz.Layout, ending: str) -> Iterator[Steps]:
+def _episode(file: Path, layout: npz.Layout, ending: str, action: list[str]) -> Iterator[Steps]:
     with npy.in_zip(file) as arrays:
         left = layout.count(arrays, file.name) - 1
         if left < 1:
@@ -92,14 +90,8 @@ def _episode(file: Path, layout: npz.Layout, ending: str) -> Iterator[Steps]:
             is_last = np.arange(count) == (-1 if left else count - 1)
             # dreamerv3-torch can have a discount of 0 at a time limit, so its flag decides.
             terminated = after[ending] != 0 if ending == "is_terminal" else is_last & (after[ending] == 0)
-            yield Steps(
-                layout.obs(before),
-                layout.action(after),
-                after["reward"],
-                layout.obs(after),
-                terminated,
-                is_last & ~terminated,
-                is_last,
-                extras=layout.extras(before | {key: after[key] for key in _ON_ARRIVAL if key in after}),
-                infos={} if left else {0: {"name": file.stem}},
+            arrived = {key: after[key] for key in (*action, "reward", *_ON_ARRIVAL) if key in after}
+            flags = {"terminated": terminated, "truncated": is_last & ~terminated, "is_last": is_last}
+            yield layout.between(
+                before | arrived, after, **flags, infos={} if left else {0: {"name": file.stem}}
             )

@@ -11,7 +11,7 @@ import numpy as np
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import arrow
 from mmreplay.formats.containers.arrays import Array, OddValues
-from mmreplay.formats.reading import check_size, piece_rows
+from mmreplay.formats.reading import blamed, check_size, piece_rows
 from mmreplay.system.optional import require
 
 
@@ -34,24 +34,27 @@ def arrays(files: list[Path]) -> dict[str, Any]:
 class _Part:
     def __init__(self, file: Path) -> None:
         pyarrow = require("pyarrow", "arrow")
-        self._parquet = arrow.parquet_file(file) if file.suffix == ".parquet" else None
-        if self._parquet:
-            self.schema, self.rows = self._parquet.schema_arrow, self._parquet.metadata.num_rows
-        else:
-            self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(file))).read_all()
-            self.schema, self.rows = self._table.schema, len(self._table)
+        self._name = f"{file.parent.name}/{file.name}"
+        with blamed(f"{self._name} is damaged"):
+            self._parquet = arrow.parquet_file(file) if file.suffix == ".parquet" else None
+            if self._parquet:
+                self.schema, self.rows = self._parquet.schema_arrow, self._parquet.metadata.num_rows
+            else:
+                self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(file))).read_all()
+                self.schema, self.rows = self._table.schema, len(self._table)
 
     def batches(self, path: tuple[str, ...], rows: int) -> Iterator[Any]:
         """The values of a column, or of a member of its structs."""
-        if self._parquet:
-            batches = arrow.batches(self._parquet, rows, [".".join(path)])
-        else:
-            batches = self._table.select(path[:1]).to_batches(rows)
-        for values in (batch[path[0]] for batch in batches if len(batch)):
-            values.validate(full=True)  # damaged offsets would point outside the file
-            for key in path[1:]:  # unlike `field`, `flatten` hands a struct's nulls down
-                values = values.flatten()[values.type.get_field_index(key)]
-            yield values
+        with blamed(f"{'/'.join(path)} in {self._name} is damaged"):
+            if self._parquet:
+                batches = arrow.batches(self._parquet, rows, [".".join(path)])
+            else:
+                batches = self._table.select(path[:1]).to_batches(rows)
+            for values in (batch[path[0]] for batch in batches if len(batch)):
+                values.validate(full=True)  # damaged offsets would point outside the file
+                for key in path[1:]:  # unlike `field`, `flatten` hands a struct's nulls down
+                    values = values.flatten()[values.type.get_field_index(key)]
+                yield values
 
 
 def _width(kind: Any) -> int:

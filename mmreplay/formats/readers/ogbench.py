@@ -32,12 +32,12 @@ def read(path: Path, *, split: str | None = None) -> Iterator[Source]:
     with npy.in_zip(files[0]) as arrays:
         if "timeouts" in arrays:
             raise DatasetError("it has timeouts, so its terminals are D4RL's; save the arrays as HDF5")
-        scalars = ["terminals", *(key for key in ("rewards", "valids") if key in arrays)]
-        others = [key for key in ("next_observations",) if key in arrays]
-        extras = [key for key in arrays if key not in (*_NEEDED, *scalars, *others)]
-        layout = npz.Layout(
-            arrays, obs=["observations"], action=["actions"], scalars=scalars, extras=extras, others=others
+        reward, valids, others = (
+            [key] * (key in arrays) for key in ("rewards", "valids", "next_observations")
         )
+        extras = [key for key in arrays if key not in (*_NEEDED, *reward, *valids, *others)]
+        roles = {"obs": ["observations"], "action": ["actions"], "reward": reward}
+        layout = npz.Layout(arrays, roles, ["terminals", *valids], extras, others)
         total = layout.count(arrays, files[0].name) * len(files)
     layout.notes += notes
     if not others:
@@ -45,7 +45,7 @@ def read(path: Path, *, split: str | None = None) -> Iterator[Source]:
         layout.notes.append(f"skipped {lost} in the rows of final observations, which begin no step")
     steps = _transitions if others else _trajectories
     pieces = (piece for file in files for piece in steps(file, layout))
-    yield Source(**layout.spaces("rewards"), steps=pieces, total=total, notes=layout.notes)
+    yield layout.source(pieces, total=total, notes=layout.notes)
 
 
 def _files(path: Path, split: str | None) -> tuple[list[Path], list[str]]:
@@ -60,10 +60,8 @@ def _files(path: Path, split: str | None) -> tuple[list[Path], list[str]]:
     if not files:
         raise DatasetError("it holds no .npz file")
     # The shards of one dataset differ only in a number at the end.
-    if (
-        len(names := sorted({re.sub(r"([-_]?(?<![v0-9])[0-9]+)?(-val)?$", "", file.stem) for file in files}))
-        > 1
-    ):
+    names = sorted({re.sub(r"([-_]?(?<![v0-9])[0-9]+)?(-val)?$", "", file.stem) for file in files})
+    if len(names) > 1:
         raise DatasetError(f"it holds several datasets, such as {names[0]} and {names[1]}; give one file")
     splits = {file: "val" if file.stem.endswith("-val") else "train" for file in files}
     split = split or (min(splits.values()) if path.is_dir() else splits[path])
@@ -80,13 +78,10 @@ def _trajectories(file: Path, layout: npz.Layout) -> Iterator[Steps]:
         for rows in npz.overlapping(layout.pieces(arrays, layout.count(arrays, file.name))):
             is_final = _is_final(rows)
             starts = np.flatnonzero(~is_final[:-1])
-            yield _steps(
-                layout, trees.take(rows, starts), rows["observations"][starts + 1], is_final[starts + 1]
-            )
+            following = {"observations": rows["observations"][starts + 1]}
+            yield layout.between(trees.take(rows, starts), following, truncated=is_final[starts + 1])
         if rows is not None and not _is_final(rows)[-1]:
-            last = _steps(layout, trees.take(rows, slice(-1, None)), None, None)
-            last.is_cut = True
-            yield last
+            yield layout.between(trees.take(rows, slice(-1, None)), None, is_cut=True)
 
 
 def _is_final(rows: npz.Rows) -> np.ndarray:
@@ -99,12 +94,6 @@ def _transitions(file: Path, layout: npz.Layout) -> Iterator[Steps]:
     with npy.in_zip(file) as arrays:
         left = layout.count(arrays, file.name)
         for rows in layout.pieces(arrays, left):
-            steps = _steps(layout, rows, rows["next_observations"], rows["terminals"] != 0)
-            left -= len(steps)
-            steps.is_cut = not left and not rows["terminals"][-1]
-            yield steps
-
-
-def _steps(layout: npz.Layout, rows: npz.Rows, next_obs: np.ndarray | None, ends: np.ndarray | None) -> Steps:
-    obs, action = layout.obs(rows), layout.action(rows)
-    return Steps(obs, action, rows.get("rewards"), next_obs, truncated=ends, extras=layout.extras(rows))
+            ends, following = rows["terminals"] != 0, {"observations": rows["next_observations"]}
+            left -= len(ends)
+            yield layout.between(rows, following, truncated=ends, is_cut=not left and not ends[-1])

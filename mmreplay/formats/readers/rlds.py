@@ -152,8 +152,8 @@ class _Dataset:
     def _examples(self) -> Iterator[tuple[Example, int]]:
         for name, declared in self._shards.items():
             found = 0
-            for record in tfrecord.records(folders.existing(self._root, name)):
-                example, found = Example(record), found + 1
+            for example in tfrecord.examples(folders.existing(self._root, name)):
+                found += 1
                 yield example, self._flags["is_first"].count(example)
             if found != declared:
                 raise DatasetError(f"{name} has {found:,} episodes, but dataset_info.json says {declared:,}")

@@ -12,6 +12,7 @@ import numpy as np
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import hdf5
 from mmreplay.formats.containers.arrays import Array
+from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.named import episodic
 from mmreplay.formats.named.episodic import Episode
 from mmreplay.formats.named.roles import lone_done
@@ -80,7 +81,7 @@ def _demo(
         if field not in fields:
             fields[field] = rest.pop(key, None)
     rows = episodic.steps_of(fields["action"], name)
-    if attributes.get("num_samples", 0) > rows:
+    if Document(attributes, f"the attributes of {name}").get("num_samples", int, 0) > rows:
         raise DatasetError(f"{name} declares {attributes['num_samples']} steps, but has {rows} actions")
     if "obs" in chosen:
         obs = _pop_all(rest, chosen["obs"], name)

@@ -13,7 +13,7 @@ from mmreplay.formats.containers import images
 from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.containers.tfrecord import BYTES, FLOATS, INTEGERS, Example
-from mmreplay.formats.reading import MOST_BYTES, check_size, row_bytes
+from mmreplay.formats.reading import MOST_BYTES, blamed, check_size, row_bytes
 
 Shape = tuple[int, ...]
 _OLD_KINDS = {"Dataset": "sequence", "Scalar": "tensor", "FeaturesDict": "featuresDict"}
@@ -61,7 +61,8 @@ class Feature:
             inner += lengths
         if 0 in inner:
             return {None}
-        return {(*inner, *shape) for shape in self._item_shapes(example, rows * math.prod(inner))}
+        with blamed(f"{self.key} in {example.name}"):
+            return {(*inner, *shape) for shape in self._item_shapes(example, rows * math.prod(inner))}
 
     def reader(self, example: Example, rows: int, shape: Shape) -> Callable[[int], np.ndarray]:
         """A function that gives the next so many of the record's `rows` rows, each of `shape`."""
@@ -70,14 +71,20 @@ class Feature:
         each = math.prod(shape[:inner] if is_whole else shape)
         if (found := example.count(self._values, self._kind)) != rows * each:
             raise DatasetError(
-                f"{self.key} has {found:,} values, but by features.json {rows:,} rows need {rows * each:,}"
+                f"{self.key} has {found:,} values in {example.name}, "
+                f"but by features.json {rows:,} rows need {rows * each:,}"
             )
         if self._kind == BYTES:
             blocks = (self._decode(item, shape[inner:])[None] for item in example.items(self._values, BYTES))
         else:
             blocks = (self._cast(block) for block in example.numbers(self._values, self._kind))
         take = Array(self.key, found, shape[inner:] if is_whole else (), self.dtype, blocks).take
-        return lambda count: take(count * each).reshape(count, *shape)
+
+        def rows_of(count: int) -> np.ndarray:
+            with blamed(f"{self.key} in {example.name}"):
+                return take(count * each).reshape(count, *shape)
+
+        return rows_of
 
     @property
     def _kind(self) -> int:

@@ -141,9 +141,8 @@ class _Csv:
                 elif label and first[column:] and _is_total(label, first[column], line):
                     reading.note_once(self.notes, f"skipped the rows that begin with {label!r}")
                 elif label:
-                    if any(cells[width:]) or any(
-                        self._header[len(cells) :]
-                    ):  # a trailing separator is harmless
+                    # A trailing separator is harmless.
+                    if any(cells[width:]) or any(self._header[len(cells) :]):
                         raise DatasetError(
                             f"line {line} has {len(cells)} cells where the header has {width}; "
                             "put quotes around values that hold the separator, or delete the line"

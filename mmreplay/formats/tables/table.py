@@ -50,7 +50,7 @@ def source(table: Table, columns: Columns, ending: str | None) -> Source:
     used = {name for field in chosen for name in survey.names(field)}
     for name in survey.names("t"):  # the store's own `t` replaces only one that counts an episode's steps
         column = survey.columns[name]
-        if not column.first or column.fault or column.is_text or column.shape or column.has_gaps:
+        if not column.first or column.problem or column.is_text or column.shape or column.has_gaps:
             del chosen["t"]
         if name != "t" or "t" not in chosen or not column.is_whole:
             used.remove(name)
@@ -150,8 +150,8 @@ def _space(field: str, names: list[str], stack: tuple[int, ...], survey: Survey)
     columns, is_typed = [survey.columns[name] for name in names], survey.table.is_typed
     first = columns[0]
     for column in columns:
-        if column.fault or not first.first:
-            raise DatasetError(column.fault or "it is empty")
+        if column.problem or not first.first:
+            raise DatasetError(column.problem or "it is empty")
         if column.first and (column.shape, column.is_text) != (first.shape, first.is_text):
             raise DatasetError(f"{first.first} in one, but {column.first} in another")
     if first.is_text and field in ("reward", *FLAGS) or field in FLAGS and first.shape not in ((), (1,)):

@@ -103,7 +103,9 @@ class _Episodes:
             self.counts["continued"] += int((is_step & is_last & goes_on & ~has_final).sum())
         if not self._flags_every_end:
             marks_starts = bool({"episode", "is_first"} & self._has or self.counts["restarts"])
-            is_last = is_last | has_final | restarts | (~goes_on & marks_starts)
+            # As a cut, the end of such a log would hide its last reward from `sample`.
+            hides_reward = "reward" in self._has and not {"next_obs", "terminated"} & self._has
+            is_last = is_last | has_final | restarts | (~goes_on & (marks_starts or hides_reward))
         next_obs, has_next_obs = self._next_obs(rows, is_linked, has_final)
         fields = {key: rows.get(key) for key in ("obs", "action", "reward", "extras")}
         fields |= flags | {"is_last": is_last, "next_obs": next_obs, "has_next_obs": has_next_obs}

@@ -40,9 +40,7 @@ class Choice(NamedTuple):
 
     names: list[str]
     members: list[str]
-    form: (
-        str  # "single"; "nest", by the slashes in `members`; or else a vector, where the columns are scalars
-    )
+    form: str  # "single"; "nest", by the slashes in `members`; or else a vector, if the columns are scalars
     is_given: bool = False
 
 

@@ -59,7 +59,7 @@ class Column:
     is_whole: bool = True
     least: Any = np.inf
     largest: int = 0  # of its integers, in size
-    fault: str = ""
+    problem: str = ""
 
     @property
     def is_text(self) -> bool:
@@ -132,7 +132,7 @@ class Survey:
                 if not is_empty.all():
                     column.see(values[~is_empty], self.table.where(block.positions[np.argmin(is_empty)]))
             except DatasetError as error:  # which matters only if a field needs the column
-                column.fault = column.fault or str(error)
+                column.problem = column.problem or str(error)
                 cells[name] = Cells(np.zeros(count), np.zeros(count, bool))
         is_final = is_end = lacks(cells, self.names("action"), count)
         for name, column in self.columns.items():

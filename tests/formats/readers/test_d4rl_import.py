@@ -85,7 +85,8 @@ def test_next_obs_never_comes_from_across_an_ending(written, rows, pieces):
     known = np.flatnonzero(batch["has_next_obs"])
     np.testing.assert_array_equal(batch["next_obs"][known], arrays["observations"][known + 1])
     assert (batch["reward"].shape, batch["reward"].dtype) == ((ROWS,), np.float64)
-    assert report["notes"] == ["the last 9 rows have no ending, and are kept as a cut episode"]
+    assert report["notes"][0] == "the last 9 rows have no ending, and are kept as a cut episode"
+    assert len(report["notes"]) == 2 and "never draws 1 of the rewards" in report["notes"][1]
 
 
 def test_next_observations_give_the_final_ones_even_of_one_step_episodes(written, rows, pieces):

@@ -125,7 +125,7 @@ def test_real_frames_come_back_as_zero_padded_stacks(tmp_path, load, atari_play)
     ring.checkpoint(closing=True)
     assert dqn_replay.matches(tmp_path)
     report, buffer = load(tmp_path)
-    assert (report["steps"], report["notes"]) == (600, [])
+    assert report["steps"] == 600 and all("never draws 1 of" in note for note in report["notes"])
     assert buffer.observation_space.shape == (4, 84, 84)
     ring.check(buffer, range(ring.added))
 
@@ -251,3 +251,14 @@ def test_a_ring_is_never_in_memory_whole(tmp_path, monkeypatch):
 def test_a_stack_size_of_zero_is_refused(logged, load):
     with pytest.raises(mmreplay.SchemaError, match="stack_size"):
         load(logged.folder, stack_size=0)
+
+
+def test_actions_are_discrete_whatever_the_unused_slots_hold(tmp_path, imported):
+    ring = Ring(tmp_path / "run", 20)
+    for action in (2, 5, 0):
+        ring.add(np.ones((3, 2), np.uint8), action, 1, False)
+    ring.checkpoint()
+    report, buffer = imported(ring.folder)
+    assert buffer.action_space == reading.discrete(6, np.dtype(np.int32))
+    assert buffer.get(buffer.ids())["action"].tolist() == [2, 5, 0]
+    assert "never draws 1 of the rewards" in report["notes"][0]

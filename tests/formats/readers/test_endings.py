@@ -16,7 +16,7 @@ import zarr
 
 import mmreplay
 from mmreplay.errors import SchemaError
-from mmreplay.formats.importing import FORMATS
+from mmreplay.formats import FORMATS
 
 h5py = pytest.importorskip("h5py")
 
@@ -270,3 +270,24 @@ def test_the_notes_say_what_was_assumed_and_an_option_says_otherwise(tmp_path, i
         assert any("--ending" in note for note in report["notes"]) == (ending is None)
     with pytest.raises(SchemaError, match="ending"):
         imported(path, ending="done")
+
+
+@pytest.mark.parametrize("more", ["", ",t", ",truncated"])
+def test_the_end_of_a_log_that_marks_no_ending_is_terminated(tmp_path, imported, more):
+    rows = [f"{i},1,{i}" + {"": "", ",t": f",{i}", ",truncated": ",0"}[more] for i in range(3)]
+    (tmp_path / "log.csv").write_text("\n".join([f"obs,action,reward{more}", *rows]))
+    report, buffer = imported(tmp_path / "log.csv")
+    assert set(buffer.sample(200, rng=np.random.default_rng(0))["reward"]) == {0, 1, 2}
+    assert "--ending" in report["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("writer", "variant"), [(d4rl, {"truncated": "timeouts"}), (csv, ["done"]), (csv, ["terminated"])]
+)
+def test_a_tail_whose_flags_deny_an_ending_is_cut_and_noted(tmp_path, imported, writer, variant):
+    (folder := tmp_path / "source").mkdir()
+    whole, tail = (Played(np.float32([[n], [n + 1], [n + 2]]), np.float32([n, n + 1]), False) for n in (0, 5))
+    tail.columns = lambda **names: {key: v[:1] for key, v in Played.columns(tail, **names).items()}
+    report, buffer = imported(writer(folder, [whole, tail], variant)[0])
+    assert buffer.get(buffer.ids())["terminated"].tolist() == [False, True, False]
+    assert "never draws 1 of the rewards" in report["notes"][-1]
