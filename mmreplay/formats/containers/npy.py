@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -117,7 +117,7 @@ def in_gzip(path: Path) -> Iterator[Array]:
         yield Array(path.name, file, path.stat().st_size * _MOST_RATIO)
 
 
-def gunzipped(path: Path, most_bytes: int) -> Any:
+def gunzipped(path: Path, most_bytes: int) -> bytes:
     """The bytes of a small gzip file."""
     with _naming(path.name), gzip.open(path) as file:
         data = file.read(most_bytes + 1)

@@ -6,6 +6,7 @@ missing chunk as zeros, so each array's metadata and chunks are looked at first.
 
 import contextlib
 import itertools
+import json
 import math
 import re
 import zipfile
@@ -86,7 +87,7 @@ class Group:
         shape = about.each("shape", int)
         rows, row = (shape or [-1])[0], tuple(shape[1:])
         if about.name.endswith("zarr.json"):
-            metadata, codec = about.values | {"shape": shape}, _checked_codecs(about)
+            metadata, codec = _version_3(about), _checked_codecs(about)
         elif isinstance(about.values.get("dtype"), list) or about.get("dtype", np.dtype).hasobject:
             return Array(name, rows, row, object)  # records, or Python objects, which are never decoded
         else:
@@ -156,6 +157,19 @@ def _checked_codec(config: Document, key: str) -> str:
 def _checked_codecs(about: Document, key: str = "codecs") -> str | None:
     """Checks a list of version 3, and gives the last codec's name."""
     return [None, *(_checked_codec(config, "name") for config in about.members(key))][-1]
+
+
+def _version_3(about: Document) -> dict[str, Any]:
+    """The metadata for zarr, which takes no 12.0 for 12."""
+
+    def number(text: str) -> float:
+        return int(float(text)) if float(text).is_integer() else float(text)
+
+    codecs = json.loads(json.dumps(about.get("codecs", list)), parse_float=number)
+    grid = about.member("chunk_grid")
+    chunks = {"chunk_shape": grid.member("configuration").each("chunk_shape", int)}
+    metadata = {"zarr_format": 3, "shape": about.each("shape", int), "codecs": codecs}
+    return about.values | metadata | {"chunk_grid": {"name": grid.get("name", str), "configuration": chunks}}
 
 
 def _version_2(about: Document) -> tuple[dict[str, Any], str | None]:

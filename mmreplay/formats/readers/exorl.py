@@ -50,7 +50,7 @@ def read(path: Path, *, columns: Columns = None) -> Iterator[Source]:
     source = layout.source(steps, notes=layout.notes)
     if lost := [key for key in source.extras or () if key not in _ON_ARRIVAL]:
         layout.notes.append(f"skipped each episode's last row of {', '.join(lost)}, which begins no step")
-    shape = getattr(source.observation_space, "shape", ())
+    shape: tuple[int, ...] = getattr(source.observation_space, "shape", ())
     if len(shape) == 3 and shape[0] == 9:  # DrQ-v2 joins three RGB frames
         source.frame_stack = 3
     lengths = (re.search(r"[-_]([0-9]{1,9})\.npz$", file.name) for file in files)

@@ -230,6 +230,12 @@ def test_version_3_reads_as_zarr_wrote_it(root3, imported, packing):
     assert list(map(len, buffer.episodes)) == [3, 1, 6] and buffer.info["task"] == "push"
 
 
+def test_version_3_may_write_whole_numbers_as_floats(root3, load):
+    about = root3 / "data/state/zarr.json"
+    about.write_text(json.dumps(json.loads(about.read_text(), parse_int=float)))
+    assert_array_equal(load(root3)[0]["obs"], STATE)
+
+
 def test_a_missing_chunk_of_version_3_is_named(root3, load):
     (root3 / "data/state/c/1/0").unlink()
     with pytest.raises(DatasetError, match="data/state/c/1/0 is missing"):

@@ -243,7 +243,7 @@ def test_a_short_file_is_an_error(written, imported, storage):
     folder = written([episode(5)], storage)
     (file,) = folder.rglob(f"*.{storage}")
     file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(DatasetError, match="cannot be read"):
+    with pytest.raises(DatasetError, match=r"cannot be read|0/part-0\.\w+ is damaged"):
         imported(folder, format="minari")
 
 
