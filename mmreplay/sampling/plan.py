@@ -102,7 +102,7 @@ class Plan:
         filled: dict[tuple[int, int], list[int]] = {}  # by item, the positions of its one or two outputs
         for key in self._keys:
             if key not in self._spaces:
-                dtype = np.dtype("float32")
+                dtype: np.dtype = np.dtype("float32")
                 if item := self._derived.get(key):
                     filled[item] = [len(outputs), -1]
                     dtype = np.dtype("int64" if item[0] <= items.TIME else "bool")

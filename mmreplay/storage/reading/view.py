@@ -28,6 +28,8 @@ class _Stale(Exception):
 class View(LiveSteps):
     """The live steps and mapped files of one handle. For one thread at a time."""
 
+    mapper: Mapper
+
     def __init__(self, root: Path, remote: Remote | None = None) -> None:
         super().__init__()
         self.root, self._remote = root, remote
