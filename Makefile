@@ -25,7 +25,7 @@ demo: .venv/installed-atari
 # Before each commit. It leaves out what kills, races, simulates a disk, or imports other libraries' agents.
 QUICK_TESTS := project/test_layers.py layout schema sampling maintenance system kernels/test_kernels.py \
 	buffer/test_errors.py buffer/test_lifecycle.py buffer/test_pitfalls.py storage/test_zarr.py \
-	storage/test_uncommitted.py formats/test_endings.py released/test_format_1.py
+	storage/test_uncommitted.py formats/readers/test_endings.py released/test_format_1.py
 
 check: lint
 	$(RUN) -m pytest -q -n 2 $(QUICK_TESTS:%=tests/%) $(PYTEST_ARGS)
@@ -69,7 +69,8 @@ install-versions-%:
 
 torture: .venv/installed-dev
 	MMREPLAY_TORTURE=1 PYTHONPATH=tests/support $(RUN) -m pytest -p tally -n auto --timeout 1800 \
-		tests/storage/test_power_loss.py tests/storage/test_kill.py tests/buffer/test_interrupts.py $(PYTEST_ARGS)
+		tests/storage/test_power_loss.py tests/storage/test_kill.py tests/buffer/test_interrupts.py \
+		tests/mirrors/test_sync_crashes.py $(PYTEST_ARGS)
 
 lint: .venv/installed-dev
 	$(RUN) -m ruff check .

@@ -26,7 +26,6 @@ from mmreplay.storage import checkpoints, generation, locking
 from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
-from mmreplay.storage.reading.files import ADVICE, Files, has_sound_rows
 from mmreplay.storage.recovery.survey import is_copy, survey
 from mmreplay.system import anchors, disk
 from mmreplay.system.locks import Lock
@@ -174,19 +173,6 @@ def sweep(root: Path) -> None:
             disk.remove_tree(root / INCOMING)
 
 
-def _check_open_frames(manifest: Manifest) -> None:
-    """A snapshot gives the newest frames new checksums, and checks them first only if it compresses them."""
-    shared = Control(manifest, writable=False)
-    for partition in manifest.partitions:
-        files = Files(manifest, partition)
-        for number, extent in enumerate(survey(manifest, shared, partition).commit.extents):
-            for chunk, _ in () if files.columns[number].is_compressed else extent.open_sums:
-                with contextlib.suppress(FileNotFoundError):  # a live writer has evicted it
-                    data = files.map(number, chunk)[0].bytes()
-                    if not has_sound_rows(files.columns[number], data, chunk, extent):
-                        raise CorruptError(f"{files.path(number, chunk)} fails its checksums; {ADVICE}")
-
-
 @contextlib.contextmanager
 def at_rest(root: Path, known: dict[str, str], *, always_freeze: bool) -> Iterator[Folder]:
     """A closed store is read in place. Of any other, a snapshot is taken."""
@@ -205,6 +191,5 @@ def at_rest(root: Path, known: dict[str, str], *, always_freeze: bool) -> Iterat
             frozen, is_writable = stack.enter_context(scratch()) / "store", False
         disk.remove_tree(frozen)
         stack.callback(disk.remove_tree, frozen)
-        _check_open_frames(Manifest.read(root))
         checkpoints.snapshot(root, frozen, locks=is_writable)
         yield Folder(root, known, frozen)

@@ -15,7 +15,7 @@ from mmreplay.storage.format import metadata
 from mmreplay.storage.format.commits import Commit, column_ranges
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
-from mmreplay.storage.reading.files import Files, check_raw_files
+from mmreplay.storage.reading.files import Files, check_open_files
 from mmreplay.storage.recovery.survey import Standing, survey
 from mmreplay.system import disk
 
@@ -200,7 +200,7 @@ def _copy_partition(source: Manifest, target: Manifest, partition: int) -> Stand
         raise LockedError(
             f"the writer of {source.folder(partition)} evicts faster than a checkpoint can follow"
         )
-    check_raw_files(old, standing.commit)
+    check_open_files(old, standing.commit)
     if not is_one(source.root):
         # Its writer may not have synced this commit yet. If a power cut lost it, recovery would go back to
         # an older one, and rewrite files that the checkpoint shares.

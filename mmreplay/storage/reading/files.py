@@ -156,14 +156,14 @@ def has_sound_rows(column: Column, data: np.ndarray, chunk: int, extent: Extent)
     )
 
 
-def check_raw_files(files: Files, commit: Commit) -> None:
-    """Raises CorruptError if a file that is yet to be sealed fails its checksums.
+def check_open_files(files: Files, commit: Commit) -> None:
+    """Raises CorruptError if a file of frames that a writer has yet to finish fails its checksums.
 
-    Sealing gives its rows new checksums, and so would hide the damage.
+    Finishing it gives its rows new checksums, and so would hide the damage.
     """
     for number, (column, extent) in enumerate(zip(files.columns, commit.extents, strict=True)):
-        summed = column.chunks(extent.first_sum * column.span, extent.end) if column.is_compressed else ()
-        for chunk in summed if not commit.closed else ():
+        raw = column.chunks(extent.first_sum * column.span, extent.end) if column.is_compressed else ()
+        for chunk in {*raw, *dict(extent.open_sums)} if not commit.closed else ():
             with contextlib.suppress(FileNotFoundError):  # a live writer has evicted it
                 mapping, is_sealed = files.map(number, chunk)
                 if not is_sealed and not has_sound_rows(column, mapping.bytes(), chunk, extent):

@@ -11,7 +11,7 @@ from mmreplay.storage.format import commits
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.locking import check_not_barred, gate, writer_lock_path
-from mmreplay.storage.reading.files import Files, check_raw_files
+from mmreplay.storage.reading.files import Files, check_open_files
 from mmreplay.storage.recovery.survey import survey
 from mmreplay.storage.writing.partition import Partition, Progress
 from mmreplay.system.locks import Lock
@@ -28,7 +28,7 @@ def take_over(
     if not commit.closed:
         # Even a whole head may be just an older one that reached the disk, and later ids may be in use.
         commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
-    check_raw_files(Files(manifest, number), commit)
+    check_open_files(Files(manifest, number), commit)
     partition = Partition(manifest, number, standing.journal, commit)
     return partition, partition.recover(head, cut=to_add and not commit.resumes)
 
