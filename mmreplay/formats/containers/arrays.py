@@ -20,7 +20,7 @@ class OddValues(DatasetError):
 
 
 class Array:
-    """Rows from blocks of any size. A container that can read exactly so many rows overrides `take`.
+    """Rows from blocks of any size. A container that can choose how many to read overrides `_some`.
 
     Args:
         rows: Their number, or -1 for a scalar.
@@ -36,7 +36,7 @@ class Array:
         rows: int,
         shape: tuple[int, ...],
         dtype: Any,
-        blocks: Iterable[np.ndarray] = (),
+        blocks: Iterable[Any] = (),
         kind: str | None = None,
     ) -> None:
         self.name, self.rows, self.shape, self.dtype = name, rows, shape, np.dtype(dtype)
@@ -46,16 +46,26 @@ class Array:
         self._blocks, self._held = iter(blocks), np.empty(0)
 
     def take(self, count: int) -> np.ndarray:
-        """The next `count` rows, which must be at least one."""
+        """The next `count` rows."""
+        if not count:
+            return np.empty((0, *self.shape), self.dtype)
         parts, left = [], count
         while left:
-            if not len(self._held):
-                if (block := next(self._blocks, None)) is None:
-                    raise DatasetError(f"{self.name} has too few values")
-                self._held = block
-            parts.append(self._held[:left])
-            self._held, left = self._held[left:], left - len(parts[-1])
-        return np.concatenate(parts).reshape(count, *self.shape)
+            parts.append(self._some(left))
+            left -= len(parts[-1])
+        return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(count, *self.shape)
+
+    def _some(self, most: int) -> np.ndarray:
+        """The next rows: at least one, and at most so many."""
+        return np.array(self._sliced(most))  # a copy lets the block go while its rows wait to be stored
+
+    def _sliced(self, most: int) -> Any:
+        while not len(self._held):
+            if (block := next(self._blocks, None)) is None:
+                raise DatasetError(f"{self.name} has too few values")
+            self._held = block
+        rows, self._held = self._held[:most], self._held[most:]
+        return rows
 
     def blocks(self) -> Iterator[np.ndarray]:
         """All rows, a piece at a time."""

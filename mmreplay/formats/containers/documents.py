@@ -10,6 +10,7 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import folders
+from mmreplay.formats.reading import blamed
 
 _NEEDED: Any = object()
 _KINDS = {
@@ -53,12 +54,9 @@ class Document:
 
 
 def parse(data: bytes | str, name: str) -> Document:
-    try:
-        return Document(json.loads(data), name)
-    except DatasetError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise DatasetError(f"{name} is not JSON: {error}") from error
+    with blamed(f"{name} is not JSON"):
+        values = json.loads(data)
+    return Document(values, name)
 
 
 def read(root: Path, name: str) -> Document:

@@ -138,23 +138,22 @@ class Array(AnyArray):
         self._check()
         return self._dataset[index]
 
-    def take(self, count: int) -> np.ndarray:
+    def _some(self, most: int) -> np.ndarray:
         if not self._position:
             self._check()
             self._values = hdf5_chunks.readable(self._dataset, self.name)
-        parts, end = [], self._position + count
-        while self._position < end:
-            try:
-                parts.append(self._next_rows(end))
-            except OSError as error:
-                if error.errno:  # the system's, such as a full disk
-                    raise
-                raise DatasetError(f"{self.name} is damaged, or needs a missing filter: {error}") from None
-            self._position += len(parts[-1])
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if self.kind == "text":
-            values = self._decoded(values)
-        return values.reshape(count, *self.shape)
+        try:
+            values = self._next_rows(self._position + most)
+            self._position += len(values)
+            if self.kind != "text":
+                return values
+            return np.array([text.decode() for text in values.ravel().tolist()], object).reshape(values.shape)
+        except UnicodeDecodeError:
+            raise OddValues(f"the text of {self.name} is not UTF-8") from None
+        except OSError as error:
+            if error.errno:  # the system's, such as a full disk
+                raise
+            raise DatasetError(f"{self.name} is damaged, or needs a missing filter: {error}") from None
 
     def _check(self) -> None:
         dataset = self._dataset
@@ -189,12 +188,6 @@ class Array(AnyArray):
         if end == self._band_end:
             self._band = None
         return values
-
-    def _decoded(self, values: np.ndarray) -> np.ndarray:
-        try:
-            return np.array([text.decode() for text in values.ravel().tolist()], object)
-        except UnicodeDecodeError:
-            raise OddValues(f"the text of {self.name} is not UTF-8") from None
 
 
 def _kind(dtype: np.dtype) -> str | None:

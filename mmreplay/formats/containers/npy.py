@@ -49,15 +49,15 @@ class Array(arrays.Array):
         self._is_fortran = is_fortran and len(shape) > 1
         self._whole: np.ndarray | None = None
 
-    def take(self, count: int) -> np.ndarray:
+    def _some(self, most: int) -> np.ndarray:
         start = self.rows - self._left
-        self._left -= count
+        self._left -= most
         if not self._is_fortran:
-            return self._values((count, *self.shape))
+            return self._values((most, *self.shape))
         if self._whole is None:  # each row is spread over all the data
             check_size(f"{self.name}, which is in Fortran order,", self.rows * self._row_bytes)
             self._whole = self._values((*self.shape[::-1], self.rows)).T
-        return self._whole[start : start + count]
+        return self._whole[start : start + most]
 
     def skip(self, count: int | None = None) -> None:
         """Passes over rows, by default over all that are left, to get to the checksum."""

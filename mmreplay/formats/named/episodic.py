@@ -1,5 +1,6 @@
 """For containers that hold each episode as named arrays: finds the common spaces, then streams the steps."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -91,7 +92,8 @@ class _Survey:
             raise DatasetError(f"{episode.name} has other keys than the episodes before it")
         for path, array in trees.items(fields):
             try:
-                _form(self.fields, path, array, 0).add(array, read=path not in self.declared)
+                form = self.fields.setdefault(path, _Form(array.kind, array.shape, array.dtype, 0))
+                form.add(array, read=path not in self.declared)
             except OddValues as error:
                 raise DatasetError(f"cannot import {array.name}: {error}") from None
         for path, array in trees.items(episode.extras):
@@ -103,7 +105,7 @@ class _Survey:
         self.nest, self.episodes, self.steps = nest, self.episodes + 1, self.steps + episode.rows
 
     def _add_extra(self, path: FieldPath, array: Array, surplus: int) -> None:
-        form = _form(self.extras, path, array, surplus)
+        form = self.extras.setdefault(path, _Form(array.kind, array.shape, array.dtype, surplus))
         if surplus not in self.surpluses:
             raise OddValues("it does not have a row for each step")
         if surplus != form.surplus:
@@ -118,12 +120,6 @@ class _Survey:
                 self.skipped[path] = f"the name {trees.name(_following(path))} is taken"
         self.extras = {path: form for path, form in self.extras.items() if path not in self.skipped}
         notes.extend(f"skipped {trees.name(path)}: {reason}" for path, reason in self.skipped.items())
-
-
-def _form(forms: dict[FieldPath, _Form], path: FieldPath, array: Array, surplus: int) -> _Form:
-    if path not in forms:
-        forms[path] = _Form(array.kind, array.shape, array.dtype, surplus)
-    return forms[path]
 
 
 def _check_rows(episode: Episode) -> None:
@@ -253,12 +249,11 @@ def _pieces(episode: Episode, forms: dict[FieldPath, _Form], size: int) -> Itera
     kept = {
         path: _Overlapping(arrays[path]) if form.surplus else arrays[path] for path, form in forms.items()
     }
+    nest = (observed, episode.action, episode.reward, episode.next_obs, kept)
     for rows in slices(episode.rows, size):
         count = rows.stop - rows.start
         is_last = np.arange(rows.start, rows.stop) == episode.rows - 1
-        obs, action, reward, next_obs, extras = _take(
-            (observed, episode.action, episode.reward, episode.next_obs, kept), count
-        )
+        obs, action, reward, next_obs, extras = trees.map(operator.methodcaller("take", count), nest)
         if not is_paired:
             obs, next_obs = trees.take(obs, slice(-1)), trees.take(obs, slice(1, None))
         for path, form in forms.items():
@@ -274,7 +269,3 @@ def _pieces(episode: Episode, forms: dict[FieldPath, _Form], size: int) -> Itera
         if episode.info and not rows.start:
             piece.infos = {0: episode.info}
         yield piece
-
-
-def _take(nest: Any, count: int) -> Any:
-    return trees.map(lambda array: array.take(count), nest)

@@ -114,15 +114,6 @@ def constant_texts(texts: Mapping[str, Texts], chosen: Mapping[str, list[str]]) 
     return [name for name, seen in texts.items() if not seen.varies and name not in used]
 
 
-class Tally:
-    """Notes that count the episodes to which they apply."""
-
-    def __init__(self, notes: list[str]) -> None:
-        self._notes, self._counts = notes, dict[str, int]()
-
-    def count(self, remark: str) -> None:
-        self._counts[remark] = self._counts.get(remark, 0) + 1
-
-    def finish(self) -> None:
-        for remark, count in self._counts.items():
-            self._notes.append(f"in {count:,} episode{'s' * (count != 1)}, {remark}")
+def episode_notes(counts: Mapping[str, int]) -> list[str]:
+    """Notes that say to how many episodes each remark applies."""
+    return [f"in {count:,} episode{'s' * (count != 1)}, {remark}" for remark, count in counts.items()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +13,10 @@ import numpy as np
 from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import arrow, folders
 from mmreplay.formats.containers.video import Video
-from mmreplay.formats.named.roles import Roles, Tally, Texts, choose, constant_texts, lone_done, under
+from mmreplay.formats.named.roles import Roles, Texts, choose, constant_texts, episode_notes, lone_done, under
 from mmreplay.formats.readers.lerobot_columns import Column
 from mmreplay.formats.readers.lerobot_meta import Meta
-from mmreplay.formats.reading import Columns, box, piece_rows, space_bytes
+from mmreplay.formats.reading import Columns, blamed, box, piece_rows, space_bytes
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 
 _SURVEY_ROWS = 1024
@@ -64,7 +65,7 @@ class _Episode:
 
 class _Dataset:
     def __init__(self, meta: Meta, columns: Columns, notes: list[str]) -> None:
-        self._meta, self._notes, self._tally = meta, notes, Tally(notes)
+        self._meta, self._notes, self._remarks = meta, notes, Counter[str]()
         self._listed: dict[str, list[int]] = {}
         for episode in meta.episodes:
             self._listed.setdefault(meta.data_file(episode), []).append(episode)
@@ -125,7 +126,7 @@ class _Dataset:
             try:
                 column = Column(meta.root, key, first[key], meta.shape(key))
             except DatasetError as problem:
-                problems[key] = DatasetError(f"in {name}, {problem}")
+                problems[key] = DatasetError(f"in {name}: {problem}")
                 continue
             if column.kind != "other":
                 columns[key] = column
@@ -216,7 +217,8 @@ class _Dataset:
             values = {}
             for key in (key for key in light if key in self._columns):
                 try:
-                    values[key] = self._columns[key].read(batch[key], name).reshape(len(batch), -1)[:, 0]
+                    with blamed(f"in {name}"):
+                        values[key] = self._columns[key].read(batch[key]).reshape(len(batch), -1)[:, 0]
                 except DatasetError as problem:
                     self._skip(key, problem)
             self._texts = {key: seen for key, seen in self._texts.items() if key in self._columns}
@@ -254,10 +256,11 @@ class _Dataset:
         finally:
             for video in self._videos.values():
                 video.close()
-        self._tally.finish()
+        self._notes += episode_notes(self._remarks)
 
     def _piece(self, file: str, episode: _Episode, done: int, rows: Any) -> Steps:
-        values = {name: column.read(rows[name], file) for name, column in self._columns.items()}
+        with blamed(f"in {file}"):
+            values = {name: column.read(rows[name]) for name, column in self._columns.items()}
         places, shifted = done + np.arange(len(rows)), False
         for camera in self._cameras:
             stamps = values["timestamp"] if "timestamp" in values else places / self._meta.fps
@@ -271,11 +274,11 @@ class _Dataset:
                 info.setdefault("task", self._meta.tasks[episode.task])
             piece.infos = {0: info}
             if shifted:
-                self._tally.count("timestamps start late and outlast the video, so the first counts as 0")
+                self._remarks["timestamps start late and outlast the video, so the first counts as 0"] += 1
             if episode.restarts:
-                self._tally.count("frame_index starts again, so a new episode was begun there")
+                self._remarks["frame_index starts again, so a new episode was begun there"] += 1
             if self._meta.length(episode.number) not in (None, episode.rows):
-                self._tally.count("the length in meta/episodes is not the number of rows, which were trusted")
+                self._remarks["the length in meta/episodes is wrong, so the rows were trusted"] += 1
         return piece
 
     def _frames(

@@ -34,14 +34,8 @@ class Column:
             if {field.name for field in values.type} == {"bytes", "path"}:
                 self.kind, self.space = "image", box(name, *images.describe(self._picture(values[0])))
 
-    def read(self, column: Any, file: str) -> np.ndarray:
-        """The values of some rows. A refusal names the file."""
-        try:
-            return self._read(column)
-        except DatasetError as error:
-            raise DatasetError(f"in {file}, {error}") from None
-
-    def _read(self, column: Any) -> np.ndarray:
+    def read(self, column: Any) -> np.ndarray:
+        """The values of some rows."""
         values, lengths = arrow.unnested(column, self._name)
         if lengths != self._lengths:
             raise DatasetError(f"{self._name} changes its shape from {self._lengths} to {lengths}")

@@ -252,7 +252,7 @@ def _fitted_array(array: Array, space: Any) -> Array:
         # The jpeg_encoding flag is absent or wrong in some versions. Frames of one length form a matrix.
         is_matrix = isinstance(array, hdf5.Array) and array.dtype == np.uint8 and len(array.shape) == 1
         if array.kind == "bytes" or is_matrix:
-            return _Jpeg(array, shape)
+            return Array(array.name, array.rows, shape, np.uint8, _jpeg_frames(array, shape))
     if array.kind != ("text" if space.shape is None else "number"):
         raise DatasetError(f"{array.name} does not hold the values of a {type(space).__name__} space")
     is_flat = min(len(array.shape), len(shape)) <= 1 and math.prod(array.shape) == math.prod(shape)
@@ -262,16 +262,10 @@ def _fitted_array(array: Array, space: Any) -> Array:
     return array
 
 
-class _Jpeg(Array):
-    def __init__(self, encoded: Array, shape: tuple[int, ...]) -> None:
-        super().__init__(encoded.name, encoded.rows, shape, np.uint8)
-        self._encoded = encoded
-
-    def take(self, count: int) -> np.ndarray:
-        frames = np.empty((count, *self.shape), self.dtype)
-        for frame, data in zip(frames, map(bytes, self._encoded.take(count)), strict=True):
-            if not data.startswith(b"\xff\xd8"):
-                raise DatasetError(f"{self.name} holds neither JPEG images nor arrays of shape {self.shape}")
-            with blamed(self.name):
-                frame[...] = images.decode(data, self.shape, self.dtype)
-        return frames
+def _jpeg_frames(encoded: Array, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    for data in (bytes(encoded.take(1)[0]) for _ in range(encoded.rows)):
+        if not data.startswith(b"\xff\xd8"):
+            raise DatasetError(f"{encoded.name} holds neither JPEG images nor arrays of shape {shape}")
+        with blamed(encoded.name):
+            frame = images.decode(data, shape, np.uint8)
+        yield frame[None]

@@ -50,7 +50,7 @@ class _Part:
                 batches = arrow.batches(self._parquet, rows, [".".join(path)])
             else:
                 batches = self._table.select(path[:1]).to_batches(rows)
-            for values in (batch[path[0]] for batch in batches if len(batch)):
+            for values in (batch[path[0]] for batch in batches):
                 values.validate(full=True)  # damaged offsets would point outside the file
                 for key in path[1:]:  # unlike `field`, `flatten` hands a struct's nulls down
                     values = values.flatten()[values.type.get_field_index(key)]
@@ -73,9 +73,7 @@ class _Column(Array):
     def __init__(self, parts: list[_Part], field: Any, path: tuple[str, ...], episode: str) -> None:
         name = "/".join((episode, *path))
         check_size(f"one step of {name}", size := _width(field.type))
-        self._batches = (batch for part in parts for batch in part.batches(path, piece_rows(size)))
-        self._batch = require("pyarrow", "arrow").nulls(0, field.type)
-        flat, self._lengths = arrow.unnested(self._batch, name)
+        flat, self._lengths = arrow.unnested(require("pyarrow", "arrow").nulls(0, field.type), name)
         if 0 in self._lengths:  # the type leaves a length open, so the first row tells
             with contextlib.suppress(OddValues, StopIteration):
                 self._lengths = arrow.unnested(next(parts[0].batches(path, 1)), name)[1]
@@ -85,16 +83,11 @@ class _Column(Array):
             if math.prod(shape) != math.prod(self._lengths):
                 raise DatasetError(f"{name} declares the shape {shape}, which its values do not fill")
         kind, dtype = arrow.kind_and_dtype(flat)
-        super().__init__(name, sum(part.rows for part in parts), shape, dtype, kind=kind)
+        batches = (batch for part in parts for batch in part.batches(path, piece_rows(size)))
+        super().__init__(name, sum(part.rows for part in parts), shape, dtype, batches, kind)
 
-    def take(self, count: int) -> np.ndarray:
-        parts, left = [], count
-        while left:
-            if (batch := self._batch if len(self._batch) else next(self._batches, None)) is None:
-                raise DatasetError(f"{self.name} has fewer rows than its file declares")
-            values, lengths = arrow.unnested(batch[:left], self.name)
-            if lengths != self._lengths:
-                raise OddValues(f"{self.name} has lists of differing lengths, {self._lengths} and {lengths}")
-            parts.append(values.to_numpy(zero_copy_only=False))
-            self._batch, left = batch[left:], max(0, left - len(batch))
-        return np.concatenate(parts).reshape(count, *self.shape)
+    def _some(self, most: int) -> np.ndarray:
+        values, lengths = arrow.unnested(rows := self._sliced(most), self.name)
+        if lengths != self._lengths:
+            raise OddValues(f"{self.name} has lists of differing lengths, {self._lengths} and {lengths}")
+        return np.array(values.to_numpy(zero_copy_only=False)).reshape(len(rows), -1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import documents, folders, tfrecord
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.containers.tfrecord import Example
-from mmreplay.formats.named.roles import Roles, Tally, Texts, choose, constant_texts, under
+from mmreplay.formats.named.roles import Roles, Texts, choose, constant_texts, episode_notes, under
 from mmreplay.formats.readers import tfds
 from mmreplay.formats.reading import MOST_INFO_VALUES, Columns, as_json, box, discrete, option, slices
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 from mmreplay.schema import arguments, trees
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
+_VALUES = ("obs", "action", "reward", "next_obs", "extras")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _USUAL = {"obs": "observation", "action": "action", "reward": "reward"}
 Shards = dict[str, int]  # each file's name, and how many episodes it should hold
@@ -117,7 +119,7 @@ def _split_shards(dataset: str, split: Document) -> Shards:
 
 class _Dataset:
     def __init__(self, root: Path, shards: Shards, columns: Columns, notes: list[str]) -> None:
-        self._root, self._shards, self._notes, self._tally = root, shards, notes, Tally(notes)
+        self._root, self._shards, self._notes, self._remarks = root, shards, notes, Counter[str]()
         self._features: dict[str, tfds.Feature] = {}
         self._metadata: list[tfds.Feature] = []
         for feature in tfds.features(documents.read(root, "features.json")):
@@ -184,7 +186,7 @@ class _Dataset:
     def steps(self, last_action: str | None, invents_finals: bool) -> Iterator[Steps]:
         for example, rows in self._examples():
             if not rows:
-                self._tally.count("there is no step, so nothing was imported")
+                self._remarks["there is no step, so nothing was imported"] += 1
                 continue
             flags = {name: np.zeros(rows, bool) for name in _FLAGS}
             flags |= {name: flag.reader(example, rows, ())(rows) != 0 for name, flag in self._flags.items()}
@@ -194,33 +196,29 @@ class _Dataset:
             marks = self._endings(flags, ends, precedes_final)
             marks["has_next_obs"] = ~ends & ~(precedes_final & invents_finals)
             if invents_finals and precedes_final.any():
-                self._tally.count(
-                    "the final observation is one that TFDS made up, so it is stored as unknown"
-                )
+                self._remarks["the final observation is one that TFDS made up, so it is unknown"] += 1
             if (is_final & np.r_[True, ends[:-1]]).any():
-                self._tally.count("there is no step, so nothing was imported")
+                self._remarks["there is no step, so nothing was imported"] += 1
             starts = np.r_[True, ends[:-1]] & ~is_final
             for part, piece in self._pieces(example, rows):
                 kept = part.start + np.flatnonzero(~is_final[part])
-                fields = {
-                    name: getattr(piece, name) for name in ("obs", "action", "reward", "next_obs", "extras")
-                }
+                fields = {name: getattr(piece, name) for name in _VALUES}
                 infos = {
                     row: self._info(example, rows, bool(kept[row] or flags["is_first"][0]))
                     for row in np.flatnonzero(starts[kept]).tolist()
                 }
                 yield Steps(**trees.take(fields, kept - part.start), **trees.take(marks, kept), infos=infos)
-        self._tally.finish()
+        self._notes += episode_notes(self._remarks)
 
     def _ends(self, flags: dict[str, np.ndarray]) -> np.ndarray:
         """The last row of each episode in a record. Some datasets repeat a flag, which resets nothing."""
         is_first, is_last = flags["is_first"], flags["is_last"]
         resets = (is_first[1:] & (is_last[:-1] | ~is_first[:-1])) | (is_last[:-1] & ~is_last[1:])
         if resets.any():
-            self._tally.count("flags show a reset within the record, so a new episode was begun there")
+            self._remarks["flags show a reset within the record, so a new episode was begun there"] += 1
         ends = np.r_[resets, True]
         if ((is_last | flags["is_terminal"]) & ~ends).any():
-            self._tally.count("flags before the last row were ignored")
+            self._remarks["flags before the last row were ignored"] += 1
         return np.asarray(ends)
 
     def _finals(
@@ -237,9 +235,9 @@ class _Dataset:
                 is_real[part] |= (values.astype(bool) & (values == values)).any(axis=1)  # neither 0 nor NaN
         hint = f"so the last row is a step; {option('last_action', 'drop')} ends before it"
         if (ends & ~is_last).any():
-            self._tally.count(f"is_last is not set, {hint}")
+            self._remarks[f"is_last is not set, {hint}"] += 1
         if (ends & is_last & is_real).any():
-            self._tally.count(f"the is_last row has an action or a reward, {hint}")
+            self._remarks[f"the is_last row has an action or a reward, {hint}"] += 1
         return np.asarray(ends & ~is_real)
 
     def _endings(
@@ -269,7 +267,7 @@ class _Dataset:
             shapes = feature.shapes(example, count) if count else {feature.shape}
             shape = shapes.pop() if len(shapes) == 1 else None
             if shape is None or count * math.prod(shape) > MOST_INFO_VALUES:
-                self._tally.count(f"{feature.key} was skipped, as too large or uneven for an episode's info")
+                self._remarks[f"{feature.key} was skipped, as too large or uneven for an info"] += 1
                 continue
             values = np.empty((count, 0))
             if count and all(shape):

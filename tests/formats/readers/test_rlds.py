@@ -361,3 +361,10 @@ def test_declared_sizes_bound_what_is_allocated(tmp_path, load, shape, cause):
     bomb = episode(2, observation=[zlib.compress(bytes(1 << 20))] * 2)
     with pytest.raises(DatasetError, match=cause):
         load(write(tmp_path, [bomb], observation=tensor("float64", *shape, encoding="zlib")))
+
+
+def test_a_record_that_lacks_a_feature_is_named_by_file_and_key(tmp_path, imported):
+    records = [episode(3, 1, True, True), episode(3, 1, True, True)]
+    del records[1]["steps/action"]
+    with pytest.raises(DatasetError, match=r"byte 0 of toy-train\S+00001-of-00002 lacks steps/action"):
+        imported(write(tmp_path, records))
