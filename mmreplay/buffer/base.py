@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -180,27 +181,32 @@ class Buffer(ABC):
         Raises:
             NotEnoughData: No such sequence can be drawn.
         """
-        request = requests.sequences(length, boundary, stride, layout, fields, prioritized)
-        plan = self._plan(request.keys)
+        given = (length, boundary, stride, layout, fields, prioritized)
+        is_plain = type(length) is type(stride) is int and (fields is None or type(fields) is tuple)
+        plan, request = self._resolve(requests.sequences, given, is_plain)
         count = whole("batch_size", batch_size, 1, MOST_ROWS // request.rule.rows)
         return self._draw(plan, request, count, real("beta", beta, 0), out, rng)
 
     def _transitions(
         self, kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False
     ) -> tuple[Plan, Request]:
-        given, (last, resolved) = (kind, n_step, gamma, fields, prioritized), self._last_request
-        # A training loop asks the same again and again. Only what cannot change in place is remembered.
         is_plain = (
             (fields is None or type(fields) is tuple)
             and type(n_step) is int
             and (gamma is None or type(gamma) is float)
         )
-        if is_plain and given == last:
-            return resolved
-        request = requests.transitions(*given)
-        resolved = self._plan(request.keys), request
-        if is_plain:
-            self._last_request = given, resolved
+        return self._resolve(requests.transitions, (kind, n_step, gamma, fields, prioritized), is_plain)
+
+    def _resolve(
+        self, check: Callable[..., Request], given: tuple[Any, ...], is_plain: bool
+    ) -> tuple[Plan, Request]:
+        """A training loop asks the same again and again. Plain arguments cannot change, so they are kept."""
+        last, resolved = self._last_request
+        if not (is_plain and given == last):
+            request = check(*given)
+            resolved = self._plan(request.keys), request
+            if is_plain:
+                self._last_request = given, resolved
         return resolved
 
     def update_priorities(self, ids: Any, priorities: Any) -> int:

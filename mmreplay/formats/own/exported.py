@@ -88,9 +88,11 @@ def _has_sums(about: About, arrays: Arrays) -> bool:
 
 def _is_sorted(about: About, arrays: Arrays) -> bool:
     try:
-        return all(with_edges(_batches(about, arrays, {"episode": True, "t": True}, 0)))
+        for _ in with_edges(_batches(about, arrays, {"episode": True, "t": True}, 0)):
+            pass
     except Unsorted:
         return False
+    return True
 
 
 def source(about: About, arrays: Arrays) -> Source:
