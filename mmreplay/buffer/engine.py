@@ -120,6 +120,10 @@ class Engine:
         view = self.reader.view
         return view.manifest.store_id, view.manifest.generation, [s.commit.rollbacks for s in view.standings]
 
+    def restores(self) -> int:
+        """How often the store has gone back to a checkpoint, as of the last read."""
+        return self.reader.view.manifest.restores
+
     def shared_counter(self) -> np.ndarray:
         """A word that all processes of this host share, for `Pace`."""
         self.check_writable()

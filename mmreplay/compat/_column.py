@@ -9,18 +9,20 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from mmreplay.compat._ring import Ring
 from mmreplay.errors import ReadOnlyError
 
+Reader = Callable[[np.ndarray], np.ndarray]
+
 
 class Column(NDArrayOperatorsMixin):
     """A read-only array over a ring's slots. Indexing reads just the slots that it names; empty ones are 0.
 
     `axes` orders the leading axes, as ("env", "slot"), ("slot", "env") or ("slot",). `read` turns a flat
-    array of ids into their rows.
+    array of ids into their rows. With `slots`, it has only the first so many.
     """
 
-    def __init__(self, ring: Ring, axes: tuple[str, ...], read: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(self, ring: Ring, axes: tuple[str, ...], read: Reader, slots: int | None = None) -> None:
         self._ring, self._axes, self._read = ring, axes, read
-        nothing = read(np.zeros(0, np.int64))
-        leading = tuple(ring.slots if axis == "slot" else ring.envs for axis in axes)
+        nothing, slots = read(np.zeros(0, np.int64)), ring.slots if slots is None else slots
+        leading = tuple(slots if axis == "slot" else ring.envs for axis in axes)
         self.shape, self.dtype = leading + nothing.shape[1:], nothing.dtype
         self.ndim, self.size = len(self.shape), int(np.prod(self.shape))
         self.nbytes = self.size * self.dtype.itemsize

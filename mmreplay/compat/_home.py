@@ -1,10 +1,12 @@
 """Where a drop-in class keeps its files: the caller's path, or a temporary folder."""
 
-import contextlib
 import os
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from mmreplay.buffer import ReplayBuffer, engine_of, opening
+from mmreplay.compat import _saving
+from mmreplay.errors import SchemaError, StoreExistsError
 from mmreplay.schema.arguments import local_path
 from mmreplay.system import disk
 from mmreplay.system.temporary import Folder
@@ -13,7 +15,7 @@ Location = str | os.PathLike[str] | None
 
 
 class Home:
-    """`path` may not exist yet. A temporary one goes on `release`, on garbage collection and at exit."""
+    """`path` may not exist yet. A temporary one goes on `close`, on garbage collection and at exit."""
 
     def __init__(self, path: Location) -> None:
         self.is_temporary = path is None
@@ -24,19 +26,58 @@ class Home:
         self.given, self.path = os.fspath(path), local_path(path)
         self.closers = self._folder.closers if self._folder else []  # run before a temporary folder goes
 
-    def release(self) -> None:
+    def create(self, observation_space: Any, action_space: Any, **options: Any) -> ReplayBuffer:
+        """Makes a store here with the options of `mmreplay.create`, or resumes one that matches."""
+        if self.is_temporary:
+            options["flush_seconds"] = None
+        return self._keep(
+            opening.create(self.path, observation_space, action_space, exist_ok=True, **options)
+        )
+
+    def open(self, mode: str = "a", checkpoint: str | None = None) -> ReplayBuffer:
+        return self._keep(opening.open(self.path, mode, checkpoint=checkpoint))
+
+    def _keep(self, buffer: ReplayBuffer) -> ReplayBuffer:
+        engine = engine_of(buffer)
+        # The libraries pass on neither resets nor lost lives, so their right loops look like wrong ones.
+        engine.options.checks_loop = False
+        self.closers[:] = [engine.close]
+        if buffer.mode == "a":
+            _saving.sweep(buffer.path)
+        return buffer
+
+    def make_folder(self, marker: str, owner: str, *others: str) -> None:
+        """For files that are no store. Until the file `marker` is there, only `others` may be."""
+        for folder in [*reversed(self.path.parents), self.path]:
+            if not folder.exists():
+                disk.make_folder(folder)
+                self.sync(folder.parent)
+        allowed = {marker + disk.UNFINISHED, "lost+found", *others}
+        if not (self.path / marker).exists() and (
+            not self.path.is_dir() or {*os.listdir(self.path)} - allowed
+        ):
+            raise StoreExistsError(f"{self.path} is not empty, and holds no {owner}")
+
+    def sync(self, path: Any) -> None:
+        """Nothing temporary needs to survive a power cut."""
+        if not self.is_temporary:
+            disk.sync(path)
+
+    def close(self) -> None:
         if self._folder is not None:
             self._folder.remove()
+        for close in self.closers:
+            close()
 
 
-@contextlib.contextmanager
-def replacing(location: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file to save to. An earlier one stays whole until the new one is."""
-    path = local_path(location).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with disk.unfinished(path).open("wb") as file:
-            yield file
-        disk.finish(path)
-    finally:
-        disk.remove(disk.unfinished(path))
+def check_matches(
+    where: object,
+    stored: Mapping[Any, Any],
+    wanted: Mapping[Any, Any],
+    holder: str = "store",
+    label: Callable[[Any], str] = str,
+) -> None:
+    """Refuses with the first setting that differs."""
+    for key in {**stored, **wanted}:
+        if (before := stored.get(key, "absent")) != (now := wanted.get(key, "absent")):
+            raise SchemaError(f"{where} does not match: {label(key)} is {before} in the {holder}, not {now}")

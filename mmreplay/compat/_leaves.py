@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mmreplay.buffer import opening
-from mmreplay.compat._home import Location
+from mmreplay.compat._home import Home, Location, check_matches
 from mmreplay.compat._ring import Ring
 from mmreplay.errors import NotAStoreError, SchemaError
 from mmreplay.schema.spaces import unbounded
@@ -57,16 +57,12 @@ def name_of(keys: Keys) -> str:
     return ".".join(map(str, keys)) or "data"
 
 
-def difference(stored: Sequence[Leaf], given: Sequence[Leaf]) -> str | None:
+def check_leaves(where: object, stored: Sequence[Leaf], given: Sequence[Leaf]) -> None:
     old, new = ({leaf.keys: leaf for leaf in leaves} for leaves in (stored, given))
-    for keys in old | new:
-        if old.get(keys) != new.get(keys):
-            before, now = (str(side.get(keys, "absent")) for side in (old, new))
-            return f"{name_of(keys)} is {before} in the store, not {now}"
-    return None
+    check_matches(where, old, new, label=name_of)
 
 
-def stored_tree(path: Location) -> dict[str, Any] | None:
+def _stored_tree(path: Location) -> dict[str, Any] | None:
     """What a table noted in the store at `path`. None if it has not got that far."""
     if path is None:
         return None
@@ -89,19 +85,11 @@ class Table:
     def __init__(
         self, path: Location, leaves: Sequence[Leaf], *, slots: int, envs: int = 1, notes: Any = None
     ) -> None:
-        if (stored := stored_tree(path)) and (found := difference(_leaves_of(stored), leaves)):
-            raise SchemaError(f"{path} does not match: {found}")
+        if stored := _stored_tree(path):
+            check_leaves(path, _leaves_of(stored), leaves)
         self._arrange(leaves)
-        spaces = self._spaces()
-        self.ring = Ring(
-            path,
-            spaces["obs"],
-            spaces.get("action"),
-            slots=slots,
-            envs=envs,
-            reward_space=spaces.get("reward"),
-            extras=spaces.get("extras"),
-        )
+        obs, action, reward, extras = map(self._spaces().get, ("obs", "action", "reward", "extras"))
+        self.ring = Ring(path, obs, action, slots=slots, envs=envs, reward_space=reward, extras=extras)
         if stored is None:
             self.ring.buffer.info[_KEY] = {"leaves": self.leaves, "notes": notes}
             self.ring.flush()
@@ -109,11 +97,11 @@ class Table:
 
     @classmethod
     def open(cls, path: Location, mode: str = "a") -> Self | None:
-        if (stored := stored_tree(path)) is None:
+        if (stored := _stored_tree(path)) is None:
             return None
         table = cls.__new__(cls)
         table._arrange(_leaves_of(stored))
-        table.ring, table.notes = Ring.open(path, mode), stored["notes"]
+        table.ring, table.notes = Ring.open(Home(path), mode), stored["notes"]
         return table
 
     # Which leaf goes where
@@ -171,7 +159,7 @@ class Table:
                 ring.add(*step, extras=extras)
             else:
                 chosen = (first + start + np.arange(len(step[4]))) % streams
-                ring.buffer.add_vector(*step, extras=extras, streams=chosen)
+                ring.extend(*step, extras=extras, streams=chosen)
 
     def _step(self, arrays: Sequence[np.ndarray]) -> tuple[tuple[Any, ...], Any]:
         count = len(arrays[0])
@@ -182,11 +170,7 @@ class Table:
             if place:
                 _put(step, place, array)
         no = np.zeros(count, bool)
-        obs, next_obs, flags = (
-            step.get("obs", no),
-            step.get("next_obs", no),
-            (step.get(f, no) for f in _FLAGS),
-        )
+        obs, next_obs, *flags = (step.get(key, no) for key in ("obs", "next_obs", *_FLAGS))
         return (obs, step.get("action"), step.get("reward"), next_obs, *flags), step.get("extras")
 
     def read(self, ids: np.ndarray) -> list[np.ndarray]:

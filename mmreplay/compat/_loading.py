@@ -6,17 +6,15 @@ one that was saved. Otherwise the steps go on in a temporary copy, with a warnin
 
 import contextlib
 import copy
-import gc
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import engine_of
+from mmreplay.compat._home import check_matches
 from mmreplay.compat._ring import Ring
-from mmreplay.errors import CorruptError, LockedError, NotAStoreError, SchemaError
+from mmreplay.errors import CorruptError, NotAStoreError
 from mmreplay.maintenance.verify import verify
 from mmreplay.schema import trees
 from mmreplay.schema.arguments import local_path
@@ -32,9 +30,9 @@ def origin_of(ring: Ring) -> Origin | None:
     """None for a temporary store, which nobody can go back to."""
     if ring.home.is_temporary:
         return None
-    rows, manifest = ring.rows, engine_of(ring.buffer).reader.view.manifest
-    state = [manifest.restores, ring.end, rows]  # the end only grows, except in a restore
-    return {"given": ring.home.given, "path": str(ring.home.path), "id": manifest.store_id, "state": state}
+    rows, store_id = ring.rows, ring.engine.manifest.store_id
+    state = [ring.engine.restores(), ring.end, rows]  # the end only grows, except in a restore
+    return {"given": ring.home.given, "path": str(ring.home.path), "id": store_id, "state": state}
 
 
 def find(origin: Origin) -> Path | None:
@@ -52,15 +50,6 @@ def is_unchanged(ring: Ring, origin: Origin | None) -> bool:
     return bool(now and origin and all(now[key] == origin[key] for key in ("path", "id", "state")))
 
 
-def despite_garbage(write: Callable[[], object]) -> None:
-    """Agents lie in reference cycles, so one that was dropped may still hold the lock."""
-    try:
-        write()
-    except LockedError:
-        gc.collect()
-        write()
-
-
 def detached(ring: Ring, reason: object) -> Ring:
     """A temporary copy, for a loaded buffer that has no store to go on in."""
     warnings.warn(
@@ -70,12 +59,9 @@ def detached(ring: Ring, reason: object) -> Ring:
 
 
 def check_fits(target: Ring, source: Ring) -> None:
-    for name in ("envs", "slots"):
-        if (own := getattr(target, name)) != (saved := getattr(source, name)):
-            raise SchemaError(f"{target.home.path} has {own} {name}, and what is loaded has {saved}")
-    for name in ("observation_space", "action_space", "reward_space", "extras"):
-        if getattr(target.buffer, name) != getattr(source.buffer, name):
-            raise SchemaError(f"{target.home.path} and what is loaded differ in {name}")
+    names = ("capacity", "observation_space", "action_space", "reward_space", "extras")
+    own, loaded = ({"envs": r.envs} | {n: getattr(r.buffer, n) for n in names} for r in (target, source))
+    check_matches(target.home.path, own, loaded)
 
 
 def check_whole(source: Ring) -> None:

@@ -7,45 +7,36 @@ A *break* is the first step after a resume. The environments began anew there, w
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer, engine_of, opening
+from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.compat import _snapshots
 from mmreplay.compat._home import Home, Location
 from mmreplay.errors import LockedError, SchemaError
 from mmreplay.schema import trees
 from mmreplay.schema.arguments import whole
+from mmreplay.schema.fields import FieldPath
 
 _KEY = "ring"  # in the store's info
 _UNDO = "mmreplay-before-load"  # a checkpoint, for as long as a load is unfinished
 
 
 class Ring:
-    """`options` are those of `mmreplay.create`. A store at `path` is resumed if it matches.
+    """The spaces and `options` are those of `mmreplay.create`. A store at `path` is resumed if it matches.
 
     A deep copy or a pickle holds the steps as they are then, and keeps them in a temporary folder of its own.
     """
 
     def __init__(
-        self,
-        path: Location,
-        observation_space: Any,
-        action_space: Any,
-        *,
-        slots: int,
-        envs: int = 1,
-        **options: Any,
+        self, path: Location | Home, obs: Any, action: Any, *, slots: int, envs: int = 1, **options: Any
     ) -> None:
         slots, envs = whole("the capacity", slots, 1), whole("the number of environments", envs, 1)
-        home = Home(path)
-        if home.is_temporary:
-            options.setdefault("flush_seconds", None)
-        buffer = opening.create(
-            home.path, observation_space, action_space, capacity=slots * envs, exist_ok=True, **options
-        )
+        home = path if isinstance(path, Home) else Home(path)
+        buffer = home.create(obs, action, capacity=slots * envs, **options)
         if _KEY not in buffer.info:
             if envs > 1 and buffer.total_added:
                 raise SchemaError(f"{home.path} holds steps that were not added {envs} at a time")
@@ -56,10 +47,9 @@ class Ring:
         self._attach(home, buffer)
 
     @classmethod
-    def open(cls, path: Location | Home, mode: str = "a", *, checkpoint: str | None = None) -> Self:
-        """The ring that a store holds. That of a checkpoint is read-only."""
-        home = path if isinstance(path, Home) else Home(path)
-        buffer = opening.open(home.path, "r" if checkpoint else mode, checkpoint=checkpoint)
+    def open(cls, home: Home, mode: str = "a", checkpoint: str | None = None) -> Self:
+        """The ring that a store or one of its checkpoints holds."""
+        buffer = home.open(mode, checkpoint)
         if _KEY not in buffer.info:
             raise SchemaError(f"{home.path} was not written by a class of mmreplay.compat")
         ring = cls.__new__(cls)
@@ -67,30 +57,31 @@ class Ring:
         return ring
 
     def _attach(self, home: Home, buffer: ReplayBuffer) -> None:
-        self.home, self.buffer, self._engine = home, buffer, engine_of(buffer)
-        home.closers.append(self._engine.close)
+        self.home, self.buffer, self.engine = home, buffer, engine_of(buffer)
         self.envs: int = buffer.info[_KEY]["envs"]
         self.capacity = buffer.capacity or 0
         self.slots = self.capacity // self.envs
-        # The libraries pass on neither resets nor lost lives, so their right loops look like wrong ones.
-        self._engine.options.checks_loop = False
         self._is_counting = False  # whether `end` is kept up here, as it is while this ring is the writer
         self._seen: tuple[int, int, int] | None = None
         self._is_loading = False
         self.is_resumed = True  # whether the next step is a break
         if buffer.mode == "a":
-            _snapshots.sweep(buffer.path)
             with contextlib.suppress(LockedError):  # the load is still running
                 self._undo_load()
         self._catch_up()
 
     # Where the cursor is
 
+    def refresh(self) -> None:
+        """Learns what the writer has done, if that is another."""
+        if not self._is_counting or not self.engine.is_writer:
+            self._catch_up()
+
     def _catch_up(self) -> None:
         self.end: int = self.buffer.total_added
-        note = self.buffer.info[_KEY]
-        live, start = len(self.buffer), note["start"]
-        self.breaks: list[int] = note.get("breaks", [])
+        saved = self.buffer.info[_KEY]
+        live, start = len(self.buffer), saved["start"]
+        self.breaks: list[int] = saved.get("breaks", [])
         if self._seen != (self.end, live, start):
             self._seen, self.start = (self.end, live, start), int(start)
             if live < min(self.capacity, self.end - start):
@@ -104,8 +95,7 @@ class Ring:
     @property
     def rows(self) -> int:
         """How often all environments were added since the last `clear`."""
-        if not self._is_counting or not self._engine.is_writer:
-            self._catch_up()
+        self.refresh()
         return (self.end - self.start) // self.envs
 
     @property
@@ -123,7 +113,7 @@ class Ring:
         return (self.end - self.start) % self.envs
 
     def ids(self, slots: Any, envs: Any = 0) -> np.ndarray:
-        """The steps in filled slots, as of the last look at `rows`, `cursor` or `size`. Both broadcast."""
+        """The steps in filled slots, as of the last `refresh`, `rows`, `cursor` or `size`. Both broadcast."""
         places = np.asarray(slots, np.int64)
         if self.envs > 1:
             places = places * self.envs + envs
@@ -144,6 +134,9 @@ class Ring:
         """Whether a break lies between each step and its environment's next one."""
         return self.runs(ids) != self.runs(ids + self.envs)
 
+    def read(self, field: FieldPath, ids: np.ndarray) -> np.ndarray:
+        return trees.look_up(self.buffer.get(ids, fields=[field]), field)
+
     # Changing it
 
     def add(self, *step: Any, **options: Any) -> None:
@@ -162,18 +155,30 @@ class Ring:
         self._begin()
         self.end, self._is_counting = self.buffer.add(*step, **options) + 1, True
 
-    def extend(self, *step: Any, **options: Any) -> None:
-        """Consecutive steps of the only environment, with the arguments of the buffer's `extend`."""
+    def extend(self, *step: Any, streams: np.ndarray | None = None, **options: Any) -> None:
+        """Steps of the only environment. In the store they follow one another, or go one to each stream."""
         self._begin()
-        self.end, self._is_counting = self.end + len(self.buffer.extend(*step, **options)), True
+        if streams is None:
+            ids = self.buffer.extend(*step, **options)
+        else:
+            ids = self.buffer.add_vector(*step, streams=streams, **options)
+        self.end, self._is_counting = self.end + len(ids), True
 
     def claim(self) -> None:
-        """Becomes the only writer."""
-        if not self._is_counting or not self._engine.is_writer:
-            self._undo_load()
-            self._engine.claim_writer()
-            self._catch_up()
-            self.move(self.start, self.breaks)
+        """Becomes the only writer, unless it is already."""
+        if not self._is_counting or not self.engine.is_writer:
+            try:
+                self._take_over()
+            except LockedError:
+                gc.collect()  # agents lie in reference cycles, so a dropped one may still hold the lock
+                self._take_over()
+            self._is_counting = True
+
+    def _take_over(self) -> None:
+        self._undo_load()
+        self.engine.claim_writer()
+        self._catch_up()
+        self.move(self.start, self.breaks)
 
     def _begin(self) -> None:
         self.claim()
@@ -187,15 +192,15 @@ class Ring:
 
     def move(self, start: int, breaks: list[int]) -> None:
         """Commits at once, so that no step is ever durable without its slot and its break."""
-        oldest, note = max(start, self.end - self.capacity), self.buffer.info[_KEY]
+        oldest, saved = max(start, self.end - self.capacity), self.buffer.info[_KEY]
         breaks = sorted({step for step in breaks if step > oldest})
-        if (note["start"], note.get("breaks", [])) != (start, breaks):
+        if (saved["start"], saved.get("breaks", [])) != (start, breaks):
             self.buffer.info[_KEY] = {"envs": self.envs, "start": start, "breaks": breaks}
             self.buffer.flush()
         self.start, self.breaks = start, breaks
 
     def clear(self) -> None:
-        self._undo_load()
+        self.claim()
         self._is_counting, self._seen = False, None
         self.buffer.clear()
         self.end = self.buffer.total_added
@@ -224,10 +229,7 @@ class Ring:
         self.buffer.flush()
 
     def close(self) -> None:
-        try:
-            self.buffer.close()
-        finally:
-            self.home.release()
+        self.home.close()
 
     # Copies
 

@@ -1,20 +1,15 @@
-"""Copies of a live store, for buffers that are copied or pickled along with their agent."""
+"""A store inside a pickle or a deep copy, for buffers that travel along with their agent."""
 
-import contextlib
 import functools
-import re
-import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from mmreplay.buffer import ReplayBuffer, engine_of
+from mmreplay.buffer import ReplayBuffer
+from mmreplay.compat import _saving
 from mmreplay.compat._home import Home
-from mmreplay.errors import NotAStoreError, SchemaError
-from mmreplay.storage import checkpoints
-from mmreplay.storage.format.manifest import JOURNAL
-from mmreplay.system import disk, locks
+from mmreplay.errors import SchemaError
+from mmreplay.system import disk
 
 _PIECE = 1 << 15  # an unpickler holds a thousand of them at a time
 
@@ -78,25 +73,11 @@ def unpack(packed: Packed) -> Home:
         return packed.home
     home = Home(None)
     if isinstance(packed, Snapshot):
-        copy(packed.buffer, home.path)
+        _saving.copy(packed.buffer, home.path)
     else:
         for name, content in packed.items():
             _new_file(home, name, content)
     return home
-
-
-def copy(buffer: ReplayBuffer, target: Path) -> None:
-    with _frozen(buffer) as folder:
-        shutil.copytree(folder, target)
-
-
-def sweep(root: Path) -> None:
-    """Deletes the checkpoints that killed processes were copying."""
-    for name in checkpoints.names(root):
-        if re.fullmatch("copy-[0-9a-f]{32}", name) and not locks.is_held(_lock_path(root, name)):
-            with contextlib.suppress(NotAStoreError):  # another sweep was faster
-                checkpoints.delete(root, name)
-            disk.remove(_lock_path(root, name))
 
 
 def _new_file(home: Home, name: str, content: bytes) -> Path:
@@ -109,27 +90,6 @@ def _new_file(home: Home, name: str, content: bytes) -> Path:
 
 
 def _files(buffer: ReplayBuffer) -> Iterator[tuple[str, Path]]:
-    with _frozen(buffer) as folder:
-        yield from (
-            (path.relative_to(folder).as_posix(), path) for path in folder.rglob("*") if path.is_file()
-        )
-
-
-def _lock_path(root: Path, name: str) -> Path:
-    return root / JOURNAL / f"{name}.lock"
-
-
-@contextlib.contextmanager
-def _frozen(buffer: ReplayBuffer) -> Iterator[Path]:
-    buffer.flush()
-    root, name = engine_of(buffer).root, f"copy-{uuid.uuid4().hex}"
-    if checkpoints.is_one(root):
-        yield root
-        return
-    try:
-        with locks.Lock(_lock_path(root, name), f"{root} is busy", patience=1.0):
-            checkpoints.make(root, name)
-            yield checkpoints.find(root, name)
-    finally:
-        disk.remove(_lock_path(root, name))
-        sweep(root)
+    with _saving.frozen(buffer) as folder:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            yield path.relative_to(folder).as_posix(), path

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -138,7 +139,7 @@ def test_a_flush_from_a_signal_handler_amid_a_fold_is_harmless(tmp_path, monkeyp
 
 
 def test_after_a_failed_sync_no_later_one_is_trusted(tmp_path, monkeypatch):
-    memory = ExperienceReplay(path=tmp_path)
+    threads, memory = set(threading.enumerate()), ExperienceReplay(path=tmp_path)
     memory.append(1)
     with monkeypatch.context() as patch:
         patch.setattr("os.fsync", lambda descriptor: os.close(-1))
@@ -147,6 +148,7 @@ def test_after_a_failed_sync_no_later_one_is_trusted(tmp_path, monkeypatch):
     for call in (memory.flush, lambda: memory.append(2), memory.close):
         with pytest.raises(OSError, match="open it again"):
             call()
+    assert set(threading.enumerate()) <= threads
     assert list(ExperienceReplay(path=tmp_path)) == [1]
 
 

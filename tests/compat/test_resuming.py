@@ -18,7 +18,7 @@ import pytest
 from gymnasium import spaces
 
 import mmreplay
-from mmreplay.compat import _loading, _snapshots, mpcrl, mushroom, oakemu, xuance
+from mmreplay.compat import _loading, _saving, _snapshots, mpcrl, mushroom, oakemu, xuance
 from mmreplay.compat._ring import Ring
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
@@ -132,6 +132,26 @@ def test_an_unpickled_rollout_is_resumed_and_a_copy_just_goes_on(duplicate, firs
     twin.store(0, 0, 100, 0, False)
     twin.finish_path(0, 0)
     assert twin.returns[0, 0] == first
+
+
+def test_a_rollout_that_lost_its_objects_begins_anew_and_is_never_sampled_without_them(tmp_path):
+    def opened():
+        return contextlib.closing(
+            xuance.DummyOnPolicyBuffer(ONE, ONE, {"old_dist": None}, 1, 2, path=tmp_path)
+        )
+
+    with opened() as rollout:
+        for _ in range(2):
+            rollout.store(0, 0, 1, 0, False, {"old_dist": [print]})
+        assert pickle.loads(pickle.dumps(rollout)).sample([1])["aux_batch"]["old_dist"].tolist() == [print]
+    with opened() as rollout:
+        with pytest.raises(AssertionError, match="did not survive"):
+            rollout.sample([0, 1])
+        with pytest.warns(UserWarning, match="begins anew"):
+            rollout.store(0, 0, 2, 0, False, {"old_dist": [len]})
+        assert rollout.size == 1
+        rollout.store(0, 0, 3, 0, False, {"old_dist": [abs]})
+        assert rollout.sample([0, 1])["aux_batch"]["old_dist"].tolist() == [len, abs]
 
 
 # Loads
@@ -306,7 +326,7 @@ def test_a_save_names_no_file_outside_its_store(tmp_path):
 
 def die_in_a_copy(path):
     shutil.copytree = die
-    _snapshots.copy(ring_at(path, 1, [1]).buffer, path / "never")
+    _saving.copy(ring_at(path, 1, [1]).buffer, path / "never")
 
 
 def test_the_checkpoint_of_a_killed_copy_goes_and_that_of_a_running_one_stays(tmp_path):
@@ -314,7 +334,7 @@ def test_the_checkpoint_of_a_killed_copy_goes_and_that_of_a_running_one_stays(tm
     assert len(mmreplay.open(tmp_path).checkpoints) == 1
     ring = ring_at(tmp_path, 1)
     assert ring.buffer.checkpoints == []
-    with _snapshots._frozen(ring.buffer) as folder:
+    with _saving.frozen(ring.buffer) as folder:
         assert ring_at(tmp_path, 1).buffer.checkpoints == [folder.name]
     assert not list(tmp_path.rglob("copy-*"))
 

@@ -203,3 +203,12 @@ def test_n_steps_without_gamma_is_refused(tmp_path):
     with pytest.raises(mmreplay.SchemaError, match="needs gamma"):
         agent(DQN, new_env(), **on_disk(tmp_path / "s", n_steps=3))
     assert not (tmp_path / "s").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*custom `replay_buffer_class`")
+def test_the_models_own_n_steps_is_honoured_and_a_second_one_is_refused(tmp_path):
+    options = {"n_steps": 3, "gamma": 0.9}
+    theirs = agent(DQN, new_env(), **options).learn(60)
+    assert torch.equal(weights(theirs), weights(agent(DQN, new_env(), **options, **on_disk(None)).learn(60)))
+    with pytest.raises(mmreplay.SchemaError, match="n_steps is 3 in the model, but 2"):
+        agent(DQN, new_env(), **options, **on_disk(None, n_steps=2, gamma=0.9))

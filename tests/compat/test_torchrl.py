@@ -17,6 +17,7 @@ import torchrl_trees
 from tensordict import TensorDict, is_tensor_collection, tensorclass
 from torch.utils._pytree import tree_flatten
 from torchrl.data import (
+    HERReplayBuffer,
     LazyTensorStorage,
     PrioritizedReplayBuffer,
     PrioritizedSliceSampler,
@@ -27,6 +28,7 @@ from torchrl.data import (
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
+from torchrl.envs import ObservationNorm
 
 import mmreplay
 from mmreplay.compat._leaves import Table
@@ -326,6 +328,41 @@ def test_a_failed_load_changes_neither_the_rows_nor_the_cursor(tmp_path, damage)
         buffer.loads(tmp_path / "dump")
     assert buffer.add(steps(20)) == 20
     assert_same(buffer[:], steps(range(21)).to("cpu"))
+
+
+@pytest.mark.parametrize("part", ["transform.t", "rng_state/rng_state.memmap", "_transforms", "_rng"])
+def test_a_load_fails_before_the_rows_change_if_the_buffers_own_state_is_damaged(tmp_path, part):
+    transform = ObservationNorm(torch.zeros(2), torch.ones(2), in_keys=["observation"])
+    buffer = TensorDictReplayBuffer(storage=Storage(50), transform=transform, generator=torch.Generator())
+    buffer.extend(steps(range(5)))
+    buffer.dumps(tmp_path)
+    state = buffer.state_dict()
+    buffer.loads(tmp_path), buffer.load_state_dict(state)
+    buffer.extend(steps(range(5, 20)))
+    if part in state:
+        state[part] = {"stray": 1} if part == "_transforms" else (torch.zeros(3, dtype=torch.uint8), "cpu")
+    else:
+        (tmp_path / part).write_bytes(bytes((tmp_path / part).stat().st_size))
+    with pytest.raises((RuntimeError, pickle.UnpicklingError, KeyError)):
+        buffer.load_state_dict(state) if part in state else buffer.loads(tmp_path)
+    assert (len(buffer), buffer.add(steps(20))) == (20, 20)
+
+
+def test_hindsight_takes_no_goal_from_beyond_a_resume(tmp_path):
+    for first in (0, 4):
+        n = torch.arange(first, first + 4.0)[:, None]
+        after = {"done": n < 0, "reward": 0 * n}
+        buffer = HERReplayBuffer(
+            storage=Storage(20, path=tmp_path),
+            reward_fn=lambda rows: rows["next", "reward"],
+            her_ratio=1.0,
+            strategy="final",
+        )
+        buffer.extend(TensorDict({"achieved_goal": n, "desired_goal": -n, "next": after}, [4]))
+        batch = buffer.sample(100)
+        assert torch.equal(batch["desired_goal"], batch["achieved_goal"] // 4 * 4 + 3)
+        buffer.storage.close()
+    assert batch["desired_goal"].unique().tolist() == [3, 7]
 
 
 def test_no_slice_crosses_a_kill(tmp_path):

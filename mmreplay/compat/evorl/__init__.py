@@ -30,6 +30,7 @@ class _PyTree:
         return super().__new__(cls)
 
     def replace(self, **fields: Any) -> Self:
+        """A copy with other values in these fields."""
         return dataclasses.replace(self, **fields)  # type: ignore[type-var]
 
     def _flatten(self) -> tuple[tuple[Any, ...], Any]:
@@ -76,6 +77,8 @@ class ReplayBufferState(_PyTree):
 
 
 class AbstractReplayBuffer(_PyTree, ABC):
+    """EvoRL's interface. A subclass is a frozen dataclass, whose fields are static in a pytree."""
+
     @abstractmethod
     def init(self, sample_spec: Any) -> ReplayBufferState: ...
 
@@ -100,7 +103,12 @@ class _Stores(weakref.WeakSet[Store]):
 
 
 class ReplayBuffer(AbstractReplayBuffer):
-    """Uniform sampling. `num_envs` says how many environments take turns in the rows, which saves space."""
+    """Uniform sampling, from a store for each `init`.
+
+    Args:
+        path: The store, which `init` resumes if it exists. By default each `init` has a temporary one.
+        num_envs: How many environments take turns in the rows. The right number saves space.
+    """
 
     capacity: int
     sample_batch_size: int

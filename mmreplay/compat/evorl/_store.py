@@ -37,7 +37,7 @@ class Store:
         self.dtypes = [example.dtype for example in examples]
         self.table = Table(path, leaves, slots=capacity)
         try:
-            self.table.ring.buffer.end_episode()  # takes the writer's lock, so that no other init gets in
+            self.table.ring.claim()  # so that no other init gets in
         except LockedError as error:
             self.table.ring.close()
             raise LockedError(

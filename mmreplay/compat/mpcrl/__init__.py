@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from copy import deepcopy
+from functools import partialmethod
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -25,8 +26,15 @@ _STORAGE = ("_home", "_log", "_allow_pickle", "_mutations")  # the attributes th
 class ExperienceReplay(MutableSequence[_Item]):
     """Has every method of `collections.deque`. Items are stored by value, and come back as fresh copies.
 
-    A memory at `path` is resumed, and `iterable` only fills a new one. Arrays, numbers, strings, `None`, and
-    tuples, lists and dicts of them need no pickle. `allow_pickle` permits writing and reading other objects.
+    Args:
+        iterable: Fills a new memory. For a resumed one it must be empty, or the same items again.
+        path: The folder, which is resumed if it exists. By default it is a temporary one.
+        allow_pickle: Permits writing and reading any object. Arrays, numbers, strings, None, and tuples,
+            lists and dicts of them need no pickle.
+
+    Raises:
+        SchemaError: The memory at `path` has another `maxlen`, or began with other items.
+        LockedError: Another memory has `path` open.
     """
 
     def __init__(
@@ -45,12 +53,12 @@ class ExperienceReplay(MutableSequence[_Item]):
         maxlen = deque((), maxlen).maxlen  # refuses what a deque refuses
         self.sample_size, self.include_latest = sample_size, include_latest
         self.reset(seed)
-        items = iter(iterable)
-        self._attach(path, maxlen, allow_pickle, (encode(item, allow_pickle) for item in items))
+        self._attach(path, maxlen, allow_pickle, (encode(item, allow_pickle) for item in iterable))
 
     def _attach(self, path: Location, maxlen: int | None, allow_pickle: bool, items: Iterable[Any]) -> None:
         self._home, self._allow_pickle, self._mutations = Home(path), bool(allow_pickle), 0
-        self._log = Log(self._home.path, maxlen, items, not self._home.is_temporary)
+        self._log = Log(self._home, maxlen, items)
+        self._home.closers.append(self._log.close)
         weakref.finalize(self, self._log.close)  # which also runs at exit
 
     @property
@@ -212,20 +220,11 @@ class ExperienceReplay(MutableSequence[_Item]):
                 return relation is not operator.eq and bool(relation(mine, theirs))
         return relation(len(self), len(other))
 
-    def __eq__(self, other: object) -> Any:
-        return self._compare(other, operator.eq)
-
-    def __lt__(self, other: Any) -> Any:
-        return self._compare(other, operator.lt)
-
-    def __le__(self, other: Any) -> Any:
-        return self._compare(other, operator.le)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._compare(other, operator.gt)
-
-    def __ge__(self, other: Any) -> Any:
-        return self._compare(other, operator.ge)
+    __eq__: Any = partialmethod(_compare, relation=operator.eq)
+    __lt__ = partialmethod(_compare, relation=operator.lt)
+    __le__ = partialmethod(_compare, relation=operator.le)
+    __gt__ = partialmethod(_compare, relation=operator.gt)
+    __ge__ = partialmethod(_compare, relation=operator.ge)
 
     def __add__(self, other: Any) -> Self:
         if not isinstance(other, ExperienceReplay | deque):
@@ -296,10 +295,7 @@ class ExperienceReplay(MutableSequence[_Item]):
 
     def close(self) -> None:
         """Flushes and gives up the lock. A temporary folder is removed."""
-        try:
-            self._log.close()
-        finally:
-            self._home.release()
+        self._home.close()
 
 
 def _unpickle(

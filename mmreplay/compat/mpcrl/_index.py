@@ -18,7 +18,7 @@ class Index:
         return self._words[at], self._words[at + 1]
 
     def apply(self, operation: int, argument: int, offset: int, size: int) -> None:
-        """Takes a record of the log. Positions and rotations are not negative."""
+        """Takes an entry of the log. Positions and rotations are not negative."""
         if operation == APPEND:
             self._insert(self.count, offset, size)
             if self._maxlen is not None and self.count > self._maxlen:

@@ -1,12 +1,11 @@
 """A deque of byte strings, as one append-only file of checksummed operations.
 
-The file has a header, two marks, and records. A mark says how much of the file has been synced: a bad record
+The file has a header, two marks, and entries. A mark says how much of the file has been synced: a bad entry
 below it is damage, and one above it is a torn tail. They are written in turn, so that one always is whole.
 When most of the file is dead, the live items go to a new one, which takes its place by rename.
 """
 
 import contextlib
-import errno
 import hashlib
 import os
 import struct
@@ -15,43 +14,38 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from zlib import crc32
 
+from mmreplay.compat._home import Home, check_matches
 from mmreplay.compat.mpcrl._index import APPEND, Index
-from mmreplay.errors import (
-    ClosedError,
-    CorruptError,
-    MovedError,
-    ReadOnlyError,
-    SchemaError,
-    StoreExistsError,
-)
+from mmreplay.errors import ClosedError, CorruptError, MovedError, ReadOnlyError, SchemaError
 from mmreplay.storage.format.journal import decoding
 from mmreplay.system import disk, forking
 from mmreplay.system.anchors import Anchor
-from mmreplay.system.background import Background, is_background_thread
+from mmreplay.system.background import Background, off_background
 from mmreplay.system.locks import Lock
 
 SLACK_BYTES = 1 << 20  # dead bytes that are kept on top of as many as are live
 _FLUSH_SECONDS = 5.0
 _CACHE_BYTES = 4 << 20  # of a file whose items are kept in RAM once read: most memories are short
 
+_LOG, _LOCK, _INITIAL = "items.log", "items.lock", "initial.sha256"
 _MAGIC, _VERSION = b"mmrdeque", 1
 _HEADER = struct.Struct("<8sIq")  # magic, version, maxlen or -1
 _MARK = struct.Struct("<Q")
-_RECORD = struct.Struct("<BqQ")  # operation, its argument, bytes of the item
+_ENTRY = struct.Struct("<BqQ")  # operation, its argument, bytes of the item
 _CHECKSUM = struct.Struct("<I")
 _MARKS_AT, _MARK_BYTES = _HEADER.size + _CHECKSUM.size, _MARK.size + _CHECKSUM.size
-_RECORDS_AT, _ITEM_AT = _MARKS_AT + 2 * _MARK_BYTES, _RECORD.size + _CHECKSUM.size
+_ENTRIES_AT, _ITEM_AT = _MARKS_AT + 2 * _MARK_BYTES, _ENTRY.size + _CHECKSUM.size
 _RESIDUE = crc32(_CHECKSUM.pack(crc32(b"")))  # the CRC of anything that ends in its own CRC
 _PIECE = 1 << 20
 
 
-def _sealed(data: bytes) -> bytes:
+def _checksummed(data: bytes) -> bytes:
     return data + _CHECKSUM.pack(crc32(data))
 
 
-def _record(operation: int, argument: int, item: bytes | memoryview) -> bytes:
-    head = _sealed(_RECORD.pack(operation, argument, len(item)))
-    return b"".join((head, item, _CHECKSUM.pack(crc32(item))))
+def _entry(operation: int, argument: int, item: bytes | memoryview) -> bytes:
+    header = _checksummed(_ENTRY.pack(operation, argument, len(item)))
+    return b"".join((header, item, _CHECKSUM.pack(crc32(item))))
 
 
 class Log:
@@ -60,20 +54,19 @@ class Log:
     A log that exists takes no initial items, or just those that it began with.
     """
 
-    def __init__(self, folder: Path, maxlen: int | None, initial: Iterable[bytes], is_durable: bool) -> None:
-        self.path, self.maxlen = folder / "items.log", maxlen
+    def __init__(self, home: Home, maxlen: int | None, initial: Iterable[bytes]) -> None:
+        folder, is_durable, self.maxlen = home.path, not home.is_temporary, maxlen
         self.reading, self._syncing = threading.RLock(), threading.RLock()
         self._is_durable, self._is_child = is_durable, False
         self._descriptor = -1
         self._failure: OSError | None = None
         self._flusher: Background | None = None
         self._fold_after, self._is_folding = 0, False
-        self._initial_path = folder / "initial.sha256"
-        self._make_folder(folder)
+        home.make_folder(_LOG, "ExperienceReplay", _LOCK, _INITIAL)
         refusal = f"{folder} is locked: another ExperienceReplay has it open"
-        self._lock = Lock(folder / "items.lock", refusal) if is_durable else None
-        self._anchor = Anchor(folder, "items.lock" if is_durable else ".")
-        self.path = self._anchor.root / self.path.name
+        self._lock = Lock(folder / _LOCK, refusal) if is_durable else None
+        self._anchor = Anchor(folder, _LOCK if is_durable else ".")
+        self.path, self._initial_path = self._anchor.root / _LOG, self._anchor.root / _INITIAL
         try:
             disk.remove(disk.unfinished(self.path))
             if not self.path.exists():
@@ -85,18 +78,8 @@ class Log:
             self._let_go()
             raise
         if is_durable:
-            self._flusher = Background("deque", self.flush, _FLUSH_SECONDS)
+            self._flusher = Background("deque", self._flush_if_open, _FLUSH_SECONDS)
         forking.handles.add(self)
-
-    def _make_folder(self, folder: Path) -> None:
-        for part in [*reversed(folder.parents), folder]:
-            if not part.exists():
-                disk.make_folder(part)
-                if self._is_durable:
-                    disk.sync(part.parent)
-        ours = {"items.lock", disk.unfinished(self.path).name, self._initial_path.name, "lost+found"}
-        if not self.path.exists() and (not folder.is_dir() or set(os.listdir(folder)) - ours):
-            raise StoreExistsError(f"{folder} is not empty, and holds no ExperienceReplay")
 
     def _noting(self, initial: Iterable[bytes]) -> Iterator[bytes]:
         digest = hashlib.sha256()
@@ -123,12 +106,12 @@ class Log:
     def _load(self) -> None:
         """Replays the file, and cuts off a torn tail."""
         self._adopt()
-        index, offset = Index(self.maxlen), _RECORDS_AT
-        self._read_start(os.pread(self._descriptor, _RECORDS_AT, 0))
+        index, offset = Index(self.maxlen), _ENTRIES_AT
+        self._read_start(os.pread(self._descriptor, _ENTRIES_AT, 0))
         with open(self._descriptor, "rb", _PIECE, closefd=False) as file, decoding(self.path):
             file.seek(offset)
-            while len(head := file.read(_ITEM_AT)) == _ITEM_AT and crc32(head) == _RESIDUE:
-                operation, argument, length = _RECORD.unpack_from(head)
+            while len(header := file.read(_ITEM_AT)) == _ITEM_AT and crc32(header) == _RESIDUE:
+                operation, argument, length = _ENTRY.unpack_from(header)
                 size = _ITEM_AT + length + _CHECKSUM.size
                 if len(item := file.read(size - _ITEM_AT)) < size - _ITEM_AT or crc32(item) != _RESIDUE:
                     break
@@ -139,19 +122,17 @@ class Log:
         self.index, self._end = index, offset
         if os.fstat(self._descriptor).st_size > offset:
             os.ftruncate(self._descriptor, offset)
-            self._sync(self.path)  # or a power cut could join new records to old ones behind the tear
+            self._sync(self.path)  # or a power cut could join new entries to old ones behind the tear
         self._sync(self.path.parent)  # whoever renamed the file may have died before this
 
     def _read_start(self, start: bytes) -> None:
         """Checks the header, and notes the marks."""
-        if len(start) < _RECORDS_AT or not start.startswith(_MAGIC) or crc32(start[:_MARKS_AT]) != _RESIDUE:
+        if len(start) < _ENTRIES_AT or not start.startswith(_MAGIC) or crc32(start[:_MARKS_AT]) != _RESIDUE:
             raise CorruptError(f"{self.path} has a damaged header")
         _, version, maxlen = _HEADER.unpack_from(start)
         if version != _VERSION:
             raise SchemaError(f"{self.path} has format {version}, but this release reads format {_VERSION}")
-        if (stored := None if maxlen < 0 else maxlen) != self.maxlen:
-            difference = f"maxlen is {stored} in the store, not {self.maxlen}"
-            raise SchemaError(f"{self.path.parent} does not match: {difference}")
+        check_matches(self.path.parent, {"maxlen": None if maxlen < 0 else maxlen}, {"maxlen": self.maxlen})
         marks = start[_MARKS_AT:-_MARK_BYTES], start[-_MARK_BYTES:]
         ends = [_MARK.unpack_from(mark)[0] if crc32(mark) == _RESIDUE else -1 for mark in marks]
         if max(ends) < 0:
@@ -196,15 +177,12 @@ class Log:
 
     def change(self, operation: int, argument: int = 0, item: bytes | memoryview = b"") -> None:
         self._check_writable()
-        record, offset = _record(operation, argument, item), self._end
+        entry, offset = _entry(operation, argument, item), self._end
         try:
-            written = 0
-            while written < len(record):
-                if not (more := os.pwrite(self._descriptor, record[written:], offset + written)):
-                    raise OSError(errno.EIO, "the disk took no bytes")
-                written += more
-            self.index.apply(operation, argument, offset, written)
-            self._end = offset + written
+            if (written := os.pwrite(self._descriptor, entry, offset)) < len(entry):
+                disk.write_at(self.path, offset + written, [entry[written:]])
+            self.index.apply(operation, argument, offset, len(entry))
+            self._end = offset + len(entry)
         except BaseException:
             self._recover()
             raise
@@ -239,7 +217,7 @@ class Log:
                 self._sync(self.path.parent)
             except BaseException as error:
                 self._recover()
-                if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                if not disk.is_full(error):
                     raise
                 # The change itself is made, and a fold can wait for room.
                 self._fold_after = self._end + self.index.live_bytes + SLACK_BYTES
@@ -248,16 +226,16 @@ class Log:
 
     def _rewrite(self, items: Iterable[bytes | memoryview]) -> tuple[Index, int]:
         """Puts a file of just these items in place."""
-        index, end, twin = Index(self.maxlen), _RECORDS_AT, disk.unfinished(self.path)
+        index, end, twin = Index(self.maxlen), _ENTRIES_AT, disk.unfinished(self.path)
 
         def pieces() -> Iterator[bytearray]:
             nonlocal end
-            piece = bytearray(_RECORDS_AT)
+            piece = bytearray(_ENTRIES_AT)
             for item in items:
-                record = _record(APPEND, 0, item)
-                index.apply(APPEND, 0, end, len(record))
-                piece += record
-                end += len(record)
+                entry = _entry(APPEND, 0, item)
+                index.apply(APPEND, 0, end, len(entry))
+                piece += entry
+                end += len(entry)
                 if len(piece) >= _PIECE:
                     yield piece
                     piece = bytearray()
@@ -266,7 +244,7 @@ class Log:
         try:
             disk.write_new(twin, pieces())
             header = _HEADER.pack(_MAGIC, _VERSION, -1 if self.maxlen is None else self.maxlen)
-            disk.write_at(twin, 0, [_sealed(header) + 2 * _sealed(_MARK.pack(end))])
+            disk.write_at(twin, 0, [_checksummed(header) + 2 * _checksummed(_MARK.pack(end))])
             if self._is_durable:
                 disk.sync(twin)  # or a power cut could leave the name on an empty file
             disk.rename(twin, self.path)
@@ -293,22 +271,29 @@ class Log:
                 elif (end := self._end) > self._synced:
                     self._sync(self.path)  # before the mark, which would otherwise call a tear damage
                     at = _MARKS_AT + self._next_mark * _MARK_BYTES
-                    disk.write_at(self.path, at, [_sealed(_MARK.pack(end))])
+                    disk.write_at(self.path, at, [_checksummed(_MARK.pack(end))])
                     self._sync(self.path)
                     self._synced, self._next_mark = end, 1 - self._next_mark
 
     def close(self) -> None:
-        if is_background_thread():  # the garbage collector runs anywhere, and a thread cannot wait for itself
-            return threading.Thread(target=self.close, daemon=False).start()
-        with self.reading, self._syncing:
-            try:
-                if self._descriptor >= 0:
+        off_background(self._close)  # the garbage collector may call this from the flusher
+
+    def _flush_if_open(self) -> None:
+        with contextlib.suppress(ClosedError):
+            self.flush()
+
+    def _close(self) -> None:
+        try:
+            with self.reading, self._syncing:
+                try:
                     with contextlib.suppress(FileNotFoundError, MovedError):  # nothing is left to keep
-                        self.flush()
-            finally:
-                self._let_go()
-        if self._flusher is not None and not self._syncing._is_owned():  # type: ignore[attr-defined]
-            self._flusher.stop()
+                        self._flush_if_open()
+                finally:
+                    self._let_go()
+        finally:
+            # A signal handler may be closing amid a sync, for which the flusher would be waiting.
+            if self._flusher is not None and not self._syncing._is_owned():  # type: ignore[attr-defined]
+                self._flusher.stop()
 
     def _let_go(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
@@ -319,5 +304,5 @@ class Log:
         self._anchor.close()
 
     def become_child(self) -> None:
-        """Records are never overwritten, so the child goes on reading the items as they were."""
+        """Entries are never overwritten, so the child goes on reading the items as they were."""
         self._is_child, self._flusher, self._syncing = True, None, threading.RLock()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.compat import _loading
-from mmreplay.compat._home import Location
+from mmreplay.compat._home import Home, Location
 from mmreplay.compat._ring import Ring
 from mmreplay.compat.mushroom._anchors import Anchors
 from mmreplay.compat.mushroom._backend import Backend, layout
@@ -26,9 +26,16 @@ _FLOAT64 = np.dtype(np.float64)
 class ReplayMemory(Saveable):
     """One-step rows in a ring on disk, from which `get` builds n-step returns and history windows.
 
-    Only `last` and a resume split episodes here, whereas the store also cuts them where the observations do
-    not join up. So windows are built from ids and flags, and not by the store's own n-step reader.
+    Args:
+        agent_info: None stands for the released MushroomRL, which has none.
+        path: The store, which is resumed if it exists. By default it is a temporary folder.
+
+    Raises:
+        SchemaError: The store at `path` has another `max_size`, other spaces or another policy state.
     """
+
+    # Only `last` and a resume split episodes here, whereas the store also cuts them where the observations do
+    # not join up. So windows are built from ids and flags, and not by the store's own n-step reader.
 
     _origin: _loading.Origin | None = None  # of a loaded memory that had a path, until it is first changed
 
@@ -156,6 +163,7 @@ class ReplayMemory(Saveable):
         self._ring.flush()
 
     def close(self) -> None:
+        """Commits and gives up the path. A temporary folder is removed."""
         self._ring.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -194,9 +202,9 @@ def _go_on(loaded: Ring, origin: _loading.Origin) -> Ring:
     if loaded.home.is_temporary:
         if not (path := _loading.find(origin)):
             return _loading.detached(loaded, f"its store is no longer at {origin['path']}")
-        own = Ring.open(path)
+        own = Ring.open(Home(path))
     try:
-        _loading.despite_garbage(own.claim)
+        own.claim()
     except LockedError as error:
         reason = str(error)
     else:

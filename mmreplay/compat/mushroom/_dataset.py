@@ -1,6 +1,5 @@
 """MushroomRL's datasets: those that an agent adds, and the one that a memory shows of itself."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -74,17 +73,10 @@ class Stored:
     def __getattr__(self, name: str) -> Column:
         if name not in _FIELDS and not (name in POLICY and self.is_stateful):
             raise AttributeError(f"the memory has no column {name!r}")
-        return _Filled(self._ring, lambda ids: self._backend.narrow(self._read(name, ids)))
+        narrow = self._backend.narrow
+        return Column(self._ring, ("slot",), lambda ids: narrow(self._read(name, ids)), len(self))
 
     def _read(self, name: str, ids: np.ndarray) -> np.ndarray:
         if name in POLICY:
-            return self._ring.buffer.get(ids, fields=[("extras", name)])["extras"][name]
+            return self._ring.read(("extras", name), ids)
         return read(self._ring, ids, (_FIELDS[name],))[_FIELDS[name]]
-
-
-class _Filled(Column):
-    def __init__(self, ring: Ring, read: Any) -> None:
-        super().__init__(ring, ("slot",), read)
-        self.shape = (ring.size, *self.shape[1:])
-        self.size = math.prod(self.shape)
-        self.nbytes = self.size * self.dtype.itemsize

@@ -77,7 +77,7 @@ class HistoryManager(Saveable):
 
     @property
     def max_reach(self) -> int:
-        """How many steps back the oldest entry of any window lies."""
+        """How many steps back the oldest value of any window lies."""
         return max((stream.reach for stream in self._streams.values()), default=0)
 
     def reset(self) -> None:
@@ -98,33 +98,33 @@ class HistoryManager(Saveable):
 
     def record_action(self, action: Any) -> None:
         if self.uses_action:
-            self._last_action = self._entry(ACTION, action)
+            self._last_action = self._fitted(ACTION, action)
 
     def __call__(self, state: Any = None, **extra: Any) -> tuple[Any, dict[str, Any]]:
         """Pushes a step. Returns the state or its window, and the windows of the other streams."""
         if unknown := sorted(extra.keys() - (self._streams.keys() - {OBS, ACTION})):
             raise SchemaError(f"{unknown} name no stream that takes its values by keyword")
         values = {**extra, OBS: state, ACTION: self._last_action}
-        entries = {name: self._entry(name, values.get(name)) for name in self._streams}  # may refuse
-        windows = {name: self._push(name, entry) for name, entry in entries.items()}
+        rows = {name: self._fitted(name, values.get(name)) for name in self._streams}  # may refuse
+        windows = {name: self._push(name, row) for name, row in rows.items()}
         return windows.pop(OBS, state), windows
 
-    def _entry(self, name: str, value: Any) -> np.ndarray:
+    def _fitted(self, name: str, value: Any) -> np.ndarray:
         stream = self._streams[name]
-        entry = np.zeros(self._envs + stream.shape, stream.dtype)
+        row = np.zeros(self._envs + stream.shape, stream.dtype)
         if value is not None:
             try:
-                entry[...] = take(name, value, entry.shape)
+                row[...] = take(name, value, row.shape)
             except (TypeError, ValueError) as error:
                 raise SchemaError(f"stream {name!r} cannot take that value: {error}") from None
-        return entry
+        return row
 
-    def _push(self, name: str, entry: np.ndarray) -> Any:
+    def _push(self, name: str, row: np.ndarray) -> Any:
         stream = self._streams[name]
         if name not in self._recent:
-            self._recent[name] = np.zeros((stream.length, *entry.shape), entry.dtype)
+            self._recent[name] = np.zeros((stream.length, *row.shape), row.dtype)
         recent = self._recent[name]
-        recent[:-1], recent[-1] = recent[1:], entry
+        recent[:-1], recent[-1] = recent[1:], row
         window = recent[0] if stream.length == 1 else recent.swapaxes(0, len(self._envs))
         return self._backend.give(np.array(window, order="C"))
 

@@ -6,7 +6,7 @@ import pickle
 from typing import Any, Self
 from zipfile import ZipFile
 
-from mmreplay.compat._home import replacing
+from mmreplay.compat._saving import replacing
 from mmreplay.errors import SchemaError
 from mmreplay.schema.arguments import local_path
 
@@ -49,6 +49,7 @@ class Saveable:
         return loaded
 
     def copy(self) -> Self:
+        """A deep copy. That of a memory has a temporary folder of its own."""
         return copy.deepcopy(self)
 
     def _to_save(self, full_save: bool) -> dict[str, Any]:

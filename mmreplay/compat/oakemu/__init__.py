@@ -1,24 +1,23 @@
 """OakEmu-RL's prioritized buffer on disk. It has that library's documented signatures, but not its files."""
 
-import contextlib
 import dataclasses
 import math
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from mmreplay.buffer.values import convert
 from mmreplay.compat import _snapshots
-from mmreplay.compat._home import Home, Location, replacing
+from mmreplay.compat._home import Home, Location, check_matches
+from mmreplay.compat._saving import replacing
 from mmreplay.compat.oakemu import _archive as archives
 from mmreplay.compat.oakemu import _store as stores
 from mmreplay.compat.oakemu._store import Settings, Store, Summary
 from mmreplay.compat.oakemu._swap import settle, sibling, swap
-from mmreplay.compat.oakemu._tree import BufferTree, SlotError, SumTree, checked_slots
+from mmreplay.compat.oakemu._tree import SlotError, SumTree, amounts, checked_slots
 from mmreplay.errors import SchemaError, StoreExistsError
 from mmreplay.kernels.priorities.powers import EPSILON
 from mmreplay.schema.arguments import as_array, local_path, real, whole
@@ -27,7 +26,7 @@ from mmreplay.system import disk
 __all__ = ["HostBatchArrays", "PrioritizedExperienceReplayBuffer", "SumTree"]
 
 _ADDED = ("states", "actions", "rewards", "next_states", "dones", "n_steps")
-_STORAGE = ("_home", "_lock", "_path", "_store")  # the attributes that a copy has its own of
+_STORAGE = ("_lock", "_store")  # the attributes that a copy has its own of
 
 
 @dataclasses.dataclass
@@ -44,6 +43,7 @@ class HostBatchArrays:
 
     @classmethod
     def allocate(cls, batch_size: int, observation_shape: Iterable[int], observation_dtype: Any) -> Self:
+        """Zeros for one batch."""
         types = Settings(batch_size, _shape(observation_shape), np.dtype(observation_dtype), 0).row_types()
         arrays = {name: np.zeros((batch_size, *types[name][0]), types[name][1]) for name in _ADDED}
         return cls(**arrays, weights=np.zeros(batch_size, np.float32))
@@ -53,6 +53,13 @@ class PrioritizedExperienceReplayBuffer:
     """A ring of n-step transitions, drawn in proportion to (|priority| + epsilon) ** alpha.
 
     Threads may share it.
+
+    Args:
+        path: The store, which is resumed if it exists. By default it is a temporary folder.
+        seed: For the draws from a new store. A resumed one goes on with its own generator.
+
+    Raises:
+        SchemaError: The store at `path` has other settings.
     """
 
     def __init__(
@@ -68,17 +75,13 @@ class PrioritizedExperienceReplayBuffer:
         dtype = np.dtype(observation_dtype).newbyteorder("=")
         given = whole("capacity", capacity, 1), _shape(observation_shape), dtype
         alpha = real("alpha", alpha, 0)
-        settle(self._move_in(Home(path)))
-        self._open(Settings(*given, alpha, stores.stored_cells(self._path)), seed)
+        home = Home(path)
+        home.path = home.path.resolve()  # a replacement must move the folder, and not a link to it
+        settle(home.path)
+        self._open(home, Settings(*given, alpha, stores.stored_cells(home.path)), seed)
 
-    def _move_in(self, home: Home) -> Path:
-        self._home, self._lock = home, threading.RLock()
-        self._path = self._home.path.resolve()  # a replacement must move the folder, and not a link to it
-        return self._path
-
-    def _open(self, settings: Settings, seed: int | None = None) -> None:
-        self._store = Store(self._path, settings, self._home.is_temporary, seed)
-        self._home.closers[:] = [self._store.engine.close]
+    def _open(self, home: Home, settings: Settings, seed: int | None = None) -> None:
+        self._store, self._lock = Store(home, settings, seed), threading.RLock()
 
     @property
     def capacity(self) -> int:
@@ -102,7 +105,8 @@ class PrioritizedExperienceReplayBuffer:
 
     @property
     def tree(self) -> SumTree:
-        return BufferTree(self)
+        """Reads and sets the buffer's own priorities, as masses."""
+        return _BufferTree(self)
 
     @property
     def versions(self) -> np.ndarray:
@@ -133,16 +137,18 @@ class PrioritizedExperienceReplayBuffer:
         if not count:
             return
         with self._lock:
-            self._store.claim()
+            self._store.claim()  # which also learns the columns that the last writer added
             if count == 1 and reward_shaping_metadata is None:  # the store checks a single step much faster
                 extras = {"n_steps": n_steps[0], "metadata": np.zeros(self._store.settings.cells)}
-                return self._store.add_one(state[0], action[0], reward[0], next_state[0], done[0], extras)
+                return self._store.add_one(
+                    state[0], action[0], reward[0], next_state[0], done[0], False, extras=extras
+                )
             rows = {
                 name: convert(name, values, self._store.types[name][1], (count, *self._store.types[name][0]))
                 for name, values in zip(_ADDED, given, strict=True)
             }
             rows["metadata"] = self._cells(reward_shaping_metadata, count)
-            self._store.add(rows, stores.streams_for(rows["states"], rows["next_states"]))
+            self._store.add_rows(rows, stores.streams_for(rows["states"], rows["next_states"]))
 
     def _cells(self, metadata: Any, count: int) -> np.ndarray:
         """Makes room for columns that are new."""
@@ -154,7 +160,7 @@ class PrioritizedExperienceReplayBuffer:
                 wider = dataclasses.replace(summary.settings, cells=2 * needed)
                 pieces = self._store.pieces(summary, self._store.types)
                 self._replace(dataclasses.replace(summary, settings=wider), pieces)
-            self._store.note(columns)
+            self._store.save_columns(columns)
         cells = np.zeros((count, self._store.settings.cells))
         for name, rows in given.items():
             cells[:, self._store.cells_of[name]] = rows.reshape(count, -1)
@@ -185,7 +191,7 @@ class PrioritizedExperienceReplayBuffer:
             }
             weights = _target("weights", _named(arrays_out, "weights"), count, ())
             if not wanted.keys() <= store.columns.keys():
-                store.follow()
+                store.refresh()
             columns = {
                 name: _target(f"the metadata array {name!r}", array, count, store.columns.get(name))
                 for name, array in wanted.items()
@@ -197,7 +203,7 @@ class PrioritizedExperienceReplayBuffer:
             for name, target in columns.items():
                 cells = store.cells_of.get(name)
                 target[...] = 0 if cells is None else metadata[:, cells].reshape(target.shape)
-            return store.places(ids)
+            return store.slots_and_versions(ids)
 
     def update_priorities(self, indices: Any, priorities: Any, versions: Any = None) -> int:
         """Takes TD errors of either sign. Returns how many were skipped because their version has changed."""
@@ -216,7 +222,7 @@ class PrioritizedExperienceReplayBuffer:
                         raise SchemaError(f"priorities must be finite, not {values[~np.isfinite(values)][0]}")
                     ids, values = ids[is_fresh], values[is_fresh]
             if len(ids) and ids.min() < 0:
-                raise SlotError(f"slot {self._store.places(ids[ids < 0])[0][0]} is empty")
+                raise SlotError(f"slot {self._store.slots_and_versions(ids[ids < 0])[0][0]} is empty")
             return skipped + self._store.buffer.update_priorities(ids, values)
 
     # Saving and loading
@@ -228,11 +234,12 @@ class PrioritizedExperienceReplayBuffer:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the contents and `alpha` with those of a saved buffer, completely or not at all."""
-        with contextlib.closing(archives.Archive(local_path(path))) as archive, self._lock:
-            for name in ("capacity", "shape", "dtype"):
-                saved, own = getattr(archive.summary.settings, name), getattr(self._store.settings, name)
-                if saved != own:
-                    raise SchemaError(f"{path} does not match: {name} is {saved} in the file, not {own}")
+        with local_path(path).open("rb") as file, self._lock:
+            archive, names = archives.Archive(file), ("capacity", "shape", "dtype")
+            saved, own = (
+                {n: getattr(each.settings, n) for n in names} for each in (archive.summary, self._store)
+            )
+            check_matches(path, saved, own, "file")
             self._replace(archive.summary, archive.pieces())
 
     @classmethod
@@ -240,7 +247,8 @@ class PrioritizedExperienceReplayBuffer:
         cls, path: str | os.PathLike[str], *, store_path: Location = None, seed: int | None = None
     ) -> Self:
         """A new buffer from a saved one. `store_path` is the constructor's `path`, and no other run's."""
-        with contextlib.closing(archives.Archive(local_path(path))) as archive:
+        with local_path(path).open("rb") as file:
+            archive = archives.Archive(file)
             saved = archive.summary.settings
             buffer = cls(saved.capacity, saved.shape, saved.dtype, saved.alpha, path=store_path, seed=seed)
             try:
@@ -261,33 +269,33 @@ class PrioritizedExperienceReplayBuffer:
 
     def _replace(self, summary: Summary, pieces: Iterable[Any]) -> None:
         """Builds another store beside this one, and swaps them once it is whole."""
-        old, folder = self._store, sibling(self._path, "new")
+        old, home = self._store, self._store.home
         old.claim()
-        with old.engine.reading:
-            old.engine.claim_priorities()  # another handle's updates would go to the replaced store
-        old.buffer.flush()  # refuses if the path now holds another store
-        settle(self._path)
+        old.engine.claim_priorities()  # another handle's updates would go to the replaced store
+        old.flush()  # refuses if the path now holds another store
+        settle(home.path)
+        folder = sibling(home.path, "new")
         try:
-            new = Store(folder, summary.settings, self._home.is_temporary)
+            new = Store(Home(folder), summary.settings)
             with new.buffer:
-                new.buffer.info = {**old.buffer.info, stores.RUN: old.run}
+                new.buffer.info = {**old.buffer.info, **new.buffer.info, stores.RUN: old.run}
                 new.fill(summary, pieces)
-            old.buffer.flush()
+            old.flush()
             try:
                 old.buffer.close()
-                swap(self._path)
+                swap(home.path)
             finally:
                 self._reopen(old.settings if folder.exists() else summary.settings)
         finally:
             disk.remove_tree(folder)
 
     def _reopen(self, settings: Settings) -> None:
-        random = self._store.engine.random
+        home, random = self._store.home, self._store.engine.random
         try:
-            settle(self._path)
+            settle(home.path)
         finally:
-            if self._path.exists():  # an empty store made here would pass for the replacement
-                self._open(settings)
+            if home.path.exists():  # an empty store made here would pass for the replacement
+                self._store = Store(home, settings)
                 self._store.engine.random = random
         self._store.claim()
 
@@ -305,21 +313,48 @@ class PrioritizedExperienceReplayBuffer:
     def flush(self) -> None:
         """Commits the rows and the priorities."""
         with self._lock:
-            self._store.buffer.flush()
+            self._store.flush()
 
     def close(self) -> None:
         """Commits and gives up the locks. A temporary folder is removed."""
         with self._lock:
-            try:
-                self._store.buffer.close()
-            finally:
-                self._home.release()
+            self._store.close()
+
+
+class _BufferTree(SumTree):
+    """It has no nodes of its own, so it always agrees with what the buffer draws."""
+
+    def __init__(self, owner: PrioritizedExperienceReplayBuffer) -> None:
+        self.capacity, self._owner = owner.capacity, owner
+
+    @property
+    def total(self) -> float:
+        with self._owner._lock:
+            return self._owner._store.engine.priority_tree().total
+
+    def __getitem__(self, indices: Any) -> Any:
+        slots = checked_slots(indices, self.capacity)
+        with self._owner._lock:
+            return self._owner._store.masses(slots.ravel()).reshape(slots.shape)[()]
+
+    def update(self, indices: Any, masses: Any) -> None:
+        """No mass falls below that of priority 0."""
+        slots, alpha = checked_slots(indices, self.capacity), self._owner.alpha
+        if not alpha:
+            raise SchemaError("with alpha 0 every mass is 1")
+        priorities = amounts("masses", masses, slots.shape) ** (1 / alpha) - EPSILON
+        self._owner.update_priorities(slots, np.maximum(priorities, 0))
+
+    def find(self, targets: Any) -> Any:
+        """Reads every priority, since the buffer's own tree has the slots in another order."""
+        tree, slots = SumTree(self.capacity), np.arange(self.capacity)
+        tree.update(slots, self[slots])
+        return tree.find(targets)
 
 
 def _unpickle(kind: type[PrioritizedExperienceReplayBuffer], settings: Any, packed: _snapshots.Packed) -> Any:
     buffer = kind.__new__(kind)
-    buffer._move_in(_snapshots.unpack(packed))
-    buffer._open(Settings(*settings))
+    buffer._open(_snapshots.unpack(packed), Settings(*settings))
     return buffer
 
 

@@ -6,7 +6,6 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -66,18 +65,11 @@ def write(store: Store, file: IO[bytes]) -> None:
 class Archive:
     """A saved buffer. Damage shows at the latest when `pieces` ends."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, file: IO[bytes]) -> None:
+        self._path = file.name
         with self._decoding():
-            self._archive = zipfile.ZipFile(path)
-        try:
+            self._archive = zipfile.ZipFile(file)
             self.summary = self._read_summary()
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self._archive.close()
 
     @contextlib.contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -89,29 +81,26 @@ class Archive:
             raise SchemaError(f"{self._path} is not a buffer that mmreplay saved: {error}") from None
 
     def _read_summary(self) -> Summary:
-        with self._decoding():
-            with self._archive.open("settings.npy") as member:
-                document = json.loads(npy.read_array(member, allow_pickle=False).item())
-            if document["mmreplay_oakemu"] != _FORMAT:
-                raise ValueError(f"this release does not read format {document['mmreplay_oakemu']!r}")
-            self.run = document.get("run")
-            settings = Settings(
-                whole("capacity", document["capacity"], 1),
-                tuple(whole("observation_shape", length, 1) for length in document["observation_shape"]),
-                np.dtype(document["observation_dtype"]),
-                real("alpha", document["alpha"], 0),
-                whole("metadata_cells", document["metadata_cells"], 1),
-            )
-            columns = {
-                str(name): [whole("a column's shape", length, 0) for length in shape]
-                for name, shape in document["metadata_columns"]
-            }
-            whole("the columns' cells", sum(map(math.prod, columns.values())), 0, settings.cells)
-            written = whole("written", document["written"], 0)
-            size = whole("size", document["size"], 0, min(written, settings.capacity))
-            return Summary(
-                settings, size, written, real("a priority", document["largest_priority"], 0), columns
-            )
+        with self._archive.open("settings.npy") as member:
+            document = json.loads(npy.read_array(member, allow_pickle=False).item())
+        if document["mmreplay_oakemu"] != _FORMAT:
+            raise ValueError(f"this release does not read format {document['mmreplay_oakemu']!r}")
+        self.run = document.get("run")
+        settings = Settings(
+            whole("capacity", document["capacity"], 1),
+            tuple(whole("observation_shape", length, 1) for length in document["observation_shape"]),
+            np.dtype(document["observation_dtype"]),
+            real("alpha", document["alpha"], 0),
+            whole("metadata_cells", document["metadata_cells"], 1),
+        )
+        columns = {
+            str(name): [whole("a column's shape", length, 0) for length in shape]
+            for name, shape in document["metadata_columns"]
+        }
+        whole("the columns' cells", sum(map(math.prod, columns.values())), 0, settings.cells)
+        written = whole("written", document["written"], 0)
+        size = whole("size", document["size"], 0, min(written, settings.capacity))
+        return Summary(settings, size, written, real("a priority", document["largest_priority"], 0), columns)
 
     def pieces(self) -> Iterator[dict[str, np.ndarray]]:
         settings, size = self.summary.settings, self.summary.size
@@ -124,16 +113,13 @@ class Archive:
                     raise ValueError(f"{name} is not a {dtype} array of shape {(size, *shape)}")
             for start in range(0, size, settings.piece_rows):
                 count = min(settings.piece_rows, size - start)
-                yield {
-                    name: _rows(members[name], (count, *shape), dtype)
-                    for name, (shape, dtype) in types.items()
-                }
+                yield {name: _rows(members[name], count, *types[name]) for name in types}
             if any(member.read(1) for member in members.values()):  # reaching the end checks the checksum
                 raise EOFError("an array is longer than its header says")
 
 
-def _rows(member: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
+def _rows(member: IO[bytes], count: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = count * math.prod(shape) * dtype.itemsize
     if len(data := member.read(size)) < size:
         raise EOFError("an array is cut short")
-    return np.frombuffer(data, dtype).reshape(shape)
+    return np.frombuffer(data, dtype).reshape(count, *shape)

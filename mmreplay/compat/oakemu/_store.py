@@ -5,6 +5,7 @@ that were gone before the store was built. Metadata lies in spare cells of each 
 and rolled back with the step; `info` says which cells a column has.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import engine_of, opening
+from mmreplay.buffer import opening
 from mmreplay.buffer.values import convert
-from mmreplay.compat import _snapshots
-from mmreplay.compat._ring import unbroken
+from mmreplay.compat._home import Home
+from mmreplay.compat._ring import Ring, unbroken
 from mmreplay.compat.oakemu._swap import sibling
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.kernels.priorities.powers import EPSILON
@@ -98,96 +99,74 @@ def stored_cells(path: Path) -> int:
     return CELLS
 
 
-class Store:
-    def __init__(self, path: Path, settings: Settings, is_temporary: bool, seed: int | None = None) -> None:
+class Store(Ring):
+    """It counts slots from the first row of the buffer's life, and not from the ring's `start`."""
+
+    def __init__(self, home: Home, settings: Settings, seed: int | None = None) -> None:
         self.settings, self.types, whole = settings, settings.row_types(), unbounded((), np.int64)
-        self.buffer = opening.create(
-            path,
-            unbounded(settings.shape, settings.dtype, "observation_dtype"),
-            whole,
-            capacity=settings.capacity,
-            extras={"n_steps": whole, "metadata": unbounded((settings.cells,), np.float64)},
-            alpha=settings.alpha,
-            flush_seconds=None if is_temporary else 5.0,
-            seed=seed,
-            exist_ok=True,
+        obs = unbounded(settings.shape, settings.dtype, "observation_dtype")
+        extras = {"n_steps": whole, "metadata": unbounded((settings.cells,), np.float64)}
+        super().__init__(
+            home, obs, whole, slots=settings.capacity, extras=extras, alpha=settings.alpha, seed=seed
         )
-        self.engine = engine_of(self.buffer)
-        self.engine.options.checks_loop = False  # n-step rows do not join up, and are right all the same
-        self._end: int | None = None  # the next id, while this is the writer
-        self._read_info()
-        _snapshots.sweep(path)
 
     @property
     def run(self) -> str:
         """The id of the first store at this path. Those that replace it pass it on."""
         return self.buffer.info.get(RUN, self.engine.manifest.store_id)
 
-    def _read_info(self) -> None:
+    def _catch_up(self) -> None:
+        super()._catch_up()
         info = self.buffer.info.get(_KEY, {"gone": 0, "columns": []})
         self._gone: int = info["gone"]
         self.columns: dict[str, list[int]] = dict(info["columns"])
-        self.cells_of = cells_of(self.columns)
+        self.cells_of, start = {}, 0
+        for name, shape in self.columns.items():
+            self.cells_of[name] = slice(start, start + math.prod(shape))
+            start += math.prod(shape)
 
-    def note(self, columns: dict[str, list[int]], gone: int | None = None) -> None:
+    def save_columns(self, columns: dict[str, list[int]], gone: int | None = None) -> None:
         """Commits at once, so that no step is ever durable without the names of its cells."""
         gone = self._gone if gone is None else gone
         self.buffer.info[_KEY] = {"gone": gone, "columns": list(columns.items())}
-        self.buffer.flush()
-        self._read_info()
+        self.flush()
+        self._catch_up()
 
-    def claim(self) -> None:
-        """Becomes the only writer."""
-        if self._end is None or not self.engine.is_writer:
-            self.engine.claim_writer()
-            self._read_info()
-            self._end = self.buffer.total_added
-            disk.remove_tree(sibling(self.buffer.path, "new"))  # what a killed replacement left
-
-    def follow(self) -> None:
-        """Learns the columns that the writer, if it is another, has added."""
-        if self._end is None:
-            self._read_info()
+    def _take_over(self) -> None:
+        super()._take_over()
+        disk.remove_tree(sibling(self.home.path, "new"))  # what a killed replacement left
 
     # Slots and versions
 
     @property
     def written(self) -> int:
-        is_counted = self._end is not None and self.engine.is_writer
-        return self._gone + (self._end or 0 if is_counted else self.buffer.total_added)
+        self.refresh()
+        return self._gone + self.end
 
-    def places(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The slot and the version of each id."""
-        laps, slots = np.divmod(ids + (self._gone + self.settings.capacity), self.settings.capacity)
+    def slots_and_versions(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        laps, slots = np.divmod(ids + (self._gone + self.capacity), self.capacity)
         return slots, laps.view(np.uint64)
 
     def occupants(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The id and the version of what each slot holds. An empty one has version 0 and a negative id."""
-        capacity = self.settings.capacity
-        versions = (self.written + capacity - 1 - slots) // capacity
-        return versions * capacity + (slots - (capacity + self._gone)), versions.view(np.uint64)
+        versions = (self.written + self.capacity - 1 - slots) // self.capacity
+        return versions * self.capacity + (slots - (self.capacity + self._gone)), versions.view(np.uint64)
 
-    def tree(self) -> Any:
-        return self.engine.priority_tree()
+    def masses(self, slots: np.ndarray) -> np.ndarray:
+        ids, masses = self.occupants(slots)[0], np.zeros(len(slots))
+        is_live = ids >= 0
+        if len(self.buffer) < min(self.end, self.capacity):  # after a trim or a repair
+            is_live = np.isin(ids, self.buffer.ids())
+        masses[is_live] = (self.buffer.priorities(ids[is_live]) + EPSILON) ** self.settings.alpha
+        return masses
 
     # Rows
 
-    def add(self, rows: Mapping[str, np.ndarray], streams: Any = None) -> None:
-        """Without `streams` the rows follow one another. The caller has claimed the store."""
-        states, next_states, count = rows["states"], rows["next_states"], len(rows["states"])
-        step = states, rows["actions"], rows["rewards"], next_states, rows["dones"], np.zeros(count, bool)
+    def add_rows(self, rows: Mapping[str, np.ndarray], streams: np.ndarray | None = None) -> None:
+        step = rows["states"], rows["actions"], rows["rewards"], rows["next_states"], rows["dones"]
         extras = {"n_steps": rows["n_steps"], "metadata": rows["metadata"]}
-        options: dict[str, Any] = {"extras": extras, "priority": rows.get("priorities")}
-        end, self._end = self._end or 0, None  # if the call fails half-way, the store knows how far it got
-        if streams is None:
-            self.buffer.extend(*step, **options)
-        else:
-            self.buffer.add_vector(*step, streams=streams, **options)
-        self._end = end + count
-
-    def add_one(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any, extras: Any) -> None:
-        self._end = None
-        self._end = self.buffer.add(state, action, reward, next_state, done, False, extras=extras) + 1
+        truncated = np.zeros(len(rows["dones"]), bool)
+        self.extend(*step, truncated, extras=extras, priority=rows.get("priorities"), streams=streams)
 
     def sample(
         self, targets: Mapping[str, np.ndarray], weights: np.ndarray, beta: float, *, with_metadata: bool
@@ -218,8 +197,7 @@ class Store:
             raise NotEnoughData("the buffer is empty")
         priorities = self.buffer.priorities(ids) + EPSILON
         masses = (priorities / priorities.max()) ** alpha
-        bounds, rng = masses.cumsum(), np.random.default_rng(self.engine.random.seed(None))
-        self.engine.count_draw()
+        bounds, rng = masses.cumsum(), np.random.default_rng(self.engine.next_seed())
         points = (np.arange(count) + rng.random(count)) / count * bounds[-1]
         picks = bounds.searchsorted(np.minimum(points, np.nextafter(bounds[-1], 0)), "right")
         batch = self.buffer.get(ids[picks])
@@ -229,9 +207,8 @@ class Store:
         return ids[picks], batch["extras"]["metadata"]
 
     def summary(self) -> Summary:
-        self.follow()
-        ids, end = self.buffer.ids(), self.buffer.total_added
-        return Summary(self.settings, unbroken(ids, end), self._gone + end, self.tree().top, self.columns)
+        written, top = self.written, self.engine.priority_tree().top
+        return Summary(self.settings, unbroken(self.buffer.ids(), self.end), written, top, self.columns)
 
     def pieces(self, summary: Summary, names: Iterable[str]) -> Iterator[dict[str, np.ndarray]]:
         """Those arrays of the rows, oldest first, a few megabytes at a time."""
@@ -247,22 +224,18 @@ class Store:
 
     def fill(self, summary: Summary, pieces: Iterable[dict[str, np.ndarray]]) -> None:
         """Makes a new store hold what the summary describes."""
-        self.note(summary.columns, summary.written - summary.size)
-        self.claim()
+        self.save_columns(summary.columns, summary.written - summary.size)
         for piece in pieces:
             spare = self.settings.cells - piece["metadata"].shape[1]
             piece["metadata"] = np.pad(piece["metadata"], ((0, 0), (0, spare)))
             streams = piece["streams"]
             if self.settings.observation_bytes < _LARGE_BYTES or not 0 < streams.max() < _MOST_STREAMS:
-                self.add(piece)
+                self.add_rows(piece)
                 continue
             edges = [0, *(np.flatnonzero(np.diff(streams) <= 0) + 1).tolist(), len(streams)]
-            for start, end in zip(edges, edges[1:], strict=False):
-                self.add({name: array[start:end] for name, array in piece.items()}, streams[start:end])
-        if summary.size:  # the largest priority so far outlives the row that had it
-            own = self.buffer.priorities([summary.size - 1])
-            self.buffer.update_priorities([summary.size - 1], [summary.top])
-            self.buffer.update_priorities([summary.size - 1], own)
+            for start, end in itertools.pairwise(edges):
+                self.add_rows({name: array[start:end] for name, array in piece.items()}, streams[start:end])
+        self.engine.raise_top_priority(summary.top)  # which outlives the row that had it
 
 
 def streams_for(states: np.ndarray, next_states: np.ndarray) -> np.ndarray | None:
@@ -275,14 +248,6 @@ def streams_for(states: np.ndarray, next_states: np.ndarray) -> np.ndarray | Non
     if count > _MOST_STREAMS or any(next_states[row].tobytes() == states[row + 1].tobytes() for row in joins):
         return None
     return np.arange(count)
-
-
-def cells_of(columns: Mapping[str, list[int]]) -> dict[str, slice]:
-    cells, start = {}, 0
-    for name, shape in columns.items():
-        cells[name] = slice(start, start + math.prod(shape))
-        start = cells[name].stop
-    return cells
 
 
 def metadata_rows(metadata: Any, count: int, columns: Mapping[str, list[int]]) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""A sum tree of masses, and the same interface on the priorities of a buffer."""
+"""OakEmu's sum tree of masses."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ import numpy as np
 
 from mmreplay.buffer.values import convert
 from mmreplay.errors import NotEnoughData, SchemaError
-from mmreplay.kernels.priorities.powers import EPSILON
 from mmreplay.schema.arguments import as_array, integers, whole
 
 _FLOAT64 = np.dtype(np.float64)
@@ -24,7 +23,7 @@ def checked_slots(indices: Any, capacity: int) -> np.ndarray:
     return slots
 
 
-def _amounts(name: str, values: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+def amounts(name: str, values: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
     array = as_array(name, values)
     array = convert(name, array, _FLOAT64, shape if array.ndim and shape is not None else array.shape)
     if not (np.isfinite(array) & (array >= 0)).all():
@@ -45,6 +44,7 @@ class SumTree:
 
     @property
     def total(self) -> float:
+        """The sum of all masses."""
         return float(self._nodes[1])
 
     def __getitem__(self, indices: Any) -> Any:
@@ -53,7 +53,7 @@ class SumTree:
     def update(self, indices: Any, masses: Any) -> None:
         """Sets masses. The last of duplicates wins."""
         slots = checked_slots(indices, self.capacity)
-        values = _amounts("masses", masses, slots.shape).ravel()[::-1]
+        values = amounts("masses", masses, slots.shape).ravel()[::-1]
         nodes, last = np.unique(slots.ravel()[::-1] + (1 << self._depth), return_index=True)
         self._nodes[nodes] = values[last]
         for _ in range(self._depth):  # summed afresh, so that the tree cannot drift
@@ -62,7 +62,7 @@ class SumTree:
 
     def find(self, targets: Any) -> Any:
         """The first slot whose cumulative mass exceeds the target. From `total` on, the last with a mass."""
-        rest = _amounts("targets", targets)
+        rest = amounts("targets", targets)
         if not self.total:
             raise NotEnoughData("the tree holds no mass")
         nodes = np.ones(rest.shape, np.int64)
@@ -71,40 +71,3 @@ class SumTree:
             is_right = (rest >= left) & (self._nodes[2 * nodes + 1] > 0)
             nodes, rest = 2 * nodes + is_right, rest - left * is_right
         return nodes - (1 << self._depth)
-
-
-class BufferTree(SumTree):
-    """Reads and sets a buffer's own priorities, so it always agrees with what the buffer draws."""
-
-    def __init__(self, owner: Any) -> None:
-        self.capacity, self._owner = owner.capacity, owner
-
-    @property
-    def total(self) -> float:
-        with self._owner._lock:
-            return float(self._owner._store.tree().total)
-
-    def __getitem__(self, indices: Any) -> Any:
-        slots = checked_slots(indices, self.capacity)
-        with self._owner._lock:
-            store, masses = self._owner._store, np.zeros(slots.size)
-            ids = store.occupants(slots.ravel())[0]
-            is_live = ids >= 0
-            if len(store.buffer) < min(store.buffer.total_added, self.capacity):  # after a trim or a repair
-                is_live = np.isin(ids, store.buffer.ids())
-            masses[is_live] = (store.buffer.priorities(ids[is_live]) + EPSILON) ** self._owner.alpha
-        return masses.reshape(slots.shape)[()]
-
-    def update(self, indices: Any, masses: Any) -> None:
-        """No mass falls below that of priority 0."""
-        slots, alpha = checked_slots(indices, self.capacity), self._owner.alpha
-        if not alpha:
-            raise SchemaError("with alpha 0 every mass is 1")
-        priorities = _amounts("masses", masses, slots.shape) ** (1 / alpha) - EPSILON
-        self._owner.update_priorities(slots, np.maximum(priorities, 0))
-
-    def find(self, targets: Any) -> Any:
-        """Reads every priority, since the buffer's own tree has the slots in another order."""
-        tree, slots = SumTree(self.capacity), np.arange(self.capacity)
-        tree.update(slots, self[slots])
-        return tree.find(targets)

@@ -26,9 +26,8 @@ from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
 from mmreplay.compat.sb3 import _saves
 from mmreplay.compat.sb3._steps import Steps
-from mmreplay.errors import LockedError, NotEnoughData, SchemaError
-from mmreplay.schema.arguments import real, whole
-from mmreplay.schema.trees import look_up
+from mmreplay.errors import NotEnoughData, SchemaError
+from mmreplay.schema.arguments import whole
 
 __all__ = ["ReplayBuffer"]
 
@@ -38,8 +37,15 @@ _SETTLED = {"_is_loaded": False, "_saved": None, "_origin": None, "_own": None}
 class ReplayBuffer(buffers.ReplayBuffer):
     """Stands in for `ReplayBuffer`, for `DictReplayBuffer` and, with `n_steps`, for `NStepReplayBuffer`.
 
-    A pickle holds the steps. With `max_checkpoints`, it names one of so many checkpoints of the store.
-    `frame_stack` and `compression` are those of `mmreplay.create`.
+    Args:
+        n_steps: The length of returns. A model that does not pass it here gets its own.
+        gamma: Their discount. It must be given along with an `n_steps` above 1.
+        path: The store, which is resumed if it exists. By default it is a temporary folder.
+        max_checkpoints: With it, a save holds no steps but names one of so many checkpoints of the store.
+        frame_stack, compression: As in `mmreplay.create`.
+
+    Raises:
+        SchemaError: The store at `path` has other settings, or `n_steps` differs from the model's.
     """
 
     # A loaded buffer reads the saved steps until it is first changed. Until then it has these too:
@@ -74,12 +80,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.device = get_device(device)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, model = whole("n_steps", n_steps, 1), _saves.calling_model("_setup_model")
-        if gamma is None and model is not None and model.num_timesteps:  # a saved model must still load
-            gamma = model.gamma
-        if gamma is None and self.n_steps > 1:
-            raise SchemaError("n_steps above 1 needs gamma: put the agent's own in replay_buffer_kwargs too")
-        self.gamma = 0.99 if gamma is None else real("gamma", gamma, 0.0)
+        model = _saves.calling_model("_setup_model")
+        self.n_steps, self.gamma = _saves.n_step_settings(model, n_steps, gamma)
         self._limit = None if max_checkpoints is None else whole("max_checkpoints", max_checkpoints, 1)
         self._steps = Steps(observation_space, action_space, self.n_envs)
         self._action_dtype = self._maybe_cast_dtype(action_space.dtype)
@@ -109,14 +111,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         done, timeout = steps.dones(done), steps.timeouts(infos, self.handle_timeout_termination)
         obs, next_obs = steps.observations("obs", obs), steps.observations("next_obs", next_obs)
         step = obs, steps.actions(action), steps.rewards(reward), next_obs, done > timeout, timeout
-        ring = self._writable()
-        try:
-            ring.add(*step, is_last=done)
-        except LockedError:
-            _loading.despite_garbage(lambda: ring.add(*step, is_last=done))
+        self._writable().add(*step, is_last=done)
 
     def reset(self) -> None:
-        _loading.despite_garbage(self._writable().clear)
+        self._writable().clear()
 
     def _writable(self) -> Ring:
         if self._is_loaded:
@@ -125,9 +123,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self._ring
 
     def flush(self) -> None:
+        """Commits now: what was added or loaded so far will survive a power cut."""
         (self._ring if self._own is None else self._writable()).flush()
 
     def close(self) -> None:
+        """Commits and gives up the path. A temporary folder is removed."""
         self._ring.close()
         if self._own is not None:
             self._own.close()
@@ -236,12 +236,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _column(
         self, field: tuple[str, ...], finish: Callable[[np.ndarray], np.ndarray], kind: type[Column] = Column
     ) -> Column:
-        buffer = self._ring.buffer
-
-        def read(ids: np.ndarray) -> np.ndarray:
-            return finish(look_up(buffer.get(ids, fields=[field]), field))
-
-        return kind(self._ring, ("slot", "env"), read)
+        ring = self._ring
+        return kind(ring, ("slot", "env"), lambda ids: finish(ring.read(field, ids)))
 
     # Copies
 

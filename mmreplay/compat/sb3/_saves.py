@@ -1,4 +1,4 @@
-"""What Stable-Baselines3's saves record of the buffer's store, and where a loaded buffer goes on."""
+"""The model that owns a buffer: its settings, what its saves record, and where a loaded buffer goes on."""
 
 import hashlib
 import inspect
@@ -9,13 +9,12 @@ from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from mmreplay.buffer import engine_of
 from mmreplay.compat import _loading
-from mmreplay.compat._home import Location
+from mmreplay.compat._home import Home, Location
 from mmreplay.compat._loading import Origin
 from mmreplay.compat._ring import Ring
 from mmreplay.errors import LockedError, NotAStoreError, SchemaError
-from mmreplay.schema.arguments import local_path
+from mmreplay.schema.arguments import local_path, real, whole
 from mmreplay.storage.format.manifest import METADATA
 
 ORIGIN = "_mmreplay_origin"  # an attribute of the model, which `model.save` keeps with all the others
@@ -30,6 +29,20 @@ def calling_model(method: str) -> Any:
         if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), OffPolicyAlgorithm):
             return frame.f_locals["self"]
     return None
+
+
+def n_step_settings(model: Any, n_steps: int, gamma: float | None) -> tuple[int, float]:
+    """Stable-Baselines3 passes neither of the model's own to a custom class, so they are read from it."""
+    n_steps = whole("n_steps", n_steps, 1)
+    if model is not None:
+        is_given = n_steps > 1 or "n_steps" in model.replay_buffer_kwargs
+        if not is_given or model.num_timesteps:  # a saved model must load, whatever it was given
+            n_steps, gamma = n_steps if is_given else model.n_steps, model.gamma if gamma is None else gamma
+        elif model.n_steps not in (1, n_steps):
+            raise SchemaError(f"n_steps is {model.n_steps} in the model, but {n_steps} in its buffer")
+    if gamma is None and n_steps > 1:
+        raise SchemaError("n_steps above 1 needs gamma: put the agent's own in replay_buffer_kwargs too")
+    return n_steps, 0.99 if gamma is None else real("gamma", gamma, 0.0)
 
 
 def path_for(model: Any, path: str | os.PathLike[str]) -> Location:
@@ -65,7 +78,7 @@ def checkpoint(ring: Ring, origin: Origin, limit: int) -> str:
 
 def read(path: Path, name: str) -> Ring:
     try:
-        return Ring.open(path, checkpoint=name)
+        return Ring.open(Home(path), "r", name)
     except NotAStoreError as error:
         raise NotAStoreError(
             f"this saved replay buffer keeps its steps in the checkpoint {name!r} of a store, but {error}"
@@ -78,11 +91,11 @@ def go_on(loaded: Ring, origin: Origin | None, own: Ring | None) -> Ring:
         if origin is None and loaded.home.is_temporary:
             return loaded
         return _loading.detached(loaded, "load it with load_replay_buffer, into a model that has a path")
-    if engine_of(own.buffer).is_closed:
-        own = Ring.open(own.home.path)
+    if own.engine.is_closed:
+        own = Ring.open(Home(own.home.path))
     try:
         _loading.check_fits(own, loaded)
-        _loading.despite_garbage(own.claim)
+        own.claim()
     except (LockedError, SchemaError) as error:
         return _loading.detached(loaded, error)
     if not _loading.is_unchanged(own, origin):

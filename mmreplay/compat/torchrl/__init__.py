@@ -1,5 +1,6 @@
 """A storage for TorchRL's replay buffers, on disk. It stands in for `LazyTensorStorage`."""
 
+import contextlib
 import math
 import multiprocessing.context
 import sys
@@ -15,15 +16,13 @@ require("torchrl", "torchrl")
 import numpy as np
 import torch
 from tensordict import is_tensor_collection
-from torch.utils._pytree import tree_map
 from torchrl.data import PrioritizedSampler, RoundRobinWriter, TensorStorage
 
-from mmreplay.compat import _loading, _snapshots
-from mmreplay.compat._home import Location
-from mmreplay.compat._leaves import Keys, Leaf, Table, difference, name_of
-from mmreplay.compat.torchrl import _saving as saving
+from mmreplay.compat import _loading, _saving, _snapshots
+from mmreplay.compat._home import Location, check_matches
+from mmreplay.compat._leaves import Keys, Leaf, Table, check_leaves, name_of
+from mmreplay.compat.torchrl import _callers as callers
 from mmreplay.compat.torchrl import _trees as trees
-from mmreplay.compat.torchrl import _views as views
 from mmreplay.compat.torchrl._indexing import ids_at, slots_of
 from mmreplay.compat.torchrl._priorities import PriorityKeeper
 from mmreplay.errors import ClosedError, NotEnoughData, ReadOnlyError, SchemaError
@@ -40,7 +39,14 @@ class _Unwritten(NotEnoughData, RuntimeError):
 
 
 class Storage(TensorStorage):  # type: ignore[misc]
-    """Rows are written in first-in, first-out order only. Reads are copies, on `device`."""
+    """Rows are written in first-in, first-out order only. Reads are copies, on `device`.
+
+    Args:
+        path: The store, which is resumed if it exists. By default it is a temporary folder.
+
+    Raises:
+        SchemaError: The store at `path` has another `max_size` or `ndim`.
+    """
 
     supports_conditional_update = False
 
@@ -58,15 +64,10 @@ class Storage(TensorStorage):  # type: ignore[misc]
     def _check_fits(self, table: Table) -> None:
         ring = table.ring
         if table.notes is None:
-            found = "it was not written by a TorchRL storage"
-        elif len(table.notes["env_shape"]) + 1 != self.ndim:
-            found = f"ndim is {len(table.notes['env_shape']) + 1} in the store, not {self.ndim}"
-        elif ring.slots != -(-self.max_size // ring.envs):
-            found = f"max_size is {ring.capacity} in the store, not {self.max_size}"
-        else:
-            return
-        ring.close()
-        raise SchemaError(f"{ring.home.path} does not match: {found}")
+            raise SchemaError(f"{ring.home.path} was not written by a TorchRL storage")
+        stored = {"ndim": len(table.notes["env_shape"]) + 1, "max_size": ring.capacity}
+        whole_slots = -(-self.max_size // ring.envs) * ring.envs
+        check_matches(ring.home.path, stored, {"ndim": self.ndim, "max_size": whole_slots})
 
     def _adopt(self, table: Table) -> None:
         self._table, self.initialized, self.max_size = table, True, table.ring.capacity
@@ -221,10 +222,9 @@ class Storage(TensorStorage):  # type: ignore[misc]
             self._keeper.save_if_due()
         ids = ids_at(table.ring, self._env_shape, index)
         if ids is None:
-            if (column := views.Columns(table, self._env_shape, self.device).get(index)) is not None:
+            if (column := callers.Columns(table, self._env_shape, self.device).get(index)) is not None:
                 return column
-            rows = self.get(slice(None))
-            return rows[index] if is_tensor_collection(rows) else tree_map(lambda x: x[index], rows)
+            return trees.each(lambda rows: rows[index], self.get(slice(None)))
         tensors = [
             trees.to_torch(*pair, self.device) for pair in zip(table.read(ids), table.leaves, strict=True)
         ]
@@ -234,22 +234,16 @@ class Storage(TensorStorage):  # type: ignore[misc]
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) and index == slice(None):
-            if views.is_for_writing(caller := sys._getframe(1)):
+            if callers.is_for_writing(caller := sys._getframe(1)):
                 raise ReadOnlyError(_UNCHANGEABLE)
-            if views.is_for_a_column(caller):
-                return views.Boundaries(self._written(), self._env_shape, self.device, caller)
+            if callers.is_for_a_column(caller):
+                return callers.Boundaries(self._written(), self._env_shape, self.device, caller)
         return self.get(index)
 
     def flatten(self) -> Any:
         if self.ndim == 1:
             return self
-        rows, last = self.get(slice(None)), self.ndim - 1
-        flat = (
-            rows.flatten(0, last)
-            if is_tensor_collection(rows)
-            else tree_map(lambda x: x.flatten(0, last), rows)
-        )
-        return TensorStorage(flat)
+        return TensorStorage(trees.each(lambda rows: rows.flatten(0, self.ndim - 1), self.get(slice(None))))
 
     def __repr__(self) -> str:
         state = "closed" if self._is_closed else f"len={len(self)}"
@@ -265,6 +259,7 @@ class Storage(TensorStorage):  # type: ignore[misc]
             self._table.ring.flush()
 
     def close(self) -> None:
+        """Commits and gives up the path. A temporary folder is removed."""
         keeper, self._keeper, self._is_closed = self._keeper, None, True
         try:
             if keeper:
@@ -281,23 +276,18 @@ class Storage(TensorStorage):  # type: ignore[misc]
             raise SchemaError(
                 "the state dict is another storage's; load it there, and extend this one with it"
             )
-        saving.rehearse(sys._getframe(1))
+        callers.rehearse_load(sys._getframe(1))
         if not state_dict[_DUMP]:
             return self._empty()
-        home = _snapshots.unpack(state_dict[_DUMP])
-        try:
+        with contextlib.closing(_snapshots.unpack(state_dict[_DUMP])) as home:
             self._load(home.path)
-        finally:
-            home.release()
 
     def dumps(self, path: Any) -> None:
-        table, target = self._written(), self._dump_in(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        saving.dump(table, target)
+        _saving.dump(self._written().ring.buffer, self._dump_in(path))
 
     def loads(self, path: Any) -> None:
-        saving.rehearse(sys._getframe(1))
-        self._load(saving.find_dump(self._dump_in(path)))
+        callers.rehearse_load(sys._getframe(1))
+        self._load(_saving.find_dump(self._dump_in(path)))
 
     def _dump_in(self, path: Any) -> Path:
         target = (local_path(path) / _DUMP).resolve()
@@ -312,10 +302,9 @@ class Storage(TensorStorage):  # type: ignore[misc]
             self._check_fits(source)
             _loading.check_whole(source.ring)
             table = self._table or self._create(source.leaves, source.notes)
-            if found := difference(table.leaves, source.leaves):
-                raise SchemaError(f"what is loaded does not match: {found}")
-            if (shape := tuple(source.notes["env_shape"])) != self._env_shape:
-                raise SchemaError(f"what is loaded has environments of shape {shape}, not {self._env_shape}")
+            check_leaves("what is loaded", table.leaves, source.leaves)
+            own, loaded = ({"env_shape": tuple(each.notes["env_shape"])} for each in (table, source))
+            check_matches("what is loaded", own, loaded)
             _loading.replace(table.ring, source.ring)
             self._adopt(table)
         finally:

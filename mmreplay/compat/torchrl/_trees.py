@@ -15,7 +15,7 @@ from tensordict import TensorDict, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
 from torch.utils._pytree import tree_map
 
-from mmreplay.compat._leaves import Keys, Leaf, difference, name_of
+from mmreplay.compat._leaves import Keys, Leaf, check_leaves, name_of
 from mmreplay.errors import SchemaError
 
 Classes = dict[Keys, Any]
@@ -116,6 +116,11 @@ def dtype_of(leaf: Leaf) -> torch.dtype:
     return dtype
 
 
+def each(function: Callable[[Any], Any], rows: Any) -> Any:
+    """A TensorDict is indexed and reshaped as a whole, and any other tree leaf by leaf."""
+    return function(rows) if is_tensor_collection(rows) else tree_map(function, rows)
+
+
 def stacked(rows: list[Any]) -> Any:
     """As in TorchRL, a list at the top holds rows."""
     if is_tensor_collection(rows[0]):
@@ -134,6 +139,5 @@ def rows(leaves: list[Leaf], tensors: dict[Keys, Any], leading: tuple[int, ...],
             break
         arrays.append(to_numpy(tensor).reshape(count, *leaf.shape))
     if not len(arrays) == len(leaves) == len(tensors):
-        given = [describe(keys, tensor, axes) for keys, tensor in tensors.items()]
-        raise SchemaError(f"the data does not match: {difference(leaves, given)}")
+        check_leaves("the data", leaves, [describe(keys, tensor, axes) for keys, tensor in tensors.items()])
     return arrays

@@ -70,7 +70,11 @@ def require(condition: Any, message: str) -> None:
 
 
 class Buffer(ABC):
-    """The base of all buffers. `size` counts the filled slots of one environment."""
+    """The base of all buffers. `size` counts the filled slots of one environment.
+
+    The subclasses here take the keyword `path`. What is there is resumed, or refused with a SchemaError if it
+    has other settings. By default they use a temporary folder.
+    """
 
     # Class attributes, so that a subclass may either assign them or make them properties.
     observations: Any = None
@@ -125,7 +129,30 @@ class Buffer(ABC):
     def close(self) -> None:  # noqa: B027
         """Flushes and gives up the path. A temporary folder is deleted."""
 
+
+class OnDisk(Buffer):
+    """The base of the classes here, whose cursor is that of their storage."""
+
+    _storage: Any  # with `rows`, the count of `store` calls since the last `clear`
+
+    @property
+    def ptr(self) -> int:
+        return self._storage.rows % self.n_size
+
+    @property
+    def size(self) -> int:
+        return min(self._storage.rows, self.n_size)
+
+    def clear(self) -> None:
+        """Unlike XuanCe's, it also resets `ptr` and `size`."""
+        self._storage.clear()
+
+    def flush(self) -> None:
+        self._storage.flush()
+
+    def close(self) -> None:
+        self._storage.close()
+
     def _shapes(self) -> tuple[Shape, Shape]:
-        return shape_of("observation_space", self.observation_space), shape_of(
-            "action_space", self.action_space
-        )
+        obs, action = self.observation_space, self.action_space
+        return shape_of("observation_space", obs), shape_of("action_space", action)

@@ -1,17 +1,19 @@
 """XuanCe's episodes: in lists while they are played, and then in a store that keeps the newest few."""
 
+import contextlib
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer, engine_of, opening
+from mmreplay.buffer import ReplayBuffer
 from mmreplay.buffer.values import convert
 from mmreplay.compat import _snapshots
-from mmreplay.compat._home import Home, Location
+from mmreplay.compat._home import Home, Location, check_matches
 from mmreplay.compat.xuance._base import each
 from mmreplay.errors import ClosedError, ReadOnlyError, SchemaError
+from mmreplay.schema import trees
 from mmreplay.schema.arguments import as_array
 from mmreplay.schema.fields import stored_dtype
 from mmreplay.schema.spaces import unbounded
@@ -32,6 +34,7 @@ class EpisodeBuffer:
         self.done: list[Any] = []
 
     def put(self, transition: Any) -> None:
+        """Takes (next observation, action, reward, done)."""
         for position, name in enumerate(_LISTS):
             getattr(self, name).append(transition[position])
 
@@ -50,7 +53,7 @@ class EpisodeBuffer:
 
 
 class _StoredEpisode(EpisodeBuffer):
-    """`dtypes` has a character code for each array of the episode, in the order of `_arrays`."""
+    """`dtypes` has a character code for each array of the episode, in the order of the store's fields."""
 
     def __init__(self, buffer: ReplayBuffer, first: int, length: int, dtypes: bytes) -> None:
         self._buffer, self._first, self._length, self._dtypes = buffer, first, length, dtypes
@@ -62,18 +65,13 @@ class _StoredEpisode(EpisodeBuffer):
         if name not in _LISTS:
             raise AttributeError(name)
         batch = read_windows([self], np.zeros(1, np.int64), self._length)[_LISTS.index(name)]
-        if isinstance(batch, dict):
-            return [
-                dict(zip(batch, row, strict=True))
-                for row in zip(*(b[0] for b in batch.values()), strict=True)
-            ]
-        return list(batch[0])
+        return [trees.take(batch, (0, t)) for t in range(self._length + (name == "obs"))]
 
     def put(self, transition: Any) -> None:
         raise ReadOnlyError("a stored episode cannot be changed")
 
 
-def read_windows(episodes: Sequence[_StoredEpisode], starts: np.ndarray, width: int) -> list[Any]:
+def read_windows(episodes: Sequence[_StoredEpisode], starts: np.ndarray, width: int) -> tuple[Any, ...]:
     """The four lists of episodes, stacked as numpy would stack them: in a dtype that holds them all."""
     buffer, firsts = episodes[0]._buffer, np.array([episode._first for episode in episodes])
     ids = (firsts + starts)[:, None] + np.arange(width)
@@ -84,16 +82,14 @@ def read_windows(episodes: Sequence[_StoredEpisode], starts: np.ndarray, width: 
         firsts[:, None] + np.maximum(starts[:, None] + np.arange(-1, width), 0), fields="next_obs"
     )["next_obs"]
     initial = buffer.get(firsts[is_first], fields="obs")["obs"]
-    for array, rows in zip(_arrays([obs]), _arrays([initial]), strict=True):
+    for array, rows in zip(trees.leaves(obs), trees.leaves(initial), strict=True):
         array[is_first, 0] = rows
     codes = zip(*{episode._dtypes for episode in episodes}, strict=True)
 
     def restored(array: np.ndarray) -> np.ndarray:
         return array.astype(np.result_type(*map(chr, next(codes))), copy=False)
 
-    return [
-        each(restored, column) for column in (obs, steps["action"], steps["reward"], steps["extras"]["done"])
-    ]
+    return trees.map(restored, (obs, steps["action"], steps["reward"], steps["extras"]["done"]))
 
 
 class Queue:
@@ -116,7 +112,7 @@ class Queue:
         return self._episodes
 
     @property
-    def count(self) -> int:
+    def rows(self) -> int:
         """How many were appended since the last `clear`."""
         self._catch_up()
         return self._count
@@ -125,7 +121,7 @@ class Queue:
         if self._is_closed:
             raise ClosedError(f"the buffer at {self._home.path} is closed")
         if self._buffer is None and (self._home.path / METADATA).exists():
-            self._attach(opening.open(self._home.path, "a"))
+            self._attach(self._home.open())
         if self._buffer is not None and self._buffer.total_added != self._end:
             self._scan(self._buffer)
 
@@ -135,22 +131,17 @@ class Queue:
         if _KEY not in buffer.info:
             buffer.info[_KEY] = self._settings
             buffer.flush()
-        for name, now in self._settings.items():
-            if (before := buffer.info[_KEY].get(name)) != now:
-                raise SchemaError(f"{buffer.path} does not match: {name} is {before} in the store, not {now}")
-        _snapshots.sweep(buffer.path)
-        engine_of(buffer).options.checks_loop = False
-        self._home.closers.append(engine_of(buffer).close)
+        check_matches(buffer.path, buffer.info[_KEY], self._settings)
         self._buffer = buffer
 
     def _scan(self, buffer: ReplayBuffer) -> None:
         end, ids = buffer.total_added, buffer.ids()
         lasts = np.flatnonzero(buffer.get(ids, fields="is_last")["is_last"])
-        notes = buffer.get(ids[lasts], fields=("extras/episode", "extras/dtypes"))["extras"]
+        extras = buffer.get(ids[lasts], fields=("extras/episode", "extras/dtypes"))["extras"]
         self._count, self._end = 0, -1  # if this is interrupted, the next call scans again
         self._episodes.clear()
         for last, (number, length), dtypes in zip(
-            lasts, notes["episode"].tolist(), notes["dtypes"], strict=True
+            lasts, extras["episode"].tolist(), extras["dtypes"], strict=True
         ):
             span = max(length, 1) - 1
             if last >= span and ids[last] - ids[last - span] == span:  # else a trim or a repair took a part
@@ -166,9 +157,11 @@ class Queue:
                 raise SchemaError(f"an episode of {length} actions needs {needed} of {name}, not {count}")
         buffer = self._buffer if self._buffer is not None else self._create(columns, length)
         spaces = buffer.observation_space, buffer.action_space, buffer.reward_space, buffer.extras["done"]
-        fitted = [_fitted(*arguments) for arguments in zip(_LISTS, columns, spaces, strict=True)]
-        dtypes = "".join(given.dtype.char for given, _ in _arrays(fitted)).encode()
-        obs, action, reward, done = (each(lambda pair: pair[1], column) for column in fitted)
+        given: list[np.dtype] = []
+        obs, action, reward, done = (
+            _fitted(*parts, given) for parts in zip(_LISTS, columns, spaces, strict=True)
+        )
+        dtypes = "".join(dtype.char for dtype in given).encode()
         rows = max(length, 1)  # an episode without steps takes one, for its observation
         extras = {
             "done": done,
@@ -176,7 +169,7 @@ class Queue:
             "dtypes": np.tile(np.frombuffer(dtypes, np.uint8), (rows, 1)),
         }
         terminated, is_last = done.reshape(rows, -1).any(1), np.arange(rows) == rows - 1
-        step = each(lambda array: array[:rows], obs), action, reward, each(lambda array: array[-rows:], obs)
+        step = trees.take(obs, slice(rows)), action, reward, trees.take(obs, slice(-rows, None))
         ids = buffer.extend(*step, terminated, is_last & ~terminated, extras=extras, is_last=is_last)
         self._episodes.append(_StoredEpisode(buffer, int(ids[0]), length, dtypes))
         self._count, self._end, self._has_written = self._count + 1, int(ids[-1]) + 1, True
@@ -188,15 +181,9 @@ class Queue:
             action = each(lambda shape: unbounded(tuple(shape), float), self._settings["action_space"])
         # Rewards are often whole numbers at first and fractions later, and float64 holds both.
         reward, done = (each(lambda a: unbounded(a.shape[1:], float), column) for column in columns[2:])
-        codes = unbounded((len(_arrays([obs, action, reward, done])),), np.uint8)
-        buffer = opening.create(
-            self._home.path,
-            obs,
-            action,
-            reward_space=reward,
-            extras={"done": done, "episode": unbounded((2,), np.int64), "dtypes": codes},
-            flush_seconds=None if self._home.is_temporary else 5.0,
-        )
+        codes = unbounded((len(trees.leaves((obs, action, reward, done))),), np.uint8)
+        extras = {"done": done, "episode": unbounded((2,), np.int64), "dtypes": codes}
+        buffer = self._home.create(obs, action, reward_space=reward, extras=extras)
         self._attach(buffer)
         return buffer
 
@@ -219,13 +206,10 @@ class Queue:
             self._buffer.flush()
 
     def close(self) -> None:
-        try:
-            if self._buffer is not None and not self._is_closed:
-                with self._buffer:
-                    self._trim()
-        finally:
-            self._is_closed = True
-            self._home.release()
+        with contextlib.closing(self._home):
+            if not self._is_closed:
+                self._is_closed = True
+                self._trim()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the episodes, and keeps them in a temporary folder of its own."""
@@ -237,12 +221,6 @@ class Queue:
         self._home = _snapshots.unpack(packed)
 
 
-def _arrays(columns: Sequence[Any]) -> list[Any]:
-    return [
-        array for column in columns for array in (column.values() if isinstance(column, dict) else [column])
-    ]
-
-
 def _stacked(name: str, items: Sequence[Any]) -> Any:
     if len(items) and isinstance(items[0], dict):
         if any(not isinstance(item, dict) or item.keys() != items[0].keys() for item in items):
@@ -252,21 +230,22 @@ def _stacked(name: str, items: Sequence[Any]) -> Any:
     return array.astype(stored_dtype(array.dtype, name), copy=False)
 
 
-def _fitted(name: str, given: Any, space: Any) -> Any:
-    """Each array beside its cast to the store's dtype, in the store's order of keys. No value may change."""
+def _fitted(name: str, given: Any, space: Any, dtypes: list[np.dtype]) -> Any:
+    """Casts to the store's dtypes, in its order of keys, and notes the old ones. No value may change."""
     if isinstance(space, Mapping):
         if not isinstance(given, dict) and not len(given):
             given = dict.fromkeys(space, given)
         if not isinstance(given, dict) or given.keys() != space.keys():
             raise SchemaError(f"each {name} must be a dict with the keys {list(space)}")
-        return {key: _fitted(f"{name}/{key}", given[key], member) for key, member in space.items()}
+        return {key: _fitted(f"{name}/{key}", given[key], member, dtypes) for key, member in space.items()}
     if isinstance(given, dict):
         raise SchemaError(f"each {name} must be an array, as in the first episode, not a dict")
+    dtypes.append(given.dtype)
     if not len(given):
-        return given, np.zeros((1, *space.shape), space.dtype)
+        return np.zeros((1, *space.shape), space.dtype)
     cast = convert(name, given, space.dtype, (len(given), *space.shape))
     if given.dtype != cast.dtype and not np.array_equal(cast.astype(given.dtype), given, equal_nan=True):
         raise SchemaError(
             f"{name} has {given.dtype} values that the first episode's {cast.dtype} cannot hold"
         )
-    return given, cast
+    return cast

@@ -1,27 +1,27 @@
 """XuanCe's on-policy buffers. Agents rewrite their columns, so these are mapped arrays and not a store."""
 
+import operator
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mmreplay.compat._home import Location
-from mmreplay.compat.xuance._base import (
-    Buffer,
-    create_memory,
-    require,
-    sample_batch,
-    shape_of,
-    store_element,
-)
+from mmreplay.compat.xuance._base import OnDisk, create_memory, require, sample_batch, shape_of, store_element
 from mmreplay.compat.xuance._rollout import Layout, Rollout
 
+_NO_OBJECTS = "its auxiliary columns of objects were in RAM, and did not survive the restart"
 
-class DummyOnPolicyBuffer(Buffer):
+
+class DummyOnPolicyBuffer(OnDisk):
     """One rollout of `horizon_size` steps for each environment, with its returns and advantages."""
 
     _pixels = "float32"  # the dtype of observations
     start_ids: np.ndarray  # where each environment's open path begins
     _has_old_lap = False  # whether the slots from `ptr` on hold a full rollout from before a resume
+    _lacks_objects = False  # whether any steps that it found on disk had objects, which were in RAM
+    _storage = property(operator.attrgetter("_rollout"))
 
     def __init__(
         self,
@@ -40,12 +40,12 @@ class DummyOnPolicyBuffer(Buffer):
         super().__init__(observation_space, action_space, auxiliary_shape, n_envs, n_envs * horizon_size)
         self.horizon_size, self.use_gae, self.use_advnorm = horizon_size, use_gae, use_advnorm
         self.gamma, self.gae_lam = gamma, gae_lam
-        obs, action = self._shapes()
+        (obs, action), auxiliary = self._shapes(), _auxiliary_shapes(auxiliary_shape)
         self._column_shapes: dict[str, Any] = {
             "observations": obs,
             "actions": action,
             **dict.fromkeys(("rewards", "returns", "values", "terminals", "advantages"), ()),
-            "auxiliary_infos": _auxiliary_shapes(auxiliary_shape),
+            "auxiliary_infos": auxiliary,
         }
         layout: Layout = {}
         for name, shapes in self._column_shapes.items():
@@ -56,6 +56,7 @@ class DummyOnPolicyBuffer(Buffer):
             layout |= {key: (shape, dtype) for key, shape in named.items() if shape is not None}
         self._rollout = Rollout(path, self.n_envs, self.n_size, layout)
         vars(self).update(self._columns())
+        self._lacks_objects = isinstance(auxiliary, dict) and None in auxiliary.values()
 
     def _end_interrupted_paths(self) -> None:
         """After a resume the environments begin anew, so no return may run on into their steps.
@@ -64,6 +65,9 @@ class DummyOnPolicyBuffer(Buffer):
         the steps before it, and gets no advantage, unless it is a terminal.
         """
         self._rollout.claim()
+        if self._lacks_objects and self.size:
+            warnings.warn(f"the rollout begins anew: {_NO_OBJECTS}", stacklevel=3)
+            self.clear()
         end = self.ptr or self.size
         for i in range(self.n_envs):
             start = self.start_ids[i]
@@ -76,7 +80,7 @@ class DummyOnPolicyBuffer(Buffer):
                 self._finish(i, slice(start, end - 1), float(value))
                 self.returns[i, end - 1], self.advantages[i, end - 1] = value, 0
             self.start_ids[i] = self.ptr
-        self._has_old_lap, self._rollout.is_resumed = self.full, False
+        self._has_old_lap, self._lacks_objects, self._rollout.is_resumed = self.full, False, False
 
     def _columns(self) -> dict[str, Any]:
         """The array attributes as they are before a caller replaces any. Those of objects are new."""
@@ -93,14 +97,6 @@ class DummyOnPolicyBuffer(Buffer):
             else:
                 columns[name] = mapped.get(name)
         return columns
-
-    @property
-    def ptr(self) -> int:
-        return self._rollout.steps % self.n_size
-
-    @property
-    def size(self) -> int:
-        return min(self._rollout.steps, self.n_size)
 
     def store(self, obs: Any, acts: Any, rews: Any, value: Any, terminals: Any, aux_info: Any = None) -> None:
         def write(slot: int) -> None:
@@ -139,6 +135,7 @@ class DummyOnPolicyBuffer(Buffer):
         """Index k is step k % horizon_size of environment k // horizon_size."""
         self._rollout.check_open()
         require(self.full, "an on-policy buffer can be sampled only when it is full")
+        require(not self._lacks_objects, f"the resumed rollout cannot be sampled: {_NO_OBJECTS}")
         places = np.divmod(indexes, self.n_size)
         advantages = self.advantages[places]
         if self.use_advnorm:
@@ -155,40 +152,28 @@ class DummyOnPolicyBuffer(Buffer):
 
     def clear(self) -> None:
         self._rollout.clear()
-        vars(self).update(self._columns(), _has_old_lap=False)
-
-    def flush(self) -> None:
-        self._rollout.flush()
-
-    def close(self) -> None:
-        self._rollout.close()
+        vars(self).update(self._columns(), _has_old_lap=False, _lacks_objects=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """Mapped arrays become Ellipsis, for the copy to put its own in their place."""
-
-        def without_maps(value: Any, own: Any) -> Any:
-            if isinstance(value, dict) and isinstance(own, dict):
-                return {key: without_maps(member, own.get(key)) for key, member in value.items()}
-            return ... if value is own else value
-
-        return vars(self) | {
-            name: without_maps(getattr(self, name), own) for name, own in self._columns().items()
-        }
+        return _merged(lambda value, own: ... if value is own else value, vars(self), self._columns())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        def with_maps(value: Any, own: Any) -> Any:
-            if isinstance(value, dict) and isinstance(own, dict):
-                return {key: with_maps(member, own.get(key)) for key, member in value.items()}
-            return own if value is ... else value
-
         vars(self).update(state)
-        vars(self).update({name: with_maps(state[name], own) for name, own in self._columns().items()})
+        vars(self).update(_merged(lambda value, own: own if value is ... else value, state, self._columns()))
 
 
 class DummyOnPolicyBuffer_Atari(DummyOnPolicyBuffer):
     """Observations are uint8."""
 
     _pixels = "uint8"
+
+
+def _merged(choose: Callable[[Any, Any], Any], current: Any, own: Any) -> Any:
+    """Chooses between each array that the buffer has now, which may be a caller's, and its own."""
+    if isinstance(current, dict) and isinstance(own, dict):
+        return {key: _merged(choose, value, own.get(key)) for key, value in current.items()}
+    return choose(current, own)
 
 
 def _auxiliary_shapes(shapes: Any) -> Any:

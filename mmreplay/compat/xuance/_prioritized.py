@@ -70,12 +70,17 @@ class PerOffPolicyBuffer(TransitionBuffer):
         *,
         path: Location = None,
     ) -> None:
-        super().__init__(observation_space, action_space, auxiliary_shape, n_envs, buffer_size)
-        self._open(path, batch_size, alpha=alpha)
+        self._alpha = alpha
+        super().__init__(
+            observation_space, action_space, auxiliary_shape, n_envs, buffer_size, batch_size, path=path
+        )
         self._envs = np.arange(self.n_envs)[:, None]
         self._maxima = np.ones(self.n_envs)  # the largest priority that each environment has had
         self._start = -1  # the ring's, when the trees were built
         self._has_written = False
+
+    def _open(self, path: Location, **options: Any) -> None:
+        super()._open(path, alpha=self._alpha)
 
     def store(self, obs: Any, acts: Any, rews: Any, terminals: Any, next_obs: Any) -> None:
         self._prepare_to_write()

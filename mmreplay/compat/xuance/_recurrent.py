@@ -1,18 +1,21 @@
 """XuanCe's buffer for recurrent agents, which draws windows from whole episodes."""
 
+import operator
 from collections import deque
 from typing import Any
 
 import numpy as np
 
 from mmreplay.compat._home import Location
-from mmreplay.compat.xuance._base import Buffer, each
+from mmreplay.compat.xuance._base import OnDisk, each
 from mmreplay.compat.xuance._episodes import EpisodeBuffer, Queue, read_windows
 from mmreplay.errors import NotEnoughData
 
 
-class RecurrentOffPolicyBuffer(Buffer):
+class RecurrentOffPolicyBuffer(OnDisk):
     """The newest `buffer_size // n_envs` episodes of all environments. `ptr` and `size` count episodes."""
+
+    _storage = property(operator.attrgetter("_queue"))
 
     def __init__(
         self,
@@ -37,10 +40,6 @@ class RecurrentOffPolicyBuffer(Buffer):
     def memory(self) -> deque[Any]:
         """The episodes, oldest first. Their lists are read from disk when asked for."""
         return self._queue.episodes
-
-    @property
-    def ptr(self) -> int:
-        return self._queue.count % self.n_size
 
     @property
     def size(self) -> int:
@@ -72,9 +71,3 @@ class RecurrentOffPolicyBuffer(Buffer):
 
     def clear(self, *args: Any) -> None:
         self._queue.clear()
-
-    def flush(self) -> None:
-        self._queue.flush()
-
-    def close(self) -> None:
-        self._queue.close()

@@ -1,5 +1,6 @@
 """XuanCe's buffers that are rings of steps: for transitions, and for Dreamer's sequences."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,10 @@ import numpy as np
 from mmreplay.compat._column import Column
 from mmreplay.compat._home import Location
 from mmreplay.compat._ring import Ring
-from mmreplay.compat.xuance._base import Buffer, create_memory, each, require
+from mmreplay.compat.xuance._base import OnDisk, create_memory, each, require
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.schema.arguments import whole
 from mmreplay.schema.spaces import unbounded
-from mmreplay.schema.trees import look_up
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -45,7 +45,7 @@ class _Field:
         if data is None:  # the slot keeps what it had
             ids = _coming_ids(ring) - ring.capacity
             is_filled = ids >= ring.start
-            array[is_filled] = self.read(ring, ids[is_filled])
+            array[is_filled] = ring.read(self.path, ids[is_filled])
             return array
         try:
             array[...] = data
@@ -53,13 +53,10 @@ class _Field:
             raise SchemaError(f"{self.name} does not fit the shape {self.shape}: {error}") from None
         return array
 
-    def read(self, ring: Ring, ids: np.ndarray) -> np.ndarray:
-        return look_up(ring.buffer.get(ids, fields=[self.path]), self.path)
-
     def column(self, ring: Ring) -> Any:
         if self.members is not None:
             return each(lambda member: member.column(ring), self.members)
-        return Column(ring, ("env", "slot"), lambda ids: self.read(ring, ids))
+        return Column(ring, ("env", "slot"), lambda ids: ring.read(self.path, ids))
 
 
 def _coming_ids(ring: Ring) -> np.ndarray:
@@ -73,13 +70,28 @@ def _column(number: int) -> Any:
     return property(lambda self: self._fields[number].column(self._ring))
 
 
-class RingBuffer(Buffer):
+class RingBuffer(OnDisk):
     _pixels: np.dtype = _FLOAT32  # the dtype of observations
     # XuanCe's flags are floats, which may hold any value. So they are extras, beside the store's true flags.
     _flags: tuple[str, ...]
+    _storage = property(operator.attrgetter("_ring"))
 
-    def _open(self, path: Location, batch_size: int, **options: Any) -> None:
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        auxiliary_shape: Any,
+        n_envs: int,
+        buffer_size: int,
+        batch_size: int,
+        *,
+        path: Location = None,
+    ) -> None:
+        super().__init__(observation_space, action_space, auxiliary_shape, n_envs, buffer_size)
         self.batch_size = batch_size
+        self._open(path)
+
+    def _open(self, path: Location, **options: Any) -> None:
         obs, action = self._shapes()
         self._fields = [
             self._field("obs", ("obs",), obs, self._pixels),
@@ -104,23 +116,6 @@ class RingBuffer(Buffer):
     def _cast(self, *step: Any) -> list[Any]:
         ring = self._ring
         return [field.cast(data, ring) for field, data in zip(self._fields, step, strict=False)]
-
-    @property
-    def ptr(self) -> int:
-        return self._ring.cursor
-
-    @property
-    def size(self) -> int:
-        return self._ring.size
-
-    def clear(self) -> None:
-        self._ring.clear()
-
-    def flush(self) -> None:
-        self._ring.flush()
-
-    def close(self) -> None:
-        self._ring.close()
 
 
 class TransitionBuffer(RingBuffer):
@@ -153,20 +148,9 @@ class TransitionBuffer(RingBuffer):
 class DummyOffPolicyBuffer(TransitionBuffer):
     """Transitions, drawn uniformly with numpy's global generator."""
 
-    def __init__(
-        self,
-        observation_space: Any,
-        action_space: Any,
-        auxiliary_shape: Any,
-        n_envs: int,
-        buffer_size: int,
-        batch_size: int,
-        *,
-        path: Location = None,
-    ) -> None:
-        super().__init__(observation_space, action_space, auxiliary_shape, n_envs, buffer_size)
-        self.auxiliary_infos = create_memory(auxiliary_shape, self.n_envs, self.n_size)
-        self._open(path, batch_size)
+    def _open(self, path: Location, **options: Any) -> None:
+        self.auxiliary_infos = create_memory(self.auxiliary_shape, self.n_envs, self.n_size)
+        super()._open(path, **options)
 
     def store(self, obs: Any, acts: Any, rews: Any, terminals: Any, next_obs: Any) -> None:
         self._add((obs, acts, rews, terminals, next_obs))
@@ -195,20 +179,6 @@ class SequentialReplayBuffer(RingBuffer):
 
     _flags = ("terms", "truncs", "is_first")
     obs, acts, rews, terms, truncs, is_first = map(_column, range(6))
-
-    def __init__(
-        self,
-        observation_space: Any,
-        action_space: Any,
-        auxiliary_shape: Any,
-        n_envs: int,
-        buffer_size: int,
-        batch_size: int,
-        *,
-        path: Location = None,
-    ) -> None:
-        super().__init__(observation_space, action_space, auxiliary_shape, n_envs, buffer_size)
-        self._open(path, batch_size)
 
     def store(self, obs: Any, acts: Any, rews: Any, terms: Any, truncs: Any, is_first: Any) -> None:
         obs, acts, rews, terms, truncs, is_first = self._cast(obs, acts, rews, terms, truncs, is_first)

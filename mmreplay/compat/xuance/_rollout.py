@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay.compat._home import Home, Location
-from mmreplay.errors import ClosedError, CorruptError, LockedError, MovedError, SchemaError, StoreExistsError
+from mmreplay.compat._home import Home, Location, check_matches
+from mmreplay.errors import ClosedError, CorruptError, LockedError, MovedError
 from mmreplay.kernels.mapping import Mapping
 from mmreplay.system import disk
 from mmreplay.system.anchors import Anchor
@@ -46,29 +46,22 @@ class Rollout:
             self._undo[name] = self._map(f"{stem}-undo", (envs, *shape), dtype)
         self.start_ids = self._map("start_ids", (envs,), "int64")
         self._cursor = self._map("cursor", (1,), "int64").data
-        try:
+        with contextlib.suppress(LockedError):  # it may still be read, as a store may
             self.claim()
-        except LockedError:  # it may still be read, as a store may
-            pass
 
     def _establish(self) -> None:
         """The settings appear first, so that whatever else lies in the folder is known to be ours."""
         folder = self._home.path
         columns = {name: f"{dtype} of shape {shape}" for name, (shape, dtype) in self._layout.items()}
         wanted = {"n_envs": self._envs, "horizon_size": self._slots, **columns}
+        self._home.make_folder(_SETTINGS, "on-policy buffer")
         if not (folder / _SETTINGS).exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            if set(os.listdir(folder)) - {_SETTINGS + disk.UNFINISHED}:
-                raise StoreExistsError(f"{folder} is not empty, and holds no on-policy buffer")
             disk.publish(folder / _SETTINGS, [json.dumps(wanted, indent=1).encode()])
-            disk.sync(folder.parent)
         try:
             stored = dict(json.loads((folder / _SETTINGS).read_bytes()))
         except (TypeError, ValueError) as error:
             raise CorruptError(f"{folder / _SETTINGS} is damaged: {error}") from None
-        for key in wanted | stored:
-            if (before := stored.get(key, "absent")) != (now := wanted.get(key, "absent")):
-                raise SchemaError(f"{folder} does not match: {key} is {before} in the store, not {now}")
+        check_matches(folder, stored, wanted)
 
     def _map(self, stem: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         path, text = self._anchor.root / f"{stem}.npy", io.BytesIO()
@@ -90,8 +83,8 @@ class Rollout:
         return content[len(header) : size].view(dtype).reshape(shape)
 
     @property
-    def steps(self) -> int:
-        """How many were stored since the last `clear`."""
+    def rows(self) -> int:
+        """How many steps were stored since the last `clear`."""
         return self._cursor[0] >> 1
 
     def check_open(self) -> None:
@@ -109,7 +102,7 @@ class Rollout:
             self._tidy()
 
     def _tidy(self) -> None:
-        steps = self.steps
+        steps = self.rows
         if self._cursor[0] & 1:
             for name, column in self.columns.items():
                 column[:, steps % self._slots] = self._undo[name]
@@ -123,7 +116,7 @@ class Rollout:
     def add(self, write: Callable[[int], None]) -> None:
         """`write` fills the slot that it is given. If it raises, nothing has changed."""
         self.claim()
-        steps = self.steps
+        steps = self.rows
         slot = steps % self._slots
         try:
             self._is_tidy = False
@@ -145,9 +138,8 @@ class Rollout:
 
     def flush(self) -> None:
         self.check_open()
-        if not self._home.is_temporary:
-            for path in self._paths:  # the cursor is the last
-                disk.sync(path)
+        for path in self._paths:  # the cursor is the last
+            self._home.sync(path)
 
     def close(self) -> None:
         try:
@@ -157,7 +149,7 @@ class Rollout:
         finally:
             self._owner, self._is_closed = 0, True
             self._anchor.close()
-            self._home.release()
+            self._home.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         _, arguments, state = self.__reduce__()
@@ -169,11 +161,8 @@ class Rollout:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the values, and keeps them in a temporary folder of its own."""
         self.check_open()
-        return (
-            Rollout,
-            (None, self._envs, self._slots, self._layout),
-            (self.columns, self.start_ids, self.steps),
-        )
+        state = self.columns, self.start_ids, self.rows
+        return Rollout, (None, self._envs, self._slots, self._layout), state
 
     def __setstate__(self, state: tuple[dict[str, np.ndarray], np.ndarray, int]) -> None:
         columns, self.start_ids[:], steps = state

@@ -1,13 +1,18 @@
-"""TorchRL takes `storage[:]` for a view, which is free and can be written through. Here it is a full copy.
+"""What TorchRL means by a call, where only the calling frame tells.
 
-The call looks the same whatever it is for, so only its caller tells the uses apart.
+It takes `storage[:]` for a view, which is free and can be written through. Here that would be a full copy.
 """
 
+import copy
+import json
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
+from torchrl.data import ReplayBuffer
 
 from mmreplay.compat._leaves import Table
 from mmreplay.compat.torchrl import _trees as trees
@@ -30,6 +35,29 @@ def is_for_writing(caller: FrameType | None) -> bool:
             return True
         caller = caller.f_back
     return False
+
+
+def rehearse_load(caller: FrameType) -> None:
+    """A buffer loads its storage first. If the rest is damaged, that must show before the rows change."""
+    buffer, path, state = map(caller.f_locals.get, ("self", "path", "state_dict"))
+    if not isinstance(buffer, ReplayBuffer):
+        return
+    sampler, writer, transform = copy.deepcopy((buffer.sampler, buffer.writer, buffer.transform))
+    if isinstance(path, Path):
+        sampler.loads(path / "sampler")
+        writer.loads(path / "writer")
+        if (path / "transform.t").exists():
+            transform.load_state_dict(torch.load(path / "transform.t", weights_only=True))
+        if (path / "rng_state").exists():
+            saved = TensorDict.load_memmap(path / "rng_state")
+            torch.Generator(saved.device).set_state(saved["rng_state"])
+        _ = json.loads((path / "buffer_metadata.json").read_bytes())["batch_size"]
+    elif state is not None:
+        for part, key in (sampler, "_sampler"), (writer, "_writer"), (transform, "_transforms"):
+            part.load_state_dict(copy.deepcopy(state[key]))
+        if rng := state.get("_rng"):
+            torch.Generator(rng[1]).set_state(rng[0])
+        _ = state["_batch_size"]
 
 
 class Columns:
