@@ -207,6 +207,7 @@ def train(algorithm, steps, path=None, **settings):
     """Trains XuanCe's agent on CartPole, with our buffer if there is a path. Returns it and the weights."""
     settings = Namespace(device="cpu", parallels=4, start_training=100, **settings)
     config = xuance.get_arguments(algorithm, "classic_control", "CartPole-v1", parser_args=settings)
+    torch.set_num_threads(1)  # on a busy machine, more spend their time waiting for each other
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)

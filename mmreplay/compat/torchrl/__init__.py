@@ -142,7 +142,8 @@ class Storage(TensorStorage):  # type: ignore[misc]
         def initialize() -> None:
             del buffer._initialize_prioritized_sampler
             buffer._initialize_prioritized_sampler()
-            if self._keeper:
+            if self._keeper and self._keeper.has_saved():
+                self._keeper.sampler._empty()  # forgets the default priority, which may exceed all the saved
                 self._keeper.restore()
 
         buffer._initialize_prioritized_sampler = initialize

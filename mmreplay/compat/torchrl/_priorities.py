@@ -25,16 +25,18 @@ class PriorityKeeper:
         places = np.arange(min(ring.size * ring.envs, self.sampler.max_size))
         return places, ring.ids(places // ring.envs, places % ring.envs)
 
+    def has_saved(self) -> bool:
+        return bool(self._ring.size) and _KEY in self._ring.buffer.info
+
     def restore(self) -> None:
+        """The sampler must be empty."""
         places, ids = self._rows()
         buffer, sampler = self._ring.buffer, self.sampler
-        if len(ids) and _KEY in buffer.info:
-            priorities = torch.from_numpy(buffer.priorities(ids)).to(sampler.dtype)
-            sampler._empty()  # forgets the default priority, which may be above all that were given
-            sampler.update_priority(torch.from_numpy(places), priorities)
-            largest, place = sampler._max_priority
-            if not sampler._max_priority_within_buffer:  # its row may be gone
-                sampler._max_priority = largest.clamp(min=buffer.info[_KEY]), place
+        priorities = torch.from_numpy(buffer.priorities(ids)).to(sampler.dtype)
+        sampler.update_priority(torch.from_numpy(places), priorities)
+        largest, place = sampler._max_priority
+        if not sampler._max_priority_within_buffer:  # its row may be gone
+            sampler._max_priority = largest.clamp(min=buffer.info[_KEY]), place
 
     def save_if_due(self) -> None:
         if time.monotonic() >= self._due:

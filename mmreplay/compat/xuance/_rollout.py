@@ -45,7 +45,7 @@ class Rollout:
             self.columns[name] = self._map(stem, (envs, slots, *shape), dtype)
             self._undo[name] = self._map(f"{stem}-undo", (envs, *shape), dtype)
         self.start_ids = self._map("start_ids", (envs,), "int64")
-        self._cursor = self._map("cursor", (1,), "int64").data
+        self._progress = self._map("cursor", (1,), "int64").data
         with contextlib.suppress(LockedError):  # it may still be read, as a store may
             self.claim()
 
@@ -85,7 +85,7 @@ class Rollout:
     @property
     def rows(self) -> int:
         """How many steps were stored since the last `clear`."""
-        return self._cursor[0] >> 1
+        return self._progress[0] >> 1
 
     def check_open(self) -> None:
         if self._is_closed:
@@ -103,10 +103,10 @@ class Rollout:
 
     def _tidy(self) -> None:
         steps = self.rows
-        if self._cursor[0] & 1:
+        if self._progress[0] & 1:
             for name, column in self.columns.items():
                 column[:, steps % self._slots] = self._undo[name]
-            self._cursor[0] = 2 * steps
+            self._progress[0] = 2 * steps
         for column in self.columns.values():
             column[:, steps:] = 0
         if not steps:
@@ -123,9 +123,9 @@ class Rollout:
             if steps >= self._slots:
                 for name, column in self.columns.items():
                     self._undo[name][...] = column[:, slot]
-                self._cursor[0] = 2 * steps + 1
+                self._progress[0] = 2 * steps + 1
             write(slot)
-            self._cursor[0] = 2 * steps + 2
+            self._progress[0] = 2 * steps + 2
             self._is_tidy = True
         finally:
             self.claim()
@@ -133,7 +133,7 @@ class Rollout:
     def clear(self) -> None:
         self.claim()
         self._is_tidy = False
-        self._cursor[0] = 0
+        self._progress[0] = 0
         self._tidy()
 
     def flush(self) -> None:
@@ -168,4 +168,4 @@ class Rollout:
         columns, self.start_ids[:], steps = state
         for name, values in columns.items():
             self.columns[name][...] = values
-        self._cursor[0] = 2 * steps
+        self._progress[0] = 2 * steps
