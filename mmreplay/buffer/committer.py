@@ -108,7 +108,7 @@ class Committer:
         self._saved_random = replace(self.random)
 
     def commit(self, *, closing: bool = False) -> None:
-        """Saves the steps, then the priorities and infos, so that none refers to a lost step.
+        """Saves the steps, then the priorities and infos that speak of them.
 
         A commit that finds the disk full, or is interrupted, can simply be made again.
         """
@@ -148,6 +148,7 @@ class Committer:
 
     def _commit_infos(self, closing: bool) -> None:
         """Saves the infos and the random state, which share a lock."""
+        # `info` hands over what the user changed inside it, and an error for any value that is not JSON.
         unfit_info, random = self.info.exchange(self.infos, None), replace(self.random)
         if random != self._saved_random or self.infos.needs_saving(closing=closing):
             with notes_lock(self._root, wait=not is_background_thread()):
@@ -167,7 +168,7 @@ class Committer:
         except LockedError:
             time.sleep(_RETRY_SECONDS)
             self.start().wake()
-        except Exception as error:  # a failure is kept for the caller, and an info that is no JSON can wait
+        except Exception as error:  # the user's next call or `flush` raises whatever is still wrong
             if disk.is_full(error) and self.failure.error is None:
                 with contextlib.suppress(Warning):  # as an error, it would end this thread
                     warnings.warn(f"{self._root} cannot commit until there is room: {error}", stacklevel=1)

@@ -171,7 +171,7 @@ class Engine:
     def draw(
         self, plan: Plan, rule: Rule, gamma: float, count: int, beta: float, out: Batch | None, rng: Any
     ) -> Batch:
-        """Samples a batch. It spells `read` out, to take the seed under the same lock and spare a call."""
+        """Samples a batch. It takes `reading` itself, so that two threads never get the same seed."""
         reader = self.reader
         with self.reading:
             self.check_open()

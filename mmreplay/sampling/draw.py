@@ -34,7 +34,7 @@ def draw(view: View, selection: Selection, rule: Rule, count: int, tree: SumTree
         raise NotEnoughData(nothing_eligible(rule, view.count()))
     selection.begin(rule, count, rule.rows)
     size, drawn = count, 0
-    # By this many draws, looking at every step costs little more.
+    # After this many draws, looking at every step is about as cheap as drawing on.
     while drawn < 4 * count or drawn < view.total // 4:
         selection.offer_draws(tree, seed, size, not drawn)
         if selection.kept == count:

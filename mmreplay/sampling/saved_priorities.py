@@ -1,7 +1,7 @@
 """Priorities in their journal.
 
 An entry gives a range of steps for each partition, and its blob holds their priorities. Then come the ids
-and the priorities of steps below those ranges that were updated.
+and the priorities of steps below those ranges that were updated. A tree holds them negated.
 """
 
 from collections.abc import Iterator

@@ -41,8 +41,8 @@ class ViewState(TableState):
     page_mask: int
     wanted_start: Address  # the pages that are still to be asked for
     wanted_end: Address
-    touches: int  # the requests of this try at a piece of work
-    advised: int  # how many of those an earlier try has made
+    touches: int  # how often the disk was to be asked, since the kernel last began its tile
+    advised: int  # how many of those requests were made before a stop, and need no repeating
 
 
 PART_BYTES = PartState.dtype.itemsize

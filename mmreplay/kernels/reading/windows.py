@@ -15,6 +15,7 @@ from mmreplay.kernels.reading.steps import is_live, predecessor, row_of, success
 from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, IS_LAST, STEPS, TERMINATED, TIME
 
 # Kinds of window. Any live step starts a LOOKUP; a TRANSITION must also know where it leads.
+# The order counts: those up to TRANSITION make one row, and those from WITHIN on are sequences.
 LOOKUP, TRANSITION, WITHIN, PAD, CROSS = range(5)
 
 

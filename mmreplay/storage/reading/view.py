@@ -37,8 +37,9 @@ class View(LiveSteps):
         self.standings: list[Standing] = []
         self._checks = False
         self._manifest_status: tuple[int, int] | None = None
-        self._seen_writers = self._seen_files = self._progress = self._needed = -1
-        self._vanished: tuple[int, int] | None = None
+        self._seen_writers = self._seen_files = -1
+        self._progress = self._needed = -1  # where a kernel last stopped, and how many files it needs there
+        self._vanished: tuple[int, int] | None = None  # the column and chunk last found missing
         self.manifest = Manifest.read(root)
         self._reload()
 

@@ -177,11 +177,11 @@ class Partition:
             running_sum=progress.running_sum,
             clears=max(old.clears, progress.clears),
         )
-        is_thorough, whole = whole, whole or self.journal.is_due()
-        self.journal.write(commits.encode(new, self._layout, None if whole else old), whole=whole)
+        folds = whole or self.journal.is_due()
+        self.journal.write(commits.encode(new, self._layout, None if folds else old), whole=folds)
         self.committed = new
         for number, column in enumerate(self._layout.columns):
-            if is_thorough:
+            if whole:
                 self._remove_strays(number, *ranges[number])
                 continue
             oldest = max(old.extents[number].first, head.priorities_from if number == PRIORITY else 0)
@@ -192,7 +192,7 @@ class Partition:
         """For each framed field, a row below which no live or future step refers."""
         firsts = []
         for placement, end in zip(self._layout.framed, head.frame_ends, strict=True):
-            # A step refers at most one file back from where the log stood when it was added.
+            # A step refers at most one file back from where the column ended when it was added.
             rows = placement.geometry.rows
             newest = min(end, self.files.reference(placement, head.first)) if head.first < head.end else end
             chunk = min(newest // rows - 1, self._sealed.get(placement.column, STEP_MASK))

@@ -26,7 +26,8 @@ def take_over(
     shared.revoke(number)
     shared.announce(WRITERS)
     if not commit.closed:
-        # Even a whole head may be just an older one that reached the disk, and later ids may be in use.
+        # After a power cut, the control file may show a head from some time before. The ids beyond it are
+        # issued again, and must not get the priorities or infos that were saved for their first steps.
         commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
     check_open_files(Files(manifest, number), commit)
     partition = Partition(manifest, number, standing.journal, commit)
