@@ -7,14 +7,12 @@ from typing import Any
 import click
 
 import mmreplay
+from mmreplay import formats
 
 from .options import COMPRESSION, COUNT, json_option, path_argument
 from .output import print_json, progress_bar, say, steps_in_episodes
 
-FORMATS = (
-    "minari d4rl d3rlpy dqn-replay rlds diffusion-policy robomimic lerobot dreamerv3 exorl drqv2 ogbench "
-    "csv parquet npz"
-).split()
+FORMATS = [*formats.FORMATS, *formats.ALIASES]
 
 
 def _columns(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> Any:
