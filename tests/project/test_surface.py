@@ -268,5 +268,44 @@ def test_a_missing_entry_is_noticed_though_its_word_is_common(page, removed, nam
     assert list(undocumented(pages)) == [name]
 
 
+# The docstrings
+
+
+def unexplained(name, value):
+    """A class's docstring may speak for its constructor."""
+    function = function_of(value)
+    own = (
+        [value.__doc__, function.__doc__ if function else None] if inspect.isclass(value) else [value.__doc__]
+    )
+    text = "\n".join(filter(None, own))
+    if not text:
+        yield f"{name} has no docstring"
+    elif function:
+        # As code, or at the head of an entry under Args. A common word in a sentence does not count.
+        marked = " ".join(re.findall(r"`[^`]+`|^ +[\w*]+(?:, [\w*]+)*:", text, re.MULTILINE))
+        arguments = inspect.signature(function).parameters.keys() - {"self"}
+        if missing := sorted(arguments - set(re.findall(r"\w+", marked))):
+            yield f"{name} does not explain {', '.join(missing)}"
+
+
+def test_every_public_callable_explains_its_arguments():
+    """Drop-ins and Python's protocols are explained by what they follow."""
+    callables = [(name, value) for name, value in public() if inspect.isclass(value) or function_of(value)]
+    ours = [(name, value) for name, value in callables if not re.search(r"\.compat\.|__$", name)]
+    assert [complaint for name, value in ours for complaint in unexplained(name, value)] == []
+
+
+def test_an_argument_that_is_only_a_word_in_a_sentence_is_not_explained():
+    def load(path, mode, seed, *fields):
+        """Reads the `fields` at a path.
+
+        Args:
+            mode, seed: As usual.
+        """
+
+    assert list(unexplained("load", load)) == ["load does not explain path"]
+    assert list(unexplained("bare", lambda: None)) == ["bare has no docstring"]
+
+
 if __name__ == "__main__":
     print(*surface(), sep="\n")
