@@ -109,6 +109,11 @@ def surviving(read: Callable[[np.ndarray], Any], ids: np.ndarray) -> Iterator[An
         yield result
 
 
+def spans(episodes: Episodes) -> Batch:
+    """For the rest of the package: each episode's `first` and `last` live id, and its `length`."""
+    return {key: episodes._columns[key] for key in ("first", "last", "length")}
+
+
 def _scan(engine: Engine, fields: tuple[str, ...], first: int = 0, last: int = 1 << 62) -> Iterator[Batch]:
     """The live steps from `first` to `last`. An empty batch comes first, so that there is always one."""
     reader, plan = engine.reader, engine.plan(fields, ("is_cut",))

@@ -23,7 +23,7 @@ class _Float32Scalar:
         return "<float32 scalar>"
 
 
-_FLOAT32_SCALAR = _Float32Scalar()
+FLOAT32_SCALAR = _Float32Scalar()
 _SPACE_NAMES = ("observation_space", "action_space", "reward_space", "extras")
 
 
@@ -33,7 +33,7 @@ def create(
     action_space: Any,
     *,
     capacity: int | None = None,
-    reward_space: Any = _FLOAT32_SCALAR,
+    reward_space: Any = FLOAT32_SCALAR,
     extras: Mapping[str, Any] | None = None,
     frame_stack: int | None = None,
     compression: str = "auto",
@@ -68,7 +68,7 @@ def create(
     """
     root = arguments.local_path(path)
     settings = Settings.checked(capacity, alpha, writers, frame_stack, compression, flush_seconds)
-    schema = _schema(observation_space, action_space, reward_space, extras)
+    schema = schema_of(observation_space, action_space, reward_space, extras)
     planned = planning.plan(schema, settings.partition_capacity, settings.frame_stack, compression)
     wanted = Manifest(root, uuid.uuid4().hex, 0, settings, compression, planned)
     if not store.create(wanted, Randomness.seeded(seed).entry()):
@@ -107,10 +107,10 @@ def open(
     return ReplayBuffer(Engine.at(path, mode, checkpoint, seed, cache_bytes))
 
 
-def _schema(observation_space: Any, action_space: Any, reward_space: Any, extras: Any) -> Schema:
+def schema_of(observation_space: Any, action_space: Any, reward_space: Any, extras: Any) -> Schema:
     from gymnasium.spaces import Box
 
-    if reward_space is _FLOAT32_SCALAR:
+    if reward_space is FLOAT32_SCALAR:
         reward_space = Box(-float("inf"), float("inf"), ())
     if extras is not None and not isinstance(extras, Mapping):
         raise SchemaError(f"extras must map names to spaces, not be {type(extras).__name__}")

@@ -1,38 +1,33 @@
 """The replay buffer as its users see it. Arguments are checked here; the work is done below."""
 
-import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from mmreplay.buffer import history
+from mmreplay.buffer.base import Buffer
 from mmreplay.buffer.engine import Engine
 from mmreplay.buffer.episodes import Episodes
 from mmreplay.buffer.summary import summary_html
-from mmreplay.buffer.values import convert
 from mmreplay.errors import NotAStoreError, SchemaError
 from mmreplay.kernels.adding.append import SKIPPED
-from mmreplay.kernels.priorities.updates import check_priorities
-from mmreplay.kernels.reading.windows import LOOKUP, TRANSITION, Rule
+from mmreplay.kernels.reading.windows import LOOKUP, TRANSITION
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.sampling import requests
 from mmreplay.sampling.draw import id_pieces
 from mmreplay.sampling.epoch import in_batches, share_of_ids
 from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
-from mmreplay.sampling.requests import MOST_ROWS, Fields
-from mmreplay.schema import spaces
-from mmreplay.schema.arguments import as_array, integers, real, whole
+from mmreplay.sampling.requests import MOST_ROWS, Fields, Request
+from mmreplay.schema.arguments import integers, whole
 from mmreplay.schema.fields import MAX_STREAMS
 from mmreplay.schema.trees import Batch
 from mmreplay.storage.writing.writer import Writer
 
-_FLOAT64 = np.dtype(np.float64)
 
-
-class ReplayBuffer:
+class ReplayBuffer(Buffer):
     """An open store of steps on disk. `mmreplay.create` and `mmreplay.open` make one.
 
     Threads may share it. Pickled or forked, it arrives read-only.
@@ -46,10 +41,8 @@ class ReplayBuffer:
     """
 
     def __init__(self, engine: Engine) -> None:
+        super().__init__(engine.manifest)
         self._engine, self._reader = engine, engine.reader
-        self._settings = engine.manifest.settings
-        self._spaces = engine.manifest.layout.schema.spaces
-        self._last_request: tuple[Any, Any] = None, None
         weakref.finalize(self, engine.close_unasked)  # which also runs at exit
 
     # What it is
@@ -70,34 +63,9 @@ class ReplayBuffer:
         return self._settings.capacity
 
     @property
-    def alpha(self) -> float:
-        """The exponent of priorities."""
-        return self._settings.alpha
-
-    @property
     def writers(self) -> int:
         """How many handles may add at once."""
         return self._settings.writers
-
-    @functools.cached_property
-    def observation_space(self) -> Any:
-        """The Gymnasium space of `obs` and `next_obs`."""
-        return spaces.build(self._spaces["obs"])
-
-    @functools.cached_property
-    def action_space(self) -> Any:
-        """The Gymnasium space of `action`, or None if the store has no actions."""
-        return spaces.build(self._spaces["action"])
-
-    @functools.cached_property
-    def reward_space(self) -> Any:
-        """The Gymnasium space of `reward`, or None if the store has no rewards."""
-        return spaces.build(self._spaces["reward"])
-
-    @functools.cached_property
-    def extras(self) -> dict[str, Any]:
-        """The space of each further field of a step, by name."""
-        return dict(spaces.build(self._spaces["extras"]) or {})
 
     def __len__(self) -> int:
         """The number of live steps."""
@@ -174,79 +142,15 @@ class ReplayBuffer:
             )  # fmt: skip
             return (engine.committer.writer or engine.claim_writer()).add(step)
 
-    def add_vector(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        extras: Any = None,
-        streams: Any = None,
-        mask: Any = None,
-        priority: Any = None,
-        is_last: Any = None,
-        has_next_obs: Any = None,
-    ) -> np.ndarray:
-        """Stores one step for each of several streams. Returns their ids, with -1 where `mask` is false.
-
-        Args:
-            obs, action, reward, next_obs, terminated, truncated: As in `add`, with a row for each stream.
-            extras, is_last, has_next_obs: Likewise.
-            streams: The rows' distinct streams. By default 0 to n-1.
-            mask: Which rows to store. By default all.
-            priority: One number, or one for each row.
-
-        Raises:
-            SchemaError, LockedError: As in `add`. No row is stored.
-            OSError: The disk is full. The rows before that stay, and the error's note counts them.
-        """
-        step = (obs, action, reward, next_obs, terminated, truncated)
+    def _add_rows(self, values: tuple[Any, ...], streams: Any, stream: int | None, mask: Any) -> np.ndarray:
         with self._engine.adding:
-            rows = self._engine.intake.rows(
-                *step, extras, priority, is_last, has_next_obs, streams=streams, mask=mask
-            )
+            rows = self._engine.intake.rows(*values, streams=streams, stream=stream, mask=mask)
             end = self._engine.append(rows)
         if mask is None:
             return np.arange(end - len(rows.flags), end)
         ids, kept = np.full(len(rows.flags), -1), rows.flags & SKIPPED == 0
         ids[kept] = np.arange(end - np.count_nonzero(kept), end)
         return ids
-
-    def extend(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        extras: Any = None,
-        stream: int = 0,
-        priority: Any = None,
-        is_last: Any = None,
-        has_next_obs: Any = None,
-    ) -> np.ndarray:
-        """Stores consecutive steps of one stream, and returns their ids.
-
-        Args:
-            obs, action, reward, next_obs, terminated, truncated: As in `add`, with a row for each step.
-            extras, is_last, has_next_obs: Likewise.
-            stream: The number of the environment that the steps come from.
-            priority: One number, or one for each row.
-
-        Raises:
-            SchemaError, LockedError: As in `add`. No row is stored.
-            OSError: The disk is full. The rows before that stay, and the error's note counts them.
-        """
-        step, stream = (obs, action, reward, next_obs, terminated, truncated), whole("stream", stream, 0)
-        with self._engine.adding:
-            rows = self._engine.intake.rows(*step, extras, priority, is_last, has_next_obs, stream=stream)
-            end = self._engine.append(rows)
-        return np.arange(end - len(rows.flags), end)
 
     def end_episode(self, stream: int = 0) -> None:
         """Cuts the open episode of `stream`, if it has one, so that no window runs on into the next step.
@@ -272,130 +176,22 @@ class ReplayBuffer:
 
     # Sampling
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        n_step: int = 1,
-        gamma: float | None = None,
-        prioritized: bool = False,
-        beta: float = 0.4,
-        fields: Fields = None,
-        out: Batch | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Batch:
-        """Draws transitions with replacement, as a dict of arrays that nest like the spaces.
+    def _plan(self, keys: tuple[Any, ...]) -> Plan:
+        return self._engine.plan(*keys)
 
-        The keys are `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `id`, `has_next_obs`,
-        `is_last` and `extras`. A window whose `next_obs` is unknown is drawn only if it is terminated.
+    def _draw(self, plan: Plan, request: Request, count: int, beta: float, out: Any, rng: Any) -> Batch:
+        return self._engine.draw(plan, request.rule, request.gamma, count, beta, out, rng)
 
-        Args:
-            batch_size: How many to draw.
-            n_step: Sum the rewards of up to this many steps, and take `next_obs` and flags from the last.
-            gamma: The discount, which `n_step` above 1 requires. It adds the key `discount`.
-            prioritized: Draw in proportion to (priority + 1e-6) ** alpha. It adds the key `weight`.
-            beta: The exponent of `weight`.
-            fields: Only these keys, or paths as "obs/goal". Also "episode", "stream", "t" and "is_first".
-            out: A batch of the same shapes and dtypes, to fill and return.
-            rng: A generator to use in place of the buffer's own random state.
-
-        Raises:
-            NotEnoughData: No step can be drawn.
-        """
-        plan, rule, gamma = self._transitions(TRANSITION, n_step, gamma, fields, prioritized)
-        count = whole("batch_size", batch_size, 1, MOST_ROWS)
-        return self._engine.draw(plan, rule, gamma, count, real("beta", beta, 0), out, rng)
-
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        boundary: str = "within",
-        stride: int = 1,
-        layout: str = "transitions",
-        prioritized: bool = False,
-        beta: float = 0.4,
-        fields: Fields = None,
-        out: Batch | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Batch:
-        """Draws arrays of shape [batch_size, length, ...], each row from one stream.
-
-        The keys are those of `sample`, with `valid` and `is_first`.
-
-        Args:
-            batch_size: How many sequences to draw.
-            length: The steps in each.
-            boundary: "within" stays in one episode, "pad" may run off its end, where `valid` is false,
-                and "cross" goes on into the stream's next episode.
-            stride: Start only at every such step of an episode.
-            layout: "transitions", or Dreamer's "observations", with a row for each observation.
-            prioritized: Draw by the first step's priority.
-            beta, fields, out, rng: As in `sample`.
-
-        Raises:
-            NotEnoughData: No such sequence can be drawn.
-        """
-        given = (length, boundary, stride, layout, fields, prioritized)
-        is_plain = type(length) is type(stride) is int and (fields is None or type(fields) is tuple)
-        plan, rule, gamma = self._resolve(requests.sequences, given, is_plain)
-        count = whole("batch_size", batch_size, 1, MOST_ROWS // rule.rows)
-        return self._engine.draw(plan, rule, gamma, count, real("beta", beta, 0), out, rng)
-
-    def _transitions(
-        self, kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False
-    ) -> tuple[Plan, Rule, float]:
-        is_plain = (
-            (fields is None or type(fields) is tuple)
-            and type(n_step) is int
-            and (gamma is None or type(gamma) is float)
-        )
-        return self._resolve(requests.transitions, (kind, n_step, gamma, fields, prioritized), is_plain)
-
-    def _resolve(
-        self, check: Callable[..., requests.Request], given: tuple[Any, ...], is_plain: bool
-    ) -> tuple[Plan, Rule, float]:
-        """A training loop asks the same again and again. Plain arguments cannot change, so they are kept."""
-        last, resolved = self._last_request
-        if not (is_plain and given == last):
-            keys, rule, gamma = check(*given)
-            resolved = self._engine.plan(*keys), rule, gamma
-            if is_plain:
-                self._last_request = given, resolved
-        return resolved
-
-    def update_priorities(self, ids: Any, priorities: Any) -> int:
-        """Sets the priorities of steps, and returns how many ids were skipped because their step is gone.
-
-        In mode "r" they are kept in memory only.
-
-        Args:
-            ids: Of any shape. The last of duplicates wins, and -1 is ignored.
-            priorities: Of the same shape.
-
-        Raises:
-            SchemaError: A priority is negative or not finite. Nothing is changed.
-            LockedError: Another handle saves this store's priorities.
-        """
-        ids = self._ids(ids)
-        values = convert("priorities", priorities, _FLOAT64, ids.shape)
-        check_priorities("priorities", values, self._settings.alpha)
-        return self._engine.update_priorities(ids, values)
+    def _update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> int:
+        return self._engine.update_priorities(ids, priorities)
 
     def _id(self, name: str, value: Any, largest: int) -> int:
         if hasattr(value, "dtype"):
             self._ids(value)
         return whole(name, value, 0, largest)
 
-    def _ids(self, ids: Any) -> np.ndarray:
-        array = as_array("ids", ids)
-        if array.dtype.itemsize < 8 and array.dtype.kind in "iu" and array.size:
-            if self.writers > 1 or self.total_added > 1 << 31:
-                raise SchemaError(
-                    f"ids must stay int64: as {array.dtype}, those of this store lose their high bits"
-                )
-        return integers("ids", array)
+    def _has_large_ids(self) -> bool:
+        return self.writers > 1 or self.total_added > 1 << 31
 
     def priorities(self, ids: Any) -> np.ndarray:
         """The float64 priorities of `ids`, which may have any shape.
@@ -430,7 +226,7 @@ class ReplayBuffer:
         Raises:
             KeyError: A step is gone.
         """
-        plan, rule, gamma = self._transitions(LOOKUP, n_step, gamma, fields)
+        plan, (_, rule, gamma) = self._transitions(LOOKUP, n_step, gamma, fields)
         return self._engine.read(self._reader.get, plan, rule, self._ids(ids), gamma, out)
 
     def shift(self, ids: Any, offsets: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -478,7 +274,7 @@ class ReplayBuffer:
             n_step, fields, out, rng: As in `sample`.
         """
         kind = LOOKUP if gamma is None else TRANSITION
-        plan, rule, discount = self._transitions(kind, n_step, gamma, fields)
+        plan, (_, rule, discount) = self._transitions(kind, n_step, gamma, fields)
         size, engine = whole("batch_size", batch_size, 1, MOST_ROWS), self._engine
         share = requests.share(shard)
         with engine.reading:
@@ -562,12 +358,6 @@ class ReplayBuffer:
     def close(self) -> None:
         """Commits and gives up the locks. Closing twice is harmless."""
         self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def engine_of(buffer: ReplayBuffer) -> Engine:

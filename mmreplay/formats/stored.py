@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.buffer import ReplayBuffer, engine_of
+from mmreplay.buffer.episodes import Episodes, spans
 from mmreplay.formats import reading
 from mmreplay.formats.checking import Checked
 from mmreplay.formats.columns import FLAGS, spaces_of
@@ -42,11 +43,11 @@ class Stored:
             self.table, self.runs = episodes.table(), self._find_runs(episodes)
         self._has_saved_info = np.isin(self.table["id"], list(self.engine.saved_episode_infos()))
 
-    def _find_runs(self, episodes: Any) -> np.ndarray:
+    def _find_runs(self, episodes: Episodes) -> np.ndarray:
         runs = np.zeros(len(episodes), _RUN)
         runs["row"] = np.arange(len(runs))
-        for key in ("first", "last", "length"):
-            runs[key] = episodes._columns[key]
+        for key, values in spans(episodes).items():
+            runs[key] = values
         is_broken = self._times(runs["last"]) - self._times(runs["first"]) + 1 != runs["length"]
         parts = [runs[~is_broken]]
         for row in np.flatnonzero(is_broken).tolist():

@@ -27,7 +27,8 @@ def _folder(root: Path) -> Path:
     return root / JOURNAL / "checkpoints"
 
 
-def _path(root: Path, name: str) -> Path:
+def path_of(root: Path, name: str) -> Path:
+    """Where a checkpoint would lie. Raises SchemaError for a name that none can have."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise SchemaError(
             "a checkpoint's name has 1 to 100 letters, digits, dots, dashes and underscores, and begins "
@@ -43,10 +44,10 @@ def is_one(root: Path) -> bool:
 
 def find(root: Path, name: str) -> Path:
     """A checkpoint's folder. Raises NotAStoreError if there is none so named."""
-    if not _path(root, name).is_dir():
+    if not path_of(root, name).is_dir():
         Manifest.read(root)
         raise NotAStoreError(f"{root} has no checkpoint {name!r}; it has {names(root) or 'none'}")
-    return _path(root, name)
+    return path_of(root, name)
 
 
 def names(root: Path) -> list[str]:
@@ -61,7 +62,7 @@ def names(root: Path) -> list[str]:
 
 def make(root: Path, name: str) -> None:
     """Makes a checkpoint of what was added so far. Raises StoreExistsError if the name is taken."""
-    path = _path(root, name)
+    path = path_of(root, name)
     with locking.notes_lock(root):  # which keeps out other checkpoints, and whatever replaces a generation
         if path.exists():
             raise StoreExistsError(f"{root} already has a checkpoint {name!r}; delete it first")
@@ -81,7 +82,7 @@ def snapshot(root: Path, folder: Path, *, locks: bool) -> None:
 @contextlib.contextmanager
 def publishing(root: Path, name: str) -> Iterator[Path]:
     """Gives a folder that becomes the checkpoint, in place of any so named. The caller holds the lock."""
-    path = _path(root, name)
+    path = path_of(root, name)
     disk.make_folder(_folder(root))
     disk.sync(root / JOURNAL)  # or a power cut could lose the folder with all its checkpoints
     _clear_hidden(root)
@@ -137,7 +138,7 @@ def delete(root: Path, name: str) -> None:
 
 def discard(root: Path, name: str) -> None:
     """Deletes a checkpoint. The caller holds the notes lock."""
-    disk.rename(_path(root, name), _hidden_name(root))
+    disk.rename(path_of(root, name), _hidden_name(root))
     _clear_hidden(root)
 
 

@@ -58,7 +58,7 @@ class ShardedBuffer(Buffer):
         *,
         shards: int,
         capacity: int | None = None,
-        reward_space: Any = opening._FLOAT32_SCALAR,
+        reward_space: Any = opening.FLOAT32_SCALAR,
         extras: Mapping[str, Any] | None = None,
         frame_stack: int | None = None,
         compression: str = "auto",
@@ -77,12 +77,12 @@ class ShardedBuffer(Buffer):
         timeout = real("timeout", timeout, 1e-3, 1e9)
         skips = one_of("on_unavailable", on_unavailable, ("raise", "skip")) == "skip"
         # Bad arguments are refused here, before any actor starts.
-        opening._schema(observation_space, action_space, reward_space, extras)
+        opening.schema_of(observation_space, action_space, reward_space, extras)
         Randomness.seeded(seed)
         options: dict[str, Any] = {"capacity": settings.partition_capacity, "extras": extras}
         options |= {"compression": compression, "alpha": alpha, "frame_stack": frame_stack}
         options |= {"flush_seconds": settings.flush_seconds, "seed": seed}
-        if reward_space is not opening._FLOAT32_SCALAR:
+        if reward_space is not opening.FLOAT32_SCALAR:
             options["reward_space"] = reward_space
         spaces = observation_space, action_space
         actors, manifest, random = placing.start(root, shards, exist_ok, timeout, spaces, options)
@@ -252,7 +252,7 @@ class ShardedBuffer(Buffer):
         Raises:
             StoreExistsError: The name is taken.
         """
-        checkpoints._path(self.path, name)
+        checkpoints.path_of(self.path, name)
         if name in self.checkpoints:
             raise StoreExistsError(f"{self.path} already has a checkpoint {name!r}; delete it first")
         self._ask_all("delete_checkpoint", name)  # what an interrupted one left on some shards
@@ -274,7 +274,7 @@ class ShardedBuffer(Buffer):
         self._ask_all("delete_checkpoint", name)
 
     def _require_checkpoint(self, name: str) -> None:
-        checkpoints._path(self.path, name)
+        checkpoints.path_of(self.path, name)
         if name not in (names := self.checkpoints):
             raise NotAStoreError(f"{self.path} has no checkpoint {name!r}; it has {names or 'none'}")
 
