@@ -30,25 +30,37 @@ __all__ = ["Animation", "actions", "animation", "frames", "lengths", "priorities
 
 
 def returns(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
-    """Each episode's return against the steps so far, with a running mean of the complete episodes."""
+    """Each episode's return against the steps so far, with a running mean of the complete episodes.
+
+    It reads `buffer`, and draws in `figure`, an empty figure or subfigure, or else in a new one.
+    """
     _prepare(buffer)
     return _arrange(panels.returns(buffer, buffer.episodes.table()), figure)
 
 
 def lengths(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
-    """A histogram of the episodes' lengths."""
+    """A histogram of the episodes' lengths.
+
+    It reads `buffer`, and draws in `figure`, an empty figure or subfigure, or else in a new one.
+    """
     _prepare(buffer)
     return _arrange(panels.lengths(buffer.episodes.table()), figure)
 
 
 def actions(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
-    """A histogram for each number in the action. A bound that the actions cross is a dashed line."""
+    """A histogram for each number in the action. A bound that the actions cross is a dashed line.
+
+    It reads `buffer`, and draws in `figure`, an empty figure or subfigure, or else in a new one.
+    """
     _prepare(buffer)
     return _arrange(panels.actions(buffer), figure)
 
 
 def priorities(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
-    """A histogram of the steps' priorities."""
+    """A histogram of the steps' priorities.
+
+    It reads `buffer`, and draws in `figure`, an empty figure or subfigure, or else in a new one.
+    """
     _prepare(buffer)
     return _arrange(panels.priorities(buffer), figure)
 

@@ -30,7 +30,7 @@ _STAGES = 2  # one is filled while the other is on its way
 
 
 def as_tensors(batch: Any) -> Any:
-    """The batch, nested as it is, with tensors that share its arrays' memory. Text stays as it is."""
+    """`batch`, nested as it is, with tensors that share its arrays' memory. Text stays as it is."""
     return _map(lambda _, tensor: tensor, batch, ())
 
 

@@ -24,6 +24,7 @@ def mix(
 
     Args:
         sources: Buffers, or functions of a count such as `buffer.sample_sequences`.
+        batch_size: The rows of all sources together.
         shares: Non-negative numbers, by default equal. Counts are rounded at random, so they hold on average.
         options: Passed to each source. They cannot include `out`.
 

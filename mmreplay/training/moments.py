@@ -81,7 +81,7 @@ class _Moments:
 
 
 def statistics(buffer: ReplayBuffer, *, fields: Fields = None) -> dict[str, Any]:
-    """Reads the store once, in bounded memory. Text and unknown `next_obs` are left out.
+    """Reads `buffer` once, in bounded memory. Text and unknown `next_obs` are left out.
 
     Args:
         fields: The keys to cover. By default those of a batch, but for `id`, `has_next_obs` and `is_last`.

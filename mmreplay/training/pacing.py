@@ -58,7 +58,11 @@ class Pace:
             raise SchemaError("tolerance has no meaning without samples_per_insert")
 
     def wait_to_sample(self, count: int, *, timeout: float | None = None) -> None:
-        """Returns once `count` samples may be drawn, and counts them as drawn."""
+        """Returns once `count` samples may be drawn, and counts them as drawn.
+
+        Raises:
+            TimeoutError: That took over `timeout` seconds, by default the constructor's.
+        """
         count = whole("count", count, 1)
         self._check_fits("this call draws", count)
 
@@ -77,7 +81,11 @@ class Pace:
             add_to_word(self._word, count)
 
     def wait_to_add(self, count: int = 1, *, timeout: float | None = None) -> None:
-        """Returns once `count` steps may be added. They count when they are in the store."""
+        """Returns once `count` steps may be added. They count when they are in the store.
+
+        Raises:
+            TimeoutError: That took over `timeout` seconds, by default the constructor's.
+        """
         earned = whole("count", count, 1) * self._ratio
         self._check_fits(f"{count} steps earn", earned)
 

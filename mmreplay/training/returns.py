@@ -17,6 +17,7 @@ def returns_to_go(buffer: ReplayBuffer, ids: Any, *, gamma: float = 1.0) -> Any:
     """The float64 sum of each step's reward and the later ones, as far as an n-step window can reach.
 
     Args:
+        buffer: The store to read.
         ids: Of any shape. The result has that shape first, and nests like the reward.
         gamma: The discount, from 0 to 1.
 
