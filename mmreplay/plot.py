@@ -127,7 +127,7 @@ def animation(
     count: int = 300,
     fps: float = 15,
 ) -> Animation:
-    """An episode's frames in motion. One of more than `count` steps is thinned evenly.
+    """An episode of `buffer`, at `fps` frames a second. One of more than `count` steps is thinned evenly.
 
     `episode` and `field` are as for `frames`. Raises SchemaError if the field is no image.
     """
