@@ -49,7 +49,11 @@ def read_steps(
 def read_episodes(
     path: str | os.PathLike[str], *, fields: Fields = None, checkpoint: str | None = None, **options: Any
 ) -> Any:
-    """As `read_steps`, with a row for each episode, whose arrays have a leading axis of steps."""
+    """A Ray dataset with a row for each episode, whose arrays have a leading axis of steps.
+
+    Args:
+        path, fields, checkpoint, options: As in `read_steps`.
+    """
     with opening.open(path, checkpoint=checkpoint) as buffer:
         source = EpisodeSource(_Reader(buffer, fields), Stored(buffer).runs)
     return read_datasource(source, **options)

@@ -50,7 +50,8 @@ def write_dataset(
     Args:
         dataset: It needs `episode`, `t`, `obs`, `terminated` and `truncated`. New columns become extras.
         like: A store that gives its `info`, its `frame_stack` and the spaces that are not given. Any space
-            that is still unknown follows from the columns. The other options are those of `create`.
+            that is still unknown follows from the columns.
+        observation_space, action_space, reward_space, extras, compression: As in `mmreplay.create`.
 
     Returns:
         The `steps` and `episodes` that it wrote, and `notes`.

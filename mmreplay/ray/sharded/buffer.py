@@ -42,6 +42,9 @@ class ShardedBuffer(Buffer):
     Args:
         path: A folder on each node, in which shard i has the store `i`.
         shards: How many stores there are. Each keeps an equal part of `capacity`.
+        observation_space, action_space, reward_space, extras, frame_stack: As in `mmreplay.create`.
+        compression, alpha, flush_seconds, seed: Likewise.
+        writers: Must be 1.
         timeout: The seconds that a call waits for a shard.
         on_unavailable: With "skip", draws and `len` make do with the shards that answer.
 
@@ -173,6 +176,10 @@ class ShardedBuffer(Buffer):
         """As `ReplayBuffer.add`, but it queues a copy of the step and returns no id.
 
         The step is acknowledged once `flush`, or any call that reads, returns.
+
+        Args:
+            obs, action, reward, next_obs, terminated, truncated: As in `ReplayBuffer.add`.
+            extras, stream, priority, is_last, has_next_obs: Likewise.
         """
         step = (obs, action, reward, next_obs, terminated, truncated)
         with self._outbox.lock:
@@ -188,7 +195,7 @@ class ShardedBuffer(Buffer):
             )
 
     def end_episode(self, stream: int = 0) -> None:
-        """Cuts the stream's open episode, if it has one."""
+        """Cuts the open episode of `stream`, if it has one."""
         stream = whole("stream", stream, 0, MAX_STREAMS - 1)
         self._drain()
         self._shards.ask("end_episode", {stream % self.shards: (stream,)})
@@ -216,7 +223,7 @@ class ShardedBuffer(Buffer):
         return int(strays + sum(skipped for skipped, _ in answers.values()))
 
     def priorities(self, ids: Any) -> np.ndarray:
-        """The priorities of steps. Raises `GoneError`, a `KeyError`, if one is gone."""
+        """The priorities of the steps `ids`. Raises KeyError if one is gone."""
         rows = self._homes(ids := self._ids(ids))
         if (strays := ids[(ids < 0) | (ids >> PARTITION_SHIFT >= self.shards)]).size:
             raise GoneError(f"step {strays[0]} is not in the buffer: it names no shard")
@@ -247,7 +254,7 @@ class ShardedBuffer(Buffer):
         return [name for name in first if all(name in names for names in others)]
 
     def checkpoint(self, name: str) -> None:
-        """Keeps every acknowledged step, the priorities and this handle's random state.
+        """Keeps every acknowledged step, the priorities and this handle's random state, as `name`.
 
         Raises:
             StoreExistsError: The name is taken.
@@ -259,7 +266,7 @@ class ShardedBuffer(Buffer):
         self._ask_all("checkpoint", name, self._random)
 
     def restore(self, name: str) -> None:
-        """Goes back to a checkpoint. If this fails on some shard, call it again.
+        """Goes back to the checkpoint `name`. If this fails on some shard, call it again.
 
         Raises:
             NotAStoreError: There is no such checkpoint.
@@ -269,7 +276,7 @@ class ShardedBuffer(Buffer):
         self._shards.level()
 
     def delete_checkpoint(self, name: str) -> None:
-        """Frees what only this checkpoint holds. Raises `NotAStoreError` if there is none of that name."""
+        """Frees what only the checkpoint `name` holds. Raises FileNotFoundError if there is none."""
         self._require_checkpoint(name)
         self._ask_all("delete_checkpoint", name)
 
