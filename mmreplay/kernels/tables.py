@@ -56,6 +56,7 @@ class FieldState(Struct):
     cursor: int  # where in a stream's memory the row of its newest frame is
     kept: int  # and where its last value is
     end: int  # of the rows that were leased
+    summed: int  # the end of the rows that the running sum counts
     room: int  # the end of the mapped rows
     floor: int  # the first row that a new step may refer to
     relation: int  # of the value in hand to the one before
@@ -74,10 +75,10 @@ class TableState(Struct):
     stop_chunk: int
 
 
-_COLUMN_BYTES, _FILE_BYTES, FIELD_BYTES = (
+COLUMN_BYTES, _FILE_BYTES, FIELD_BYTES = (
     kind.dtype.itemsize for kind in (ColumnState, FileState, FieldState)
 )
-_column_at, file_at, field_at = accessor(ColumnState), accessor(FileState), accessor(FieldState)
+column_at, file_at, field_at = accessor(ColumnState), accessor(FileState), accessor(FieldState)
 _NO_FILE: Pointer[FileState] = cast(Any, NULL)
 
 
@@ -91,13 +92,13 @@ def stop_for(table: TableState, reason: int, column: int, row: int) -> None:
     """Records in the table why the kernel must stop, and at which file. The first stop wins."""
     if not table.stop:
         table.stop, table.stop_column = reason, _column_number(table, column, row)
-        table.stop_chunk = (row & STEP_MASK) >> _column_at(table.columns + column * _COLUMN_BYTES).shift
+        table.stop_chunk = (row & STEP_MASK) >> column_at(table.columns + column * COLUMN_BYTES).shift
 
 
 @inline
 def find_file(table: TableState, column: int, row: int) -> Pointer[FileState]:
     """The file that holds a row, if it is mapped. Like an id, `row` has its partition in the high bits."""
-    state = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
+    state = column_at(table.columns + _column_number(table, column, row) * COLUMN_BYTES)
     chunk = (row & STEP_MASK) >> state.shift
     file = state.files + (chunk & state.mask) * _FILE_BYTES
     if file_at(file).chunk != chunk:
@@ -112,7 +113,7 @@ def locate(table: TableState, column: int, row: int) -> Address:
     file = find_file(table, column, row)
     if not file:
         return NULL
-    state = _column_at(table.columns + column * _COLUMN_BYTES)
+    state = column_at(table.columns + column * COLUMN_BYTES)
     return file_at(file).address + (row & ((1 << state.shift) - 1)) * state.row_bytes
 
 
@@ -122,14 +123,14 @@ def locate_rows(table: TableState, column: int, rows: Address, count: int, addre
 
     A negative row gives NULL. This repeats `locate` so that the column is looked up once, not for each row.
     """
-    state = _column_at(table.columns + column * _COLUMN_BYTES)
+    state = column_at(table.columns + column * COLUMN_BYTES)
     shift, row_bytes, files, mask, partition = state.shift, state.row_bytes, state.files, state.mask, 0
     in_file, middle, last = (1 << shift) - 1, min(row_bytes, 192) >> 1, min(row_bytes, 192) - 1
     for index in range(count):
         row, at = get(rows, index), NULL
         if row >= 0:
             if row >> PARTITION_SHIFT != partition:
-                state = _column_at(table.columns + _column_number(table, column, row) * _COLUMN_BYTES)
+                state = column_at(table.columns + _column_number(table, column, row) * COLUMN_BYTES)
                 files, mask, partition = state.files, state.mask, row >> PARTITION_SHIFT
             chunk = (row & STEP_MASK) >> shift
             file = file_at(files + (chunk & mask) * _FILE_BYTES)

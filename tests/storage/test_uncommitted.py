@@ -160,3 +160,21 @@ def test_a_checkpoint_does_not_seal_damage_as_sound(tmp_path):
         np.memmap(tmp_path / "store/0/obs/raw.0", np.uint8)[300] ^= 1
         with pytest.raises(mmreplay.CorruptError, match="raw.0 fails its checksums"):
             buffer.checkpoint("a")
+
+
+@pytest.mark.parametrize("size", [3, 68, 2000])
+def test_long_calls_add_up_across_files_and_writers(tmp_path, monkeypatch, size):
+    monkeypatch.setattr("mmreplay.layout.planning.MAX_ROWS", 256)
+    space, rng = Box(0, 255, (size,), np.uint8), np.random.default_rng(0)
+    rows, no = rng.integers(0, 256, (1001, size), np.uint8), np.zeros(1000, bool)
+
+    def job(say):
+        buffer = mmreplay.create(tmp_path / "store", space, space, flush_seconds=None, exist_ok=True)
+        buffer.extend(rows[:-1], rows[1:], rng.random(1000), rows[1:], no, no)
+        buffer.add_vector(rows[:-1], rows[1:], rng.random(1000), rows[1:], no, no, mask=~no, priority=2.0)
+        os._exit(0)
+
+    for total in (2000, 4000):
+        Child(job).finish()
+        with mmreplay.open(tmp_path / "store") as buffer:
+            assert len(buffer) == total

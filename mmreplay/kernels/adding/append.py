@@ -20,12 +20,21 @@ from mmreplay.kernels.native import (
     put_f64,
     release,
     row_data,
+    shift_down,
     store,
     store_32,
     store_f64,
 )
 from mmreplay.kernels.stacks import extract_frame, is_shifted
-from mmreplay.kernels.tables import FIELD_BYTES, FieldState, TableState, field_at, locate
+from mmreplay.kernels.tables import (
+    COLUMN_BYTES,
+    FIELD_BYTES,
+    FieldState,
+    TableState,
+    column_at,
+    field_at,
+    locate,
+)
 from mmreplay.layout.rows import (
     EPISODE,
     FLAGS,
@@ -63,7 +72,6 @@ class WriterState(TableState):
     """All that `append_steps` keeps from call to call."""
 
     head: Address  # the partition's words in the control file
-    step_bytes: int  # of a row of `steps`
     capacity: int
     end: int
     room: int  # the end of the steps whose files are mapped
@@ -71,6 +79,7 @@ class WriterState(TableState):
     touched: int  # the oldest step whose `next` has changed
     done: int  # the rows of the call in hand that were added
     running_sum: int
+    summed: int  # the end of the steps that it counts
     places: Address  # from a stream's number to its place in `streams`, plus 1
     streams: Address
     stream_bytes: int
@@ -90,20 +99,41 @@ _stream_at: Callable[[Address], StreamState] = cast(Any, accessor(StreamState))
 # What `append_steps` returns in place of a step.
 STOPPED, MOSTLY_CUT, STALE_STARTS = -1, -2, -3
 
+_SUMMED_AT_ONCE = 64  # steps, whose rows are then still in the fastest cache
 _NEW, _SHIFTED, _SAME = range(3)  # how an observation relates to the one before
 
 
 @inner
 def _add_to_sum(writer: WriterState, at: Address, size: int) -> None:
     """Adds the bytes of a row that was written to the running sum, which `uncommitted` checks."""
-    total = 0
-    for word in range(size >> 2):
-        total += get_u32(at, word)
+    total = high = 0
+    for pair in range(size >> 3):  # two words at a time, which is twice as fast
+        total += get(at, pair)
+        high += shift_down(get(at, pair), 32)
+    total += high - (high << 32)
+    if size & 4:
+        total += get_u32(at, size >> 3 << 1)
     if size & 1:
         total += get_u8(at, size - 1)
     if size & 2:
         total += get_u8(at, size & ~3) + get_u8(at, (size & ~3) + 1)
     writer.running_sum += total
+
+
+@inner
+def _sum_rows(writer: WriterState, column: int, first: int, end: int) -> None:
+    """`_add_to_sum` for a run of rows. For small rows, one long loop is several times faster."""
+    entry = column_at(writer.columns + column * COLUMN_BYTES)
+    while first < end:
+        count = 1 if entry.row_bytes & 3 else min(end, (first >> entry.shift) + 1 << entry.shift) - first
+        _add_to_sum(writer, locate(writer, column, first), count * entry.row_bytes)
+        first += count
+
+
+@inline
+def _is_summed_in_runs(field: FieldState) -> bool:
+    """Leases leave gaps between frames, and a large frame is best summed while it is in the cache."""
+    return field.lease_shift == 0 and field.frame_bytes <= 1024
 
 
 @inline
@@ -151,7 +181,8 @@ def _store_frames(
         else:
             source = value + frame * field.frame_bytes
             copy_value(target, source, field.frame_bytes)
-        _add_to_sum(writer, source, field.frame_bytes)
+        if not _is_summed_in_runs(field):
+            _add_to_sum(writer, source, field.frame_bytes)
     store(stream + field.cursor, row)
     return row
 
@@ -242,7 +273,6 @@ def _store_fields(
         value = row_data(arrays, number, row)
         if field.reference < 0:
             copy_value(locate(writer, field.column, writer.end), value, field.size)
-            _add_to_sum(writer, value, field.size)
             continue
         newest = after = _store_frames(writer, field, stream, value, field.relation)
         store(step + field.reference, newest)
@@ -264,10 +294,24 @@ def _store_priority(writer: WriterState, priorities: Address, row: int) -> None:
     # of it that way even if the step that was given it is evicted before the owner looks.
     top = get_f64(writer.head, control.TOP_PRIORITY)
     priority = abs(get_f64(priorities, row)) if priorities else -top
-    target = locate(writer, PRIORITY, writer.end)
-    store_f64(target, priority)
-    _add_to_sum(writer, target, 8)
+    store_f64(locate(writer, PRIORITY, writer.end), priority)
     put_f64(writer.head, control.TOP_PRIORITY, max(top, priority))
+
+
+@inner
+def _sum_new_rows(writer: WriterState) -> None:
+    """Counts all that was written since the last call, and that was not counted at once."""
+    _sum_rows(writer, STEPS, writer.summed, writer.end)
+    if get(writer.head, control.PRIORITIES_FROM) >= 0:
+        _sum_rows(writer, PRIORITY, writer.summed, writer.end)
+    for number in range(writer.field_count):
+        field = field_at(writer.fields + number * FIELD_BYTES)
+        if field.reference < 0:
+            _sum_rows(writer, field.column, writer.summed, writer.end)
+        elif _is_summed_in_runs(field):
+            _sum_rows(writer, field.column, field.summed, field.end)
+            field.summed = field.end
+    writer.summed = writer.end
 
 
 @inline
@@ -343,15 +387,17 @@ def append_steps(
             store_32(step + PREVIOUS, distance)
             store_32(step + TIME, stream.time)
             store(step + EPISODE, stream.episode)
-            _add_to_sum(writer, step, writer.step_bytes)
             if get(writer.head, control.PRIORITIES_FROM) >= 0:
                 _store_priority(writer, priorities, done)
             stream.step, stream.has_obs, stream.has_next_obs = writer.end, 1, has_next_obs
             stream.is_open = not given & IS_LAST
             writer.end += 1
+            if writer.end - writer.summed == _SUMMED_AT_ONCE:
+                _sum_new_rows(writer)
         done += 1
     writer.added += writer.end - start
     writer.done = done
+    _sum_new_rows(writer)
     _publish(writer)
     if done < count:
         return STOPPED

@@ -9,7 +9,6 @@ from mmreplay.kernels.adding.append import StreamState, WriterState, append_step
 from mmreplay.kernels.addresses import NULL, address, arrays_of, members, pointer
 from mmreplay.kernels.tables import FileTable
 from mmreplay.layout.columns import Layout
-from mmreplay.layout.rows import STEPS
 from mmreplay.schema.fields import MAX_STREAMS
 
 # The arrays, flags, stream and priority of one step. A named tuple would slow `add` by a tenth.
@@ -47,7 +46,7 @@ class Appender:
         self.table.attach(state)
         self._places = np.zeros(MAX_STREAMS, np.uint32)
         state.head, state.places = address(head_words), address(self._places)
-        state.stream_bytes, state.step_bytes = size, layout.columns[STEPS].row_bytes
+        state.stream_bytes = size
         self._streams = np.zeros((0, size // 8), np.int64)
         self.grow_streams(len(newest) + 1)
         self._places[newest[:, 0]] = np.arange(1, len(newest) + 1)

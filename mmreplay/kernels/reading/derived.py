@@ -79,6 +79,10 @@ def derive(
             row = get_address(rows, MOST_TILE + index)
             put_8(out, start + index, load_u8(row + FLAGS) & bit != 0 if row else False)
         return
+    if kind == items.VALID:
+        for index in range(count):
+            put_8(out, start + index, max(get(origins, index), get(outcomes, index)) >= 0)
+        return
     for index in range(count):
         is_final = get(origins, index) < 0
         step, row = (
@@ -91,8 +95,6 @@ def derive(
             value = int(not is_final or load_u8(row + FLAGS) & HAS_NEXT_OBS != 0)
         elif kind == items.IS_LAST_ROW:
             value = int(_is_last_row(view, step, row, is_final))
-        elif kind == items.VALID:
-            value = 1
         elif kind == items.IS_FIRST:
             value = int(load_u32(row + TIME) + is_final == 0)
         elif kind == items.TIME:
