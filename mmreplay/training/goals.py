@@ -28,7 +28,7 @@ def hindsight(
     desired: str | int = "desired_goal",
     rng: np.random.Generator | None = None,
 ) -> Batch:
-    """The transitions of `buffer` at `ids`, some with a goal that their episode later reached: see `relabelled`.
+    """The transitions of `buffer` at `ids`, some with a goal that was later reached: see `relabelled`.
 
     Args:
         reward: Called once as `(achieved goals, new goals, the relabelled rows)`. Returns their rewards.

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from gymnasium.spaces import Box, Dict, Text
 
 import mmreplay
 from mmreplay.kernels.control import END
-from mmreplay.storage.format import control
+from mmreplay.storage.format import commits, control
 from mmreplay.storage.format.manifest import Manifest
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
@@ -178,3 +179,16 @@ def test_long_calls_add_up_across_files_and_writers(tmp_path, monkeypatch, size)
         Child(job).finish()
         with mmreplay.open(tmp_path / "store") as buffer:
             assert len(buffer) == total
+
+
+def test_a_head_without_a_sum_counts_only_in_its_own_boot(tmp_path, monkeypatch):
+    """That is what a killed writer of the first release leaves."""
+    encode = commits.encode
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            commits, "encode", lambda commit, *rest: encode(replace(commit, running_sum=None), *rest)
+        )
+        killed(tmp_path / "store", "frames")
+    assert total_of(tmp_path / "store", "frames") == 45
+    monkeypatch.setattr(control, "boot_id", lambda: "another")
+    assert total_of(tmp_path / "store", "frames", "a") == 20
