@@ -467,12 +467,14 @@ def test_a_request_that_arrives_after_a_whole_other_sync_harms_nothing(source, s
 
     def overtake(method, path):
         if method == stall[0] and path.endswith(stall[1]) and first.acquire(blocking=False):
+            patch.undo()
             mmreplay.sync(node, s3.url, force=True)
             has_overtaken.set()
 
     server.refuses = overtake
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(mmreplay.LockedError):
         patch.setattr("mmreplay.mirrors.syncing._TRIES", 1)
+        patch.setattr("mmreplay.mirrors.transfer._THREADS", 1)  # so that one frozen request stops all of it
         mmreplay.sync(source, s3.url)
     # On a busy machine the frozen request times out, and the first sync goes on without it.
     assert first.locked() and has_overtaken.wait(200)
