@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+MOST_EPISODES = 10**7  # that ranges may spell out, so that a slip of the finger does not fill the memory
 
 
 class Count(click.ParamType):
@@ -27,7 +28,27 @@ class Count(click.ParamType):
         return int(count)
 
 
+class EpisodeList(click.ParamType):
+    """Numbers and ranges that include both ends, typed as 0,3-9. It gives each number once, in order."""
+
+    name = "list"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+        ranges = []
+        for part in str(value).strip().removesuffix(",").split(","):
+            match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:[-\u2013]\s*([0-9]{1,18})\s*)?", part)
+            if not match:
+                self.fail(f"{value!r} is not a list of episodes such as 0,3-9", param, ctx)
+            ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+            if not ranges[-1]:
+                self.fail(f"the range {part.strip()} runs backwards", param, ctx)
+        if sum(map(len, ranges)) > MOST_EPISODES:
+            self.fail(f"{value!r} has more than the limit of {MOST_EPISODES:,} episodes", param, ctx)
+        return sorted(set[int]().union(*ranges))
+
+
 COUNT = Count()
+EPISODES = EpisodeList()
 COMPRESSION = click.Choice(["auto", "lz4", "zstd", "none"])
 SEED = click.IntRange(min=0)
 
