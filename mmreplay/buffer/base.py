@@ -181,11 +181,16 @@ class Buffer(ABC):
         Raises:
             NotEnoughData: No such sequence can be drawn.
         """
-        given = (length, boundary, stride, layout, fields, prioritized)
-        is_plain = type(length) is type(stride) is int and (fields is None or type(fields) is tuple)
-        plan, request = self._resolve(requests.sequences, given, is_plain)
+        plan, request = self._sequences(length, boundary, stride, layout, fields, prioritized)
         count = whole("batch_size", batch_size, 1, MOST_ROWS // request.rule.rows)
         return self._draw(plan, request, count, real("beta", beta, 0), out, rng)
+
+    def _sequences(
+        self, length: int, boundary: str, stride: int, layout: str, fields: Fields, prioritized: bool = False
+    ) -> tuple[Plan, Request]:
+        given = (length, boundary, stride, layout, fields, prioritized)
+        is_plain = type(length) is type(stride) is int and (fields is None or type(fields) is tuple)
+        return self._resolve(requests.sequences, given, is_plain)
 
     def _transitions(
         self, kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False

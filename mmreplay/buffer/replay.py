@@ -229,6 +229,31 @@ class ReplayBuffer(Buffer):
         plan, (_, rule, gamma) = self._transitions(LOOKUP, n_step, gamma, fields)
         return self._engine.read(self._reader.get, plan, rule, self._ids(ids), gamma, out)
 
+    def get_sequences(
+        self,
+        starts: Any,
+        length: int,
+        *,
+        boundary: str = "within",
+        layout: str = "transitions",
+        fields: Fields = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """The sequences that start at given steps, with the keys of `sample_sequences`.
+
+        Args:
+            starts: Ids of any shape, which becomes the arrays' axes before `length`.
+            length, boundary, layout, fields, out: As in `sample_sequences`.
+
+        Raises:
+            KeyError: A step is gone.
+            NotEnoughData: `sample_sequences` would not start at a step, as when too few follow it yet.
+        """
+        plan, (_, rule, gamma) = self._sequences(length, boundary, 1, layout, fields)
+        starts = self._ids(starts)
+        whole("the number of starts", starts.size, 0, MOST_ROWS // rule.rows)
+        return self._engine.read(self._reader.get, plan, rule, starts, gamma, out)
+
     def shift(self, ids: Any, offsets: Any) -> tuple[np.ndarray, np.ndarray]:
         """Moves ids along their episodes. Returns the new ids, and whether each went the whole way.
 

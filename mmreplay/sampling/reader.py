@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.errors import GoneError
+from mmreplay.errors import GoneError, NotEnoughData
 from mmreplay.kernels.reading.gatherer import Gatherer
 from mmreplay.kernels.reading.lookups import first_gone, shift
 from mmreplay.kernels.reading.selection import Selection
-from mmreplay.kernels.reading.windows import PAD, Rule
+from mmreplay.kernels.reading.windows import CROSS, PAD, Rule
 from mmreplay.sampling.draw import draw, eligible
 from mmreplay.sampling.memory import BatchMemory
 from mmreplay.sampling.plan import Plan
@@ -61,11 +61,19 @@ class Reader:
         return plan.batch(arrays, out)
 
     def get(self, plan: Plan, rule: Rule, ids: np.ndarray, gamma: float, out: Batch | None) -> Batch:
-        """The windows that start at `ids`. Raises GoneError if one is not live."""
+        """The windows that start at `ids`. Raises GoneError or NotEnoughData if one cannot."""
         began = perf_counter()
         if self._select(rule, ids) < ids.size:
             self.require_live(ids)
-        return plan.batch(self._fill(plan, ids.shape, gamma, out, began), out)
+            raise NotEnoughData(self._unfit(rule, ids[~np.isin(ids, self._selection.start_ids())][:1]))
+        return plan.batch(self._fill(plan, ids.shape + rule.shape(0)[1:], gamma, out, began), out)
+
+    def _unfit(self, rule: Rule, start: np.ndarray) -> str:
+        if self._select(rule._replace(length=1), start):
+            cause = f"its {'stream' if rule.kind == CROSS else 'episode'} has too few steps from there on"
+        else:
+            cause = "its first row needs the reward of the step before, which is gone"
+        return f"no sequence of length {rule.length} starts at step {start[0]}: {cause}"
 
     def arrays(self, plan: Plan, rule: Rule, ids: np.ndarray, gamma: float = 1.0) -> tuple[np.ndarray, ...]:
         """The plan's outputs for a flat array of eligible ids, with text as it is stored."""

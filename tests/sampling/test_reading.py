@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
-from model import Model, assert_same, map_leaves, play
+from model import Model, assert_same, map_leaves, play, stack
 
 import mmreplay
 
@@ -33,6 +33,10 @@ READERS = {
     ),
     "sequences": (
         lambda buffer, **more: buffer.sample_sequences(8, 9, boundary="pad", rng=rng(), **more),
+        {"valid", "is_first"},
+    ),
+    "chosen sequences": (
+        lambda buffer, **more: buffer.get_sequences([[3, 5], [0, 17]], 4, boundary="cross", **more),
         {"valid", "is_first"},
     ),
     "epoch": (lambda buffer, **more: next(buffer.epoch(8, seed=0, **more)), set()),
@@ -145,6 +149,25 @@ def test_get_takes_ids_of_any_shape(played, shape):
     row = model.get([7], 2, 0.5)
     expected = map_leaves(lambda leaf: np.broadcast_to(leaf[0, ...], shape + leaf.shape[1:]), row)
     assert_same(buffer.get(ids, n_step=2, gamma=0.5, fields=list(model.get([7]))), expected)
+
+
+@pytest.mark.parametrize("layout", ["transitions", "observations"])
+@pytest.mark.parametrize("boundary", ["within", "pad", "cross"])
+def test_get_sequences_takes_just_the_starts_that_can_be_drawn(make, boundary, layout):
+    buffer, model = make(SPACE, capacity=50), Model(50)
+    play(buffer, model, 70, streams=2, frames=(2, 0), irregular=0.05)
+    starts = model.sequence_starts(3, boundary, 1, layout)
+    expected = stack([model.sequence(start, 3, boundary, layout) for start in starts])
+    options = {"boundary": boundary, "layout": layout, "fields": [key for key in expected if key != "valid"]}
+    assert_same(buffer.get_sequences(starts, 3, **options), expected)
+    assert_same(buffer.get_sequences(starts[0], 3, **options), map_leaves(lambda leaf: leaf[0], expected))
+    for start in set(model.ids()) - set(starts):
+        cause = "too few steps" if start in model.sequence_starts(1, boundary, 1, layout) else "is gone"
+        with pytest.raises(mmreplay.NotEnoughData, match=f"at step {start}: .*{cause}"):
+            buffer.get_sequences([starts[0], start], 3, **options)
+    for start in (-1, 19, 70):
+        with pytest.raises(KeyError, match=f"step {start} is not"):
+            buffer.get_sequences([starts[0], start], 3, **options)
 
 
 def test_a_large_batch_is_as_right_as_a_small_one(played):
