@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer, engine_of
+from mmreplay.buffer import BufferView, engine_of
 from mmreplay.errors import SchemaError
 from mmreplay.schema import trees
 from mmreplay.schema.arguments import real, whole
@@ -15,7 +15,7 @@ from mmreplay.schema.trees import Batch
 
 
 def mix(
-    sources: Sequence[ReplayBuffer | Callable[..., Batch]],
+    sources: Sequence[BufferView | Callable[..., Batch]],
     batch_size: int,
     shares: Sequence[float] | None = None,
     **options: Any,
@@ -33,7 +33,7 @@ def mix(
     """
     if not isinstance(sources, Sequence) or not sources:
         raise SchemaError(f"sources must be a list of buffers or sampling functions, not {sources!r}")
-    samplers = [source.sample if isinstance(source, ReplayBuffer) else source for source in sources]
+    samplers = [source.sample if isinstance(source, BufferView) else source for source in sources]
     for number, sampler in enumerate(samplers):
         if not callable(sampler):
             raise SchemaError(f"source {number} must be a buffer or a sampling function, not {sampler!r}")
@@ -68,7 +68,7 @@ def _rows_due(total: int, shares: Any, sources: int) -> list[Fraction]:
 def _chance(sources: Sequence[Any], rng: Any) -> float:
     """A uniform number from `rng`, or else from the first buffer's random state, so that a seed holds."""
     owners = (getattr(source, "__self__", source) for source in sources)
-    buffer = next((owner for owner in owners if isinstance(owner, ReplayBuffer)), None)
+    buffer = next((owner for owner in owners if isinstance(owner, BufferView)), None)
     if not isinstance(rng, np.random.Generator):
         rng = np.random.default_rng(None if buffer is None else engine_of(buffer).next_seed())
     return float(rng.random())
