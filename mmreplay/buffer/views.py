@@ -1,4 +1,4 @@
-"""The calls that read a store, which a buffer and its views share. Arguments are checked here; the work is done below."""
+"""The calls that read a store, which a buffer and its views share. Arguments are checked here."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
