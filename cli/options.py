@@ -28,33 +28,45 @@ class Count(click.ParamType):
         return int(count)
 
 
-class EpisodeList(click.ParamType):
-    """Numbers and ranges that include both ends, typed as 0,3-9. It gives each number once, in order."""
+class Ranges(click.ParamType):
+    """Numbers and ranges that include both ends, typed as 0,3-9. It gives a list of ranges."""
 
     name = "list"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+    def __init__(self, noun: str) -> None:
+        self._noun = noun
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[Any]:
         ranges = []
         for part in str(value).strip().removesuffix(",").split(","):
             match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:[-\u2013]\s*([0-9]{1,18})\s*)?", part)
             if not match:
-                self.fail(f"{value!r} is not a list of episodes such as 0,3-9", param, ctx)
+                self.fail(f"{value!r} is not a list of {self._noun} such as 0,3-9", param, ctx)
             ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
             if not ranges[-1]:
                 self.fail(f"the range {part.strip()} runs backwards", param, ctx)
+        return ranges
+
+
+class EpisodeList(Ranges):
+    """It gives each number once, in order."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+        ranges = super().convert(value, param, ctx)
         if sum(map(len, ranges)) > MOST_EPISODES:
             self.fail(f"{value!r} has more than the limit of {MOST_EPISODES:,} episodes", param, ctx)
         return sorted(set[int]().union(*ranges))
 
 
 COUNT = Count()
-EPISODES = EpisodeList()
+EPISODES = EpisodeList("episodes")
 COMPRESSION = click.Choice(["auto", "lz4", "zstd", "none"])
 SEED = click.IntRange(min=0)
 
 # Whether the path is a usable store is the library's to say, and a fault rather than wrong usage.
 path_argument = click.argument("path", type=click.Path(readable=False))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 capacity_option = click.option(
     "--capacity", type=COUNT, help="Keep only this many of the newest steps.  [default: keep all]"
 )

@@ -41,11 +41,24 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def steps_in_episodes(report: dict[str, Any]) -> str:
-    counts = (
-        f"{report[f'{noun}s']:,} {noun}{'s' * (report[f'{noun}s'] != 1)}" for noun in ("step", "episode")
-    )
-    return " in ".join(counts)
+    return f"{counted(report['steps'], 'step')} in {counted(report['episodes'], 'episode')}"
+
+
+def confirm(question: str) -> None:
+    """Returns if the answer is yes. A job that has nobody to answer fails, and learns of --yes."""
+    click.echo(f"{question} [y/N] ", nl=False, err=True)
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        click.echo(err=True)  # no terminal has ended the line
+    if answer.strip().lower() not in ("y", "yes"):
+        raise click.ClickException(
+            "nothing was changed" + ("" if answer else "; pass --yes to go ahead unasked")
+        )
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
