@@ -36,9 +36,9 @@ class Intake:
 
         self._obs, self._next_obs = taker("obs", "obs"), taker("obs", "next_obs")
         self._action, self._reward = taker("action", "action"), taker("reward", "reward")
-        self._extras = taker("extras", "extras")
+        self._extras = make_taker(schema.spaces["extras"], ("extras",), "extras", fields, schema.optional)
         self._has_extras = schema.spaces["extras"] is not None
-        self._first_field, self._alpha = schema.fields[0], alpha
+        self.schema, self._first_field, self._alpha = schema, schema.fields[0], alpha
         self._usual_streams = np.arange(0)
 
     def step(

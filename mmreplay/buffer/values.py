@@ -18,9 +18,16 @@ Taker = Callable[[Any, Leading, list[np.ndarray]], None]  # appends a value's ar
 
 
 def make_taker(
-    space: Description | None, path: FieldPath, name: str, fields: dict[FieldPath, Field]
+    space: Description | None,
+    path: FieldPath,
+    name: str,
+    fields: dict[FieldPath, Field],
+    optional: tuple[str, ...] = (),
 ) -> Taker:
-    """The function that checks a space's values. All choices are made here, once, to keep `add` fast."""
+    """The function that checks a space's values. All choices are made here, once, to keep `add` fast.
+
+    A Dict's `optional` members are zeros if they are left out.
+    """
     if space is None:
         return _nothing_taker(name)
     if "members" not in space:
@@ -29,7 +36,11 @@ def make_taker(
             return lambda value, rows, arrays: arrays.append(_encode(name, value, rows, field))
         return _array_taker(name, field) if field.shape else _scalar_taker(name, field)
     members = {key: make_taker(part, (*path, key), f"{name}/{key}", fields) for key, part in space["members"]}
-    return _dict_taker(name, members) if space["type"] == "Dict" else _tuple_taker(name, members)
+    blanks = {
+        key: [np.zeros(f.shape, f.dtype) for f in fields.values() if f.path[: len(path) + 1] == (*path, key)]
+        for key in optional
+    }
+    return _dict_taker(name, members, blanks) if space["type"] == "Dict" else _tuple_taker(name, members)
 
 
 def _nothing_taker(name: str) -> Taker:
@@ -40,17 +51,24 @@ def _nothing_taker(name: str) -> Taker:
     return take
 
 
-def _dict_taker(name: str, members: dict[Any, Taker]) -> Taker:
+def _dict_taker(name: str, members: dict[Any, Taker], blanks: dict[str, list[np.ndarray]]) -> Taker:
     def take(value: Any, rows: Leading, arrays: list[np.ndarray]) -> None:
+        if value is None and len(blanks) == len(members):
+            value = {}
         if not isinstance(value, Mapping):
             raise SchemaError(
                 f"{name} must be a dict with the keys {list(members)}, not {type(value).__name__}"
             )
+        given = len(members)
         for key, member in members.items():
-            if key not in value:
+            if key in value:
+                member(value[key], rows, arrays)
+            elif key in blanks:
+                arrays += [np.broadcast_to(zeros, rows + zeros.shape) for zeros in blanks[key]]
+                given -= 1
+            else:
                 raise SchemaError(f"{name}/{key} is missing")
-            member(value[key], rows, arrays)
-        if len(keys := value.keys()) != len(members):  # a TensorDict itself counts and yields its rows
+        if len(keys := value.keys()) != given:  # a TensorDict itself counts and yields its rows
             unknown = next(key for key in keys if key not in members)
             raise SchemaError(f"{name}/{unknown} is not a field of this store")
 

@@ -10,7 +10,7 @@ import numpy as np
 from mmreplay.errors import SchemaError
 from mmreplay.layout import codecs
 from mmreplay.layout.rows import PRIORITY, REFERENCES
-from mmreplay.schema.fields import Field, Schema
+from mmreplay.schema.fields import Description, Field, Schema
 
 # What one checksum covers at most, and so what one flipped bit costs.
 _SPAN_BYTES, _SPAN_ROWS = 64 << 10, 1024
@@ -39,10 +39,13 @@ KINDS = {
     )
 }
 
+# The features that a store comes to need by being changed.
+CHANGED_EXTRAS, DELETIONS, UPDATES = "changed-extras", "deletions", "updates"
+
 
 def known_features() -> set[str]:
     features = [kind.feature for kind in KINDS.values()] + [codec.feature for codec in codecs.TABLE.values()]
-    return set(filter(None, features))
+    return {CHANGED_EXTRAS, DELETIONS, UPDATES, *filter(None, features)}
 
 
 @dataclass(frozen=True)
@@ -121,11 +124,21 @@ class Placement:
         return self.field.group == "obs"
 
 
+@dataclass(frozen=True)
+class Revision:
+    """What a store must remember once extras were added or dropped."""
+
+    created: Description | None  # its extras at first, with which `create` still resumes it
+    unused: tuple[int, ...] = ()  # where the rows of `steps` referred to the frames of dropped extras
+
+
 class Layout:
     """The columns that each partition has, and a placement for each field."""
 
-    def __init__(self, schema: Schema, step_rows: int, geometries: list[Geometry]) -> None:
-        self.schema, self.step_rows = schema, step_rows
+    def __init__(
+        self, schema: Schema, step_rows: int, geometries: list[Geometry], revision: Revision | None = None
+    ) -> None:
+        self.schema, self.step_rows, self.revision = schema, step_rows, revision
         self.placements: list[Placement] = []
         payload: list[Column] = []
         offset = REFERENCES
@@ -145,6 +158,8 @@ class Layout:
             )
             if geometry.framed:
                 offset += 12 if field.group == "obs" else 8
+            while revision and offset in revision.unused:
+                offset += 8
         self.framed = [placement for placement in self.placements if placement.geometry.framed]
         self.columns = [
             Column("steps", KINDS["steps"], np.dtype("uint32"), (offset // 4,), step_rows),
@@ -158,20 +173,26 @@ class Layout:
         """What a release must know to open this store. One that uses nothing new needs none."""
         used = [codecs.TABLE[column.codec] for column in self.columns if column.is_compressed]
         features = [column.kind.feature for column in self.columns] + [codec.feature for codec in used]
-        return sorted({feature for feature in features if feature})
+        return sorted(set(filter(None, [*features, CHANGED_EXTRAS if self.revision else None])))
 
     def to_json(self) -> dict[str, Any]:
         fields = [
             {"path": list(p.field.path), "array": self.columns[p.column].name, **asdict(p.geometry)}
             for p in self.placements
         ]
-        return {"spaces": self.schema.spaces, "step_rows": self.step_rows, "fields": fields}
+        document = {"spaces": self.schema.spaces, "step_rows": self.step_rows, "fields": fields}
+        if self.revision:
+            document["revision"] = {**asdict(self.revision), "optional": self.schema.optional}
+        return document
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Layout":
         names = Geometry.__dataclass_fields__
         geometries = [Geometry(**{name: field[name] for name in names}) for field in document["fields"]]
-        return cls(Schema(document["spaces"]), document["step_rows"], geometries)
+        changed = document.get("revision")
+        schema = Schema(document["spaces"], tuple(changed["optional"]) if changed else ())
+        revision = Revision(changed["created"], tuple(changed["unused"])) if changed else None
+        return cls(schema, document["step_rows"], geometries, revision)
 
 
 def _frame_shape(field: Field, geometry: Geometry) -> tuple[int, ...]:

@@ -44,7 +44,7 @@ def with_compression(layout: Layout, compression: str) -> Layout:
         replace(p.geometry, codec=_codec(p.field, compression)) if p.geometry.framed else p.geometry
         for p in layout.placements
     ]
-    return Layout(layout.schema, layout.step_rows, geometries)
+    return Layout(layout.schema, layout.step_rows, geometries, layout.revision)
 
 
 def _is_bulky(field: Field) -> bool:

@@ -161,9 +161,9 @@ def _links(files: Files, chunk: int, commit: Commit) -> np.ndarray:
     size = files.columns[NEXT].rows
     links = np.zeros(size, np.int32)
     links[: commit.head.end - chunk * size] = CUT
-    for start, steps in step_rows(files, commit.live):
+    for ids, steps in step_rows(files, commit.live):
         distances = steps[:, PREVIOUS // 4].astype(np.int64)
-        sources = np.arange(start, start + len(steps)) - distances - chunk * size
+        sources = ids - distances - chunk * size
         is_here = (distances > 0) & (sources >= 0) & (sources < size)
         links[sources[is_here]] = distances[is_here]
     return links

@@ -79,8 +79,7 @@ def agree(dest: Inventory, origin: Inventory, partition: int, steps: Ranges) -> 
 def _rows_in_use(copy: _Copy, ranges: Ranges) -> Iterator[tuple[int, np.ndarray]]:
     """By column. Other rows may differ, since the frames of later steps fill the same files."""
     priorities_from = copy.commit.head.priorities_from
-    for start, steps in step_rows(copy, ranges):
-        ids = np.arange(start, start + len(steps))
+    for ids, steps in step_rows(copy, ranges):
         yield STEPS, ids
         yield PRIORITY, ids[(ids >= priorities_from) & (priorities_from >= 0)]
         for placement in copy.manifest.layout.placements:

@@ -58,8 +58,9 @@ class Field:
 class Schema:
     """The spaces of a store by group, and their fields in storage order."""
 
-    def __init__(self, spaces: dict[str, Description | None]) -> None:
-        self.spaces = {group: spaces[group] for group in GROUPS}
+    def __init__(self, spaces: dict[str, Description | None], optional: tuple[str, ...] = ()) -> None:
+        """`optional` names the extras that were added later, which a step may leave out."""
+        self.spaces, self.optional = {group: spaces[group] for group in GROUPS}, optional
         self.fields = [
             field for group, space in self.spaces.items() if space for field in _leaves(space, (group,))
         ]

@@ -8,7 +8,7 @@ from typing import Any
 
 from mmreplay.errors import CorruptError, NotAStoreError, SchemaError
 from mmreplay.layout.codecs import COMPRESSIONS
-from mmreplay.layout.columns import Layout, known_features
+from mmreplay.layout.columns import DELETIONS, UPDATES, Layout, known_features
 from mmreplay.schema import arguments
 from mmreplay.schema.fields import MAX_WRITERS
 from mmreplay.storage.format.journal import Journal, decoding
@@ -23,7 +23,7 @@ SPARE = "manifest"
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `create`, which never change."""
+    """The arguments of `create`, of which only the capacity can change."""
 
     capacity: int | None
     alpha: float
@@ -61,6 +61,16 @@ class Manifest:
     compression: str  # now; `settings` has the one given at creation
     layout: Layout
     restores: int = 0  # how often it went back to a checkpoint, by which `sync` tells intent from mistake
+    updated: tuple[int, ...] = ()  # the fields whose newest values may lie outside their columns
+    has_deletions: bool = False
+    folds: int = 0  # how often updates were written into the columns
+
+    @property
+    def features(self) -> list[str]:
+        """What a release must know to open the store."""
+        return sorted(
+            self.layout.features + [UPDATES] * bool(self.updated) + [DELETIONS] * self.has_deletions
+        )
 
     @property
     def partitions(self) -> range:
@@ -84,7 +94,7 @@ class Manifest:
     def encode(self) -> bytes:
         content = {
             "format": FORMAT,
-            "features": self.layout.features,
+            "features": self.features,
             "id": self.store_id,
             "generation": self.generation,
             "restores": self.restores,
@@ -92,6 +102,8 @@ class Manifest:
             "settings": asdict(self.settings),
             "compression": self.compression,
             **self.layout.to_json(),
+            **({"updated": self.updated} if self.updated else {}),
+            **({"folds": self.folds} if self.folds else {}),
         }
         attributes = {"mmreplay": {**content, "checksum": _checksum(content)}}
         return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
@@ -112,9 +124,8 @@ class Manifest:
             if content.pop("checksum") != _checksum(content):
                 raise CorruptError(f"{root / METADATA} is damaged: its checksum does not match")
             layout = Layout.from_json(content)
-            if lacking := sorted(set(layout.features) - set(content["features"])):
-                raise ValueError(f"it uses the features {lacking} without naming them")
-            return cls(
+            fields = range(len(layout.placements))
+            manifest = cls(
                 root,
                 str(content["id"]),
                 arguments.whole("generation", content["generation"], 0),
@@ -122,7 +133,13 @@ class Manifest:
                 arguments.one_of("compression", content["compression"], COMPRESSIONS),
                 layout,
                 arguments.whole("restores", content.get("restores", 0), 0),
+                tuple(fields.index(number) for number in content.get("updated", ())),
+                DELETIONS in content["features"],
+                arguments.whole("folds", content.get("folds", 0), 0),
             )
+            if lacking := sorted(set(manifest.features) - set(content["features"])):
+                raise ValueError(f"it uses the features {lacking} without naming them")
+            return manifest
 
 
 def _read_content(root: Path, path: Path) -> Any:

@@ -14,7 +14,7 @@ from mmreplay.layout.rows import EPISODE, STEPS
 from mmreplay.storage.format import sealed
 from mmreplay.storage.format.commits import Commit, Extent
 from mmreplay.storage.format.manifest import Manifest
-from mmreplay.storage.ranges import Ranges, within, without
+from mmreplay.storage.ranges import AnyRanges, Ranges, joined, numbers_in, within, without
 
 ADVICE = "`mmreplay verify` names the steps, and with --repair keeps all the others"
 
@@ -91,9 +91,16 @@ class Files:
         return int(references(self.take(STEPS, np.array([step])), placement)[0])
 
 
-def step_rows(files: Files, ranges: Ranges) -> Iterator[tuple[int, np.ndarray]]:
-    """`Files.pieces` of the column `steps`, over several ranges."""
-    return (piece for first, end in ranges for piece in files.pieces(STEPS, first, end))
+def step_rows(files: Files, ranges: AnyRanges) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The numbers of the steps in some ranges, and their rows of `steps`, a file at a time."""
+    ranges, size = joined(ranges), files.columns[STEPS].rows
+    while len(ranges):
+        chunk = int(ranges[0, 0]) // size
+        end = (chunk + 1) * size
+        ids = numbers_in(np.minimum(ranges[: np.searchsorted(ranges[:, 0], end)], end))
+        yield ids, files.rows(STEPS, chunk)[ids % size]
+        ranges = ranges[np.searchsorted(ranges[:, 1], end, "right") :]
+        ranges[:1] = np.maximum(ranges[:1], end)
 
 
 def open_sum(column: Column, data: np.ndarray, chunk: int, extent: Extent) -> int:

@@ -11,7 +11,7 @@ from mmreplay.layout.rows import CUT, FLAGS, NEXT, PREVIOUS, STEPS, WRITTEN
 from mmreplay.storage.format import commits, metadata, sealed
 from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
-from mmreplay.storage.ranges import Ranges, merged, runs, within, without
+from mmreplay.storage.ranges import Ranges, covering, joined, merged, runs, within, without
 from mmreplay.storage.reading.files import Files, frame_rows, open_sum, span_sums, step_rows
 
 _MOST_MISSING = 100_000  # files; beyond this it is the list that is wrong, and too long to go through
@@ -163,7 +163,7 @@ class Examination:
             costs_steps = kind.is_by_step and kind.is_vital
             fault.steps = without(fault.rows, without(fault.rows, self._live)) if costs_steps else []
         readable, found = without(self._live, bad_rows(STEPS)), []
-        for start, steps in step_rows(self._files, readable):
+        for ids, steps in step_rows(self._files, readable):
             is_wrong = steps[:, FLAGS // 4] & WRITTEN == 0
             for placement in self._layout.framed:
                 extents = [self._commit.extents[number] for number in (placement.column, placement.link)]
@@ -171,21 +171,21 @@ class Examination:
                 frames, followed = frame_rows(self._files, placement, steps, links)
                 for rows, number in ((frames, placement.column), (followed, placement.link)):
                     for fault in of(number):
-                        fault.steps += runs(np.asarray(within(rows, fault.rows).any(axis=1)), start)
+                        fault.steps += covering(ids[within(rows, fault.rows).any(axis=1)])
                 is_outside = ((frames < extents[0].first) | (frames >= extents[0].end)).any(axis=1)
                 is_wrong |= is_outside & ~within(followed, bad_rows(placement.link)).any(axis=1)
             if is_wrong.any():
-                chunk, lost = start // self._layout.step_rows, runs(is_wrong, start)
+                chunk, lost = int(ids[0]) // self._layout.step_rows, covering(ids[is_wrong])
                 found.append(
                     Fault(self._files.path(STEPS, chunk), "refers to no frames", STEPS, chunk, lost, lost)
                 )
-        return found + self._check_links(without(readable, bad_rows(NEXT)))
+        return found + self._check_links(joined(without(readable, bad_rows(NEXT))))
 
-    def _check_links(self, readable: Ranges) -> list[Fault]:
+    def _check_links(self, readable: np.ndarray) -> list[Fault]:
         """`next` must be the exact inverse of each step's link to the one before."""
         wrong, head = [], self._commit.head
-        for start, steps in step_rows(self._files, readable):
-            ids, before = np.arange(start, start + len(steps)), steps[:, PREVIOUS // 4].astype(np.int64)
+        for ids, steps in step_rows(self._files, readable):
+            before = steps[:, PREVIOUS // 4].astype(np.int64)
             has_source = (before > 0) & within(ids - before, readable)
             sources = (ids - before)[has_source]
             wrong.append(sources[self._files.take(NEXT, sources) != before[has_source]])

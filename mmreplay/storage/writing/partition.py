@@ -243,9 +243,9 @@ class Partition:
 def find_newest(files: Files, known: np.ndarray, later: Ranges) -> np.ndarray:
     """Each stream's newest step, from those known and the steps that came later."""
     newest = dict(known.tolist())
-    for start, steps in step_rows(files, later):
+    for ids, steps in step_rows(files, later):
         if not (steps[:, 0] & WRITTEN).all():
-            raise CorruptError(f"{files.path(STEPS, start // files.columns[STEPS].rows)} lacks steps")
+            raise CorruptError(f"{files.path(STEPS, ids[0] // files.columns[STEPS].rows)} lacks steps")
         streams, from_end = np.unique(steps[::-1, 0] >> STREAM_SHIFT, return_index=True)
-        newest.update(zip(streams.tolist(), (start + len(steps) - 1 - from_end).tolist(), strict=True))
+        newest.update(zip(streams.tolist(), ids[-1 - from_end].tolist(), strict=True))
     return np.array(list(newest.items()), np.int64).reshape(-1, 2)
