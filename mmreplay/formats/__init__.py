@@ -12,9 +12,13 @@ FORMATS = {
     "dreamerv3": "readers.dreamerv3",
     "exorl": "readers.exorl",
     "ogbench": "readers.ogbench",
+    "imitation": "readers.imitation",
+    "stable-baselines": "readers.stable_baselines",
     "robomimic": "readers.robomimic",
+    "aloha": "readers.aloha",
+    "maniskill": "readers.maniskill",
     "d4rl": "readers.d4rl",
     "parquet": "tables.parquet",
     "csv": "tables.csv",
 }
-ALIASES = {"d3rlpy": "d4rl", "drqv2": "exorl"}
+ALIASES = {"act": "aloha", "d3rlpy": "d4rl", "drqv2": "exorl"}
