@@ -12,7 +12,7 @@ import numpy as np
 from mmreplay.buffer import ReplayBuffer, opening
 from mmreplay.buffer.episodes import surviving
 from mmreplay.errors import NotEnoughData, SchemaError
-from mmreplay.sampling.requests import Fields
+from mmreplay.sampling.requests import Fields, Windows
 from mmreplay.schema import trees
 from mmreplay.schema.arguments import one_of, whole
 from mmreplay.schema.fields import FieldPath
@@ -45,7 +45,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
             "equal" raises instead of repeating. A number gives so many full batches, also beside a writer.
         shard: `(rank, ranks)`. By default those of `torch.distributed`.
         transform: Called in the worker as `(buffer, batch, rng)` on the numpy batch. Its result is yielded.
-        batch_size, shuffle, n_step, gamma, fields: As for `ReplayBuffer.epoch`.
+        batch_size, shuffle, n_step, gamma, fields, windows: As for `ReplayBuffer.epoch`.
 
     Raises:
         NotEnoughData: In a pass, if a rank or worker has too few steps for `batches`.
@@ -65,6 +65,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         n_step: int = 1,
         gamma: float | None = None,
         fields: Fields = None,
+        windows: Windows = None,
     ) -> None:
         self.buffer = buffer if isinstance(buffer, ReplayBuffer) else opening.open(buffer)
         if isinstance(batches, str):
@@ -74,7 +75,12 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if transform is not None and not callable(transform):
             raise SchemaError(f"transform must be a function of (buffer, batch, rng), not {transform!r}")
         fields = tuple(fields) if isinstance(fields, Iterator) else fields
-        self._options: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "fields": fields}
+        self._options: dict[str, Any] = {
+            "n_step": n_step,
+            "gamma": gamma,
+            "fields": fields,
+            "windows": windows,
+        }
         # This reads nothing. It refuses bad arguments here rather than in a worker.
         self.buffer.epoch(
             batch_size, shuffle=False, shard=(0, 1) if shard is None else shard, **self._options
@@ -110,7 +116,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return self._counted[1]
 
     def _ids(self, size: int, shard: tuple[int, int], **order: Any) -> Iterator[np.ndarray]:
-        options: dict[str, Any] = self._options | order | {"fields": ("id",)}
+        options: dict[str, Any] = self._options | order | {"fields": ("id",), "windows": None}
         return (batch["id"] for batch in self.buffer.epoch(size, shard=shard, **options))
 
     def __iter__(self) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from mmreplay.kernels.priorities.updates import check_priorities
 from mmreplay.kernels.reading.windows import TRANSITION
 from mmreplay.sampling import requests
 from mmreplay.sampling.plan import Plan
-from mmreplay.sampling.requests import MOST_ROWS, Fields, Request
+from mmreplay.sampling.requests import MOST_ROWS, Fields, Request, Windows
 from mmreplay.schema import spaces
 from mmreplay.schema.arguments import as_array, integers, real, whole
 from mmreplay.schema.trees import Batch
@@ -125,6 +125,7 @@ class Buffer(ABC):
         prioritized: bool = False,
         beta: float = 0.4,
         fields: Fields = None,
+        windows: Windows = None,
         out: Batch | None = None,
         rng: np.random.Generator | None = None,
     ) -> Batch:
@@ -140,13 +141,15 @@ class Buffer(ABC):
             prioritized: Draw in proportion to (priority + 1e-6) ** alpha. It adds the key `weight`.
             beta: The exponent of `weight`.
             fields: Only these keys, or paths as "obs/goal". Also "episode", "stream", "t" and "is_first".
+            windows: Offsets in steps for keys or paths, as `{"obs": [-1, 0]}`. Each gets an axis after the
+                batch's. Offsets clamp to the episode, and `batch["valid"][name]` is false where they did.
             out: A batch of the same shapes and dtypes, to fill and return.
             rng: A generator to use in place of the buffer's own random state.
 
         Raises:
             NotEnoughData: No step can be drawn.
         """
-        plan, request = self._transitions(TRANSITION, n_step, gamma, fields, prioritized)
+        plan, request = self._transitions(TRANSITION, n_step, gamma, fields, windows, prioritized)
         count = whole("batch_size", batch_size, 1, MOST_ROWS)
         return self._draw(plan, request, count, real("beta", beta, 0), out, rng)
 
@@ -193,14 +196,16 @@ class Buffer(ABC):
         return self._resolve(requests.sequences, given, is_plain)
 
     def _transitions(
-        self, kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False
+        self, kind: int, n_step: int, gamma: float | None, fields: Fields, windows: Windows, prioritized: bool
     ) -> tuple[Plan, Request]:
         is_plain = (
             (fields is None or type(fields) is tuple)
+            and windows is None
             and type(n_step) is int
             and (gamma is None or type(gamma) is float)
         )
-        return self._resolve(requests.transitions, (kind, n_step, gamma, fields, prioritized), is_plain)
+        given = (kind, n_step, gamma, fields, windows, prioritized)
+        return self._resolve(requests.transitions, given, is_plain)
 
     def _resolve(
         self, check: Callable[..., Request], given: tuple[Any, ...], is_plain: bool

@@ -16,7 +16,7 @@ from mmreplay.sampling.draw import id_pieces
 from mmreplay.sampling.epoch import in_batches, share_of_ids
 from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
-from mmreplay.sampling.requests import MOST_ROWS, Fields, Request
+from mmreplay.sampling.requests import MOST_ROWS, Fields, Request, Windows
 from mmreplay.schema.arguments import integers, whole
 from mmreplay.schema.trees import Batch
 
@@ -107,18 +107,19 @@ class BufferView(Buffer):
         n_step: int = 1,
         gamma: float | None = None,
         fields: Fields = None,
+        windows: Windows = None,
         out: Batch | None = None,
     ) -> Batch:
         """The transitions that start at given steps, with the keys of `sample`.
 
         Args:
             ids: Of any shape, which becomes the arrays' leading axes.
-            n_step, gamma, fields, out: As in `sample`.
+            n_step, gamma, fields, windows, out: As in `sample`.
 
         Raises:
             KeyError: A step is gone.
         """
-        plan, (_, rule, gamma) = self._transitions(LOOKUP, n_step, gamma, fields)
+        plan, (_, rule, gamma) = self._transitions(LOOKUP, n_step, gamma, fields, windows, False)
         return self._engine.read(self._reader.get, plan, rule, self._ids(ids), gamma, out)
 
     def get_sequences(
@@ -176,6 +177,7 @@ class BufferView(Buffer):
         n_step: int = 1,
         gamma: float | None = None,
         fields: Fields = None,
+        windows: Windows = None,
         out: Batch | None = None,
         rng: np.random.Generator | None = None,
     ) -> Iterator[Batch]:
@@ -188,10 +190,10 @@ class BufferView(Buffer):
             shard: `(i, n)` takes the i-th of n shares that do not overlap, and `(i, n, j, m)` the j-th of m
                 shares of that.
             gamma: As in `sample`. With it, only the steps that `sample` can draw are yielded.
-            n_step, fields, out, rng: As in `sample`.
+            n_step, fields, windows, out, rng: As in `sample`.
         """
         kind = LOOKUP if gamma is None else TRANSITION
-        plan, (_, rule, discount) = self._transitions(kind, n_step, gamma, fields)
+        plan, (_, rule, discount) = self._transitions(kind, n_step, gamma, fields, windows, False)
         size, engine = whole("batch_size", batch_size, 1, MOST_ROWS), self._engine
         share = requests.share(shard)
         with engine.reading:

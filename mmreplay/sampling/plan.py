@@ -2,10 +2,11 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,11 +53,52 @@ class Output:
     def name(self) -> str:
         return "/".join(map(str, self.path))
 
+    @property
+    def size(self) -> int:
+        """The bytes of one row."""
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+class Window(NamedTuple):
+    """The outputs that have the same offsets, and so are gathered together."""
+
+    offsets: np.ndarray
+    of_outcome: bool  # they count from the last step of an n-step transition
+    items: items.Items
+    item_bytes: int  # for each offset
+    masks: list[int]  # the positions of its outputs under `valid`
+
+
+class _Offsets(NamedTuple):
+    steps: tuple[int, ...] = ()  # none for an output without a window
+    of_outcome: bool = False
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return (len(self.steps),) if self.steps else ()
+
+
+class _Gather:
+    """Collects what one run of the gather kernel is to fill."""
+
+    def __init__(self) -> None:
+        self._filled: dict[tuple[int, int], list[int]] = {}  # by item, the positions of its outputs
+        self.masks: list[int] = []
+        self.size = 0
+
+    def add(self, item: tuple[int, int], position: int, size: int, is_second: bool = False) -> None:
+        self._filled.setdefault(item, [-1, -1])[is_second] = position
+        self.size += size
+
+    def table(self) -> items.Items:
+        return items.Items([(*item, *positions) for item, positions in self._filled.items()])
+
 
 class Plan:
     """The outputs for `fields`, and for the keys in `added`, which the call's other arguments ask for.
 
     With `summed`, the reward is an n-step return. With `observations`, the batch has Dreamer's layout.
+    `windows` has pairs of a field and its offsets.
     """
 
     def __init__(
@@ -67,8 +109,9 @@ class Plan:
         added: tuple[str, ...],
         summed: bool,
         observations: bool,
+        windows: tuple[tuple[Any, tuple[int, ...]], ...] = (),
     ) -> None:
-        self._memory = memory
+        self._memory, self._is_summed = memory, summed
         self._spaces = {**stored.schema.spaces, "next_obs": stored.schema.spaces["obs"]}
         absent = ("next_obs", "has_next_obs") if observations else ("has_obs",)
         self._derived = _DERIVED | _OF_OBSERVATIONS if observations else _DERIVED
@@ -80,46 +123,81 @@ class Plan:
         known = [path for key in keys for path in _paths(self._spaces.get(key), (key,))]
         usual = [(key,) for key in keys if key not in _ON_REQUEST]
         wanted = usual if fields is None else [_find(field, known) for field in fields]
+        self._windowed = self._find_windows(windows, [path for path in known if path[0] not in added])
+        # A window over `obs` must not bring in the cameras that `fields` leaves out.
+        wanted += [path for path in self._windowed if not _overlaps(path, wanted)]
         wanted += [(key,) for key in added]
-        self._chosen = {
-            path for path in known if any(path[: len(w)] == w or w[: len(path)] == path for w in wanted)
-        }
+        self._chosen = {path for path in known if _overlaps(path, wanted)}
+        self._keys = [key for key in keys if (key,) in self._chosen]
+        if windows:
+            self._add_group("valid", [name for name, _ in windows])
 
-        self._keys, self._is_summed = [key for key in keys if (key,) in self._chosen], summed
         self.adopt(stored)
         self._positions = {output.path: position for position, output in enumerate(self.outputs)}
         self.discount = self._positions.get(("discount",), -1)
         self.weight = self._positions.get(("weight",), -1)
-        self.row_bytes = sum(output.dtype.itemsize * math.prod(output.shape) for output in self.outputs)
+        self.row_bytes = sum(output.size for output in self.outputs)
         self._has_text = any(output.is_text for output in self.outputs)
         self._is_flat = list(self._positions) == [(key,) for key in self._keys] and not self._has_text
         self._shapes_for: tuple[int, ...] | None = None
+
+    def _find_windows(
+        self, windows: tuple[tuple[Any, tuple[int, ...]], ...], known: list[FieldPath]
+    ) -> dict[FieldPath, tuple[Any, _Offsets]]:
+        """By path, each window's name and offsets."""
+        found: dict[FieldPath, tuple[Any, _Offsets]] = {}
+        for name, steps in windows:
+            if (path := _find(name, known)) in found:
+                raise SchemaError(f"windows names one field twice, as {found[path][0]!r} and {name!r}")
+            found[path] = name, _Offsets(steps, self._is_summed and path[0] in ("next_obs", "has_next_obs"))
+        return found
+
+    def _offsets(self, path: FieldPath) -> _Offsets:
+        """Those of the innermost window that holds a path."""
+        while path and path not in self._windowed:
+            path = path[:-1]
+        return self._windowed[path][1] if path else _Offsets()
+
+    def _add_group(self, key: str, names: list[Any]) -> None:
+        """Adds a key that holds a dict of arrays which are not stored."""
+        self._spaces[key] = {"type": "Dict", "members": [(name, None) for name in names]}
+        self._chosen |= {(key, name) for name in names}
+        self._keys.append(key)
 
     def adopt(self, stored: Layout) -> None:
         """Works out the items. They depend on the codecs, which a compaction can change."""
         outputs: list[Output] = []
         summed: list[tuple[Placement, int]] = []
-        filled: dict[tuple[int, int], list[int]] = {}  # by item, the positions of its one or two outputs
+        gathers: defaultdict[_Offsets, _Gather] = defaultdict(_Gather)
         for key in self._keys:
             if key not in self._spaces:
-                dtype: np.dtype = np.dtype("float32")
-                if item := self._derived.get(key):
-                    filled[item] = [len(outputs), -1]
-                    dtype = np.dtype("int64" if item[0] <= items.TIME else "bool")
-                outputs.append(Output((key,), (), dtype))
+                offsets, item = self._offsets((key,)), self._derived.get(key)
+                dtype = np.dtype("float32" if not item else "int64" if item[0] <= items.TIME else "bool")
+                if item:
+                    gathers[offsets].add(item, len(outputs), dtype.itemsize)
+                outputs.append(Output((key,), offsets.axes, dtype))
             for number, placement, path in self._stored_under(stored, key):
-                field, dtype = placement.field, placement.field.dtype
-                if key == "reward" and self._is_summed:
+                field, dtype, offsets = placement.field, placement.field.dtype, self._offsets(path)
+                if key == "reward" and self._is_summed and not offsets.steps:
                     dtype = dtype if dtype.kind == "f" else np.dtype("float64")
                     summed.append((placement, len(outputs)))
                 else:
                     kind = _kind(placement, key)
                     is_second = kind == items.STACKED and key == "next_obs"
-                    filled.setdefault((kind, number), [-1, -1])[is_second] = len(outputs)
-                outputs.append(Output(path, field.shape, dtype, field.is_text))
-        table = items.Items([(*item, *positions) for item, positions in filled.items()])
+                    gathers[offsets].add((kind, number), len(outputs), field.size, is_second)
+                outputs.append(Output(path, offsets.axes + field.shape, dtype, field.is_text))
+        for name, offsets in self._windowed.values():
+            gathers[offsets].masks.append(len(outputs))
+            outputs.append(Output(("valid", name), offsets.axes, np.dtype(bool)))
+        plain = gathers.pop(_Offsets(), _Gather())
+        windows = [
+            Window(np.array(steps, np.int64), of_outcome, gather.table(), gather.size, gather.masks)
+            for (steps, of_outcome), gather in gathers.items()
+        ]
+        table = plain.table()
         # All at once, so that Ctrl-C leaves no half of a plan.
-        self.outputs, self.summed, self.items, self.layout = outputs, summed, table, stored
+        self.outputs, self.summed, self.windows = outputs, summed, windows
+        self.items, self.item_bytes, self.layout = table, plain.size, stored
 
     def _stored_under(self, stored: Layout, key: str) -> Iterator[tuple[int, Placement, FieldPath]]:
         """The chosen fields below a key of the batch, each with its number and its path there."""
@@ -148,7 +226,8 @@ class Plan:
             return tuple(map(operator.call, self._makers) if self._makers else starmap(np.empty, shapes))
         arrays = []
         for output, (shape, dtype) in zip(self.outputs, shapes, strict=True):
-            given = _checked(out, output, *((rows, np.dtype(object)) if output.is_text else (shape, dtype)))
+            wanted = (shape[:-1], np.dtype(object)) if output.is_text else (shape, dtype)
+            given = _checked(out, output, *wanted)
             arrays.append(np.empty(shape, dtype) if output.is_text else given)
         if len({id(array) for array in arrays}) < len(arrays):
             raise SchemaError("out holds the same array under two keys")
@@ -196,6 +275,10 @@ def _paths(space: Description | None, path: FieldPath) -> Iterator[FieldPath]:
     yield path
     for key, member in space.get("members", ()) if space else ():
         yield from _paths(member, (*path, key))
+
+
+def _overlaps(path: FieldPath, others: Iterable[FieldPath]) -> bool:
+    return any(path[: len(other)] == other or other[: len(path)] == path for other in others)
 
 
 def _find(field: Any, known: list[FieldPath]) -> FieldPath:

@@ -8,11 +8,12 @@ import numpy as np
 from mmreplay.errors import GoneError, NotEnoughData
 from mmreplay.kernels.reading.gatherer import Gatherer
 from mmreplay.kernels.reading.lookups import first_gone, shift
+from mmreplay.kernels.reading.offsets import Neighbours
 from mmreplay.kernels.reading.selection import Selection
 from mmreplay.kernels.reading.windows import CROSS, PAD, Rule
 from mmreplay.sampling.draw import draw, eligible
 from mmreplay.sampling.memory import BatchMemory
-from mmreplay.sampling.plan import Plan
+from mmreplay.sampling.plan import Plan, Window
 from mmreplay.sampling.priorities import Priorities
 from mmreplay.sampling.warmth import SLOW_SECONDS, Warmth
 from mmreplay.schema.trees import Batch
@@ -29,7 +30,7 @@ class Reader:
         self.priorities = Priorities(view)
         self.gatherer = Gatherer(view)
         self._selection, self._memory = Selection(view), BatchMemory()
-        self._warmth = Warmth(view)
+        self._neighbours, self._warmth = Neighbours(view), Warmth(view)
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def plan(
@@ -38,9 +39,10 @@ class Reader:
         added: tuple[str, ...],
         summed: bool = False,
         observations: bool = False,
+        windows: tuple[Any, ...] = (),
     ) -> Plan:
         """The plan for these arguments of `Plan`, which is made only once."""
-        key = (fields, added, summed, observations)
+        key = (fields, added, summed, observations, windows)
         plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
@@ -113,7 +115,9 @@ class Reader:
         if plan.layout is not view.manifest.layout:
             plan.adopt(view.manifest.layout)
         arrays = plan.arrays(rows, out)
-        self.gatherer.gather(plan.layout, plan.items, plan.row_bytes, selection, arrays)
+        self.gatherer.gather(plan.layout, plan.items, plan.item_bytes, selection, arrays)
+        for window in plan.windows:
+            self._fill_window(plan, window, arrays)
         if view.is_cold or perf_counter() - began > SLOW_SECONDS:
             self._warmth.count_batch(selection.kept)
         for placement, position in plan.summed:
@@ -121,6 +125,14 @@ class Reader:
         if plan.discount >= 0:
             selection.discount(gamma, arrays[plan.discount])
         return arrays
+
+    def _fill_window(self, plan: Plan, window: Window, arrays: tuple[np.ndarray, ...]) -> None:
+        selection = self._selection
+        steps = selection.outcomes if window.of_outcome else selection.origins
+        valid = self._neighbours.find(steps, selection.kept, window.offsets)
+        self.gatherer.gather(plan.layout, window.items, window.item_bytes, self._neighbours, arrays)
+        for position in window.masks:
+            arrays[position][...] = valid.reshape(arrays[position].shape)
 
     def close(self) -> None:
         self.gatherer.close()

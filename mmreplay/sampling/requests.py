@@ -1,15 +1,20 @@
 """Checks the arguments of the calls that read batches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from mmreplay.errors import SchemaError
 from mmreplay.kernels.reading.windows import CROSS, PAD, WITHIN, Rule
-from mmreplay.schema.arguments import one_of, real, whole
+from mmreplay.layout.rows import STEP_MASK
+from mmreplay.schema.arguments import as_array, integers, one_of, real, whole
 
 Fields = Iterable[str | tuple[str | int, ...]] | None
+Windows = Mapping[Any, Iterable[int]] | None
 
 MOST_ROWS = 1 << 31
+_MOST_OFFSETS = 1 << 16
 _BOUNDARIES = {"within": WITHIN, "pad": PAD, "cross": CROSS}
 
 
@@ -20,12 +25,13 @@ class Request(NamedTuple):
 
 
 def transitions(
-    kind: int, n_step: int, gamma: float | None, fields: Fields, prioritized: bool = False
+    kind: int, n_step: int, gamma: float | None, fields: Fields, windows: Windows, prioritized: bool
 ) -> Request:
     n_step, added = whole("n_step", n_step, 1), ("weight",) if prioritized else ()
     if gamma is None and n_step > 1:
         raise SchemaError("gamma is required when n_step is above 1")
-    keys = field_names(fields), added if gamma is None else ("discount", *added), n_step > 1, False
+    added = added if gamma is None else ("discount", *added)
+    keys = field_names(fields), added, n_step > 1, False, () if windows is None else _windows(windows)
     return Request(keys, Rule(kind, n_step), 0.0 if gamma is None else real("gamma", gamma, 0, 1))
 
 
@@ -37,6 +43,20 @@ def sequences(
     rule = Rule(kind, whole("length", length, 1, MOST_ROWS), whole("stride", stride, 1), int(observations))
     added = ("is_first", "valid", "weight") if prioritized else ("is_first", "valid")
     return Request((field_names(fields), added, False, observations), rule, 1.0)
+
+
+def _windows(windows: Any) -> tuple[tuple[Any, tuple[int, ...]], ...]:
+    if not isinstance(windows, Mapping):
+        raise SchemaError(f"windows must be a dict such as {{'obs': [-1, 0]}}, not {windows!r:.80}")
+    return tuple((name, _offsets(f"the window of {name!r}", given)) for name, given in windows.items())
+
+
+def _offsets(name: str, given: Any) -> tuple[int, ...]:
+    array = as_array(name, given[: _MOST_OFFSETS + 1] if isinstance(given, range) else given)
+    if array.ndim != 1 or not 1 <= array.size <= _MOST_OFFSETS:
+        raise SchemaError(f"{name} must be a list of 1 to {_MOST_OFFSETS:,} offsets, not {given!r:.80}")
+    offsets = integers(f"{name} counts steps, so its offsets", array)
+    return tuple(np.minimum(np.maximum(offsets, -STEP_MASK), STEP_MASK).tolist())
 
 
 def share(shard: Any) -> tuple[int, ...]:

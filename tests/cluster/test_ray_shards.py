@@ -63,6 +63,16 @@ def test_ids_and_episodes_name_their_shard_and_streams_come_back(buffer):
     assert buffer.sample(64, fields=list(batch), out=batch) is batch
 
 
+def test_windows_clamp_to_the_episode_on_its_shard(buffer):
+    episode(buffer, 5, 0), episode(buffer, 5, 1)
+    offsets = np.array([-1, 0, 3])
+    batch = buffer.sample(64, fields=["t", "stream"], windows={"obs": offsets, "id": offsets})
+    wanted = batch["t"][:, None] + offsets
+    assert batch["obs"].tolist() == wanted.clip(0, 4).tolist()
+    assert batch["id"].tolist() == (batch["stream"][:, None] << 48 | wanted.clip(0, 4)).tolist()
+    assert batch["valid"]["obs"].tolist() == (wanted == wanted.clip(0, 4)).tolist()
+
+
 def test_each_shard_keeps_its_share_of_the_capacity(buffer):
     gone = episode(buffer, 250, 1)[:50]
     assert (len(buffer), buffer.total_added) == (200, 250)

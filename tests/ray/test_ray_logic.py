@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from frequencies import assert_frequencies
 from gymnasium.spaces import Box, Dict, Discrete, Text
+from model import assert_same
 
 from mmreplay.buffer.intake import Intake
 from mmreplay.sampling.memory import BatchMemory
@@ -44,8 +45,8 @@ class Local:
     def note_tops(self, tops):
         pass
 
-    def draw(self, rule, count, seed, fields=("id",), added=(), observations=False):
-        request = Request((fields, added, False, observations), rule, 1.0)
+    def draw(self, rule, count, seed, fields=("id",), added=(), observations=False, windows=()):
+        request = Request((fields, added, False, observations, windows), rule, 1.0)
         parts = self.collector.collect(request, count, seed, skips=False)
         plan = Plan(self.manifest.layout, BatchMemory(), *request.keys)
         return race.merge(parts, plan, rule.shape(count), 0.6 * 0.4, None)
@@ -147,6 +148,10 @@ def test_atari_steps_travel_as_one_frame_each_and_arrive_unchanged(local, atari_
         for key, column in (("obs", columns[0]), ("next_obs", columns[3])):
             np.testing.assert_array_equal(batch[key][valid], column[batch["id"][valid]])
             assert not batch[key][~valid].any()
+    for later in ((-1, 0), (0, 1, 5)):
+        windows = {"obs": (-1, 0), "next_obs": later}
+        batch = shards.draw(Rule(TRANSITION), 16, 0, windows=tuple(windows.items()))
+        assert_same(batch, shards.stores[0].get(batch["id"], fields=["id"], windows=windows))
 
 
 def test_a_step_that_is_gone_is_named_by_its_whole_id(local):

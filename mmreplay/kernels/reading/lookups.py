@@ -5,14 +5,31 @@ import numpy as np
 from mmreplay.kernels.addresses import NULL, Address, Pointer, address
 from mmreplay.kernels.compiling import inner, kernel
 from mmreplay.kernels.native import get, load, load_u32, put, put_8
-from mmreplay.kernels.reading.live import LiveSteps, ViewState, view_at
+from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
 from mmreplay.kernels.reading.steps import is_live, predecessor, row_of, successor
-from mmreplay.layout.rows import EPISODE, PARTITION_SHIFT, PREVIOUS, TIME
+from mmreplay.layout.rows import EPISODE, PARTITION_SHIFT, PREVIOUS, STEP_MASK, TIME
 
 
 @inner
-def _shift(view: ViewState, step: int, row: Address, offset: int) -> tuple[int, bool]:
-    """The live step of the same episode that is nearest to `offset` steps on, and whether it is exact."""
+def _is_unbroken(view: ViewState, low: int, high: int) -> bool:
+    """Whether no hole lies between two live steps of a partition."""
+    part = part_at(view.parts + (low >> PARTITION_SHIFT) * PART_BYTES)
+    first, end = 0, part.hole_count
+    while first < end:
+        middle = (first + end) >> 1
+        start = get(part.holes, 2 * middle)
+        if start < low & STEP_MASK:
+            first = middle + 1
+        elif start > high & STEP_MASK:
+            end = middle
+        else:
+            return False
+    return True
+
+
+@inner
+def move(view: ViewState, step: int, row: Address, offset: int) -> tuple[int, bool]:
+    """The step `offset` steps on, or the last before the episode's end or a gap, and whether it is exact."""
     episode, time = load(row + EPISODE), load_u32(row + TIME)
     if abs(offset) < 1 << 30:
         # Streams mostly take turns evenly, which gives the target without a walk.
@@ -20,7 +37,8 @@ def _shift(view: ViewState, step: int, row: Address, offset: int) -> tuple[int, 
         found = (
             row_of(view, guess) if is_live(view, guess) and (guess ^ step) >> PARTITION_SHIFT == 0 else NULL
         )
-        if found and load(found + EPISODE) == episode and load_u32(found + TIME) == time + offset:
+        fits = found != NULL and load(found + EPISODE) == episode and load_u32(found + TIME) == time + offset
+        if fits and _is_unbroken(view, min(step, guess), max(step, guess)):
             return guess, True
     while offset > 0:
         following, row = successor(view, step)
@@ -44,7 +62,7 @@ def _shift_all(
     view = view_at(view_address)
     for index in range(done, count):
         row = row_of(view, get(ids, index))
-        target, is_exact = _shift(view, get(ids, index), row, get(offsets, index)) if row else (-1, False)
+        target, is_exact = move(view, get(ids, index), row, get(offsets, index)) if row else (-1, False)
         if view.stop:
             return index
         put(ids, index, target)

@@ -62,14 +62,17 @@ def arrivals(reader: Reader, request: Request, count: int, shard: int, seed: int
         if output.path in (("id",), ("episode",)):
             array |= shard << PARTITION_SHIFT  # which leaves the -1 of padding as it is
     given = None if tree is None else tree.priorities(ids)
-    return Arrivals(times, _packed(plan, arrays, np.arange(len(ids)).repeat(rule.rows)), given, rate, steps)
+    return Arrivals(times, _packed(plan, arrays, len(ids)), given, rate, steps)
 
 
-def _packed(plan: Plan, arrays: tuple[np.ndarray, ...], windows: np.ndarray) -> tuple[Any, ...]:
+def _packed(plan: Plan, arrays: tuple[np.ndarray, ...], count: int) -> tuple[Any, ...]:
     packed: list[Any] = list(arrays)
     for placement in filter(wire.is_worth_pooling, plan.layout.placements):
         paths = placement.field.path, ("next_obs", *placement.field.path[1:])
-        if chosen := [position for position, output in enumerate(plan.outputs) if output.path in paths]:
+        shapes = {i: output.shape for i, output in enumerate(plan.outputs) if output.path in paths}
+        for shape in set(shapes.values()):  # `obs` and `next_obs` differ if their windows do
+            chosen = [position for position in shapes if shapes[position] == shape]
+            windows = np.arange(count).repeat(arrays[chosen[0]].nbytes // (count * placement.field.size))
             pooled = wire.pooled(placement, [arrays[position] for position in chosen], windows)
             for position, stacks in zip(chosen, pooled, strict=True):
                 packed[position] = stacks
