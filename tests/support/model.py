@@ -4,6 +4,7 @@ The twin keeps every step ever added in a list and answers each question by look
 It shares no code with mmreplay.
 """
 
+import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +26,13 @@ def map_leaves(function, *trees):
 
 def zeros_like(tree):
     return map_leaves(lambda leaf: "" if isinstance(leaf, str) else np.zeros_like(leaf), tree)
+
+
+def overlaid(old, new):
+    """The old tree, with the members that the new one has in place of its own."""
+    if isinstance(new, dict):
+        return old | {key: overlaid(old[key], member) for key, member in new.items()}
+    return new
 
 
 def stack(rows):
@@ -86,6 +94,12 @@ class Step:
     is_last: bool
     extras: object
     priority: float
+    is_deleted: bool = False
+
+    @property
+    def place(self):
+        """Its index in its episode, which is less than `t` if earlier steps were deleted."""
+        return self.t - self.episode.steps[0].t
 
     def row(self):
         row = {
@@ -120,6 +134,7 @@ class Model:
         self.all_episodes = []
         self.largest_priority = 1.0
         self.reopened = False
+        self.default_extras = {}  # the zeros of those that were added later
 
     def add(
         self,
@@ -143,8 +158,7 @@ class Model:
                 episode.ending = "cut"
                 episode = None
         if episode is None:
-            episode = Episode(len(self.all_episodes), stream)
-            self.all_episodes.append(episode)
+            episode = self._new_episode(stream)
         if is_last is None:
             is_last = terminated or truncated
         if is_last:
@@ -152,13 +166,59 @@ class Model:
         if priority is None:
             priority = self.largest_priority
         self.largest_priority = max(self.largest_priority, priority)
+        extras = self.default_extras | (extras or {}) or None
         values = (obs, action, reward, next_obs, terminated, truncated, is_last, extras, priority)
-        step = Step(len(self.steps), episode, len(episode.steps), *values)
+        step = Step(len(self.steps), episode, episode.steps[-1].t + 1 if episode.steps else 0, *values)
         self.steps.append(step)
         episode.steps.append(step)
         if self.capacity is not None:
             self.trim(len(self.steps) - self.capacity)
         return step.id
+
+    def _new_episode(self, stream):
+        self.all_episodes.append(Episode(len(self.all_episodes), stream))
+        return self.all_episodes[-1]
+
+    def update(self, ids, rows):
+        """`rows` has a tree of new values for each id."""
+        live = self.ids()
+        for id, row in zip(ids, rows, strict=True):
+            for key in row if id in live else ():
+                setattr(self.steps[id], key, overlaid(getattr(self.steps[id], key), row[key]))
+        return sum(id != -1 and id not in live for id in ids)
+
+    def add_extras(self, zeros):
+        self.default_extras = self.default_extras | zeros
+        for step in self.steps:
+            step.extras = (step.extras or {}) | zeros
+
+    def drop_extras(self, names):
+        def without(extras):
+            return {name: value for name, value in extras.items() if name not in names}
+
+        self.default_extras = without(self.default_extras)
+        for step in self.steps:
+            step.extras = without(step.extras) or None
+
+    def delete(self, ids):
+        doomed = [self.steps[id] for id in self.ids() if id in ids]
+        for step in doomed:
+            step.is_deleted = True
+        for episode in list(dict.fromkeys(step.episode for step in doomed)):
+            steps, ending, episode.steps, episode.ending = episode.steps, episode.ending, [], "cut"
+            runs = [list(run) for _, run in itertools.groupby(steps, lambda step: step.is_deleted)]
+            for run in [run for run in runs if self._is_live(run[-1])]:
+                part = self._new_episode(episode.stream) if episode.steps else episode
+                part.steps, part.info = run, episode.info
+                part.ending = ending if run[-1] is steps[-1] else "cut"
+                for step in run:
+                    step.episode = part
+        return len(doomed)
+
+    def resize(self, capacity):
+        self.capacity = capacity
+        if capacity is not None:
+            self.trim(len(self.steps) - capacity)
 
     def end_episode(self, stream):
         self._start_writing()
@@ -191,7 +251,10 @@ class Model:
         return next((e for e in self.all_episodes if e.stream == stream and e.ending == "open"), None)
 
     def ids(self):
-        return list(range(self.first, len(self.steps)))
+        return [step.id for step in self.steps[self.first :] if not step.is_deleted]
+
+    def _is_live(self, step):
+        return step.id >= self.first and not step.is_deleted
 
     def update_priorities(self, ids, priorities):
         live = self.ids()
@@ -214,7 +277,7 @@ class Model:
     def window(self, id, n_step):
         start = self.steps[id]
         window = []
-        for step in start.episode.steps[start.t : start.t + n_step]:
+        for step in start.episode.steps[start.place : start.place + n_step]:
             window.append(step)
             if step.terminated:
                 break
@@ -248,10 +311,10 @@ class Model:
 
     def sequence_starts(self, length, boundary="within", stride=1, layout="transitions"):
         starts = []
-        for step in self.steps[self.first :]:
+        for step in filter(self._is_live, self.steps):
             if step.t % stride:
                 continue
-            if layout == "observations" and step.t > 0 and step.episode.steps[step.t - 1].id < self.first:
+            if layout == "observations" and step.t > 0 and step is self._live(step.episode)[0]:
                 continue
             if boundary == "pad" or len(self._places(step, boundary, layout)) >= length:
                 starts.append(step.id)
@@ -259,29 +322,30 @@ class Model:
 
     def sequence(self, id, length, boundary="within", layout="transitions"):
         rows = [
-            episode.steps[t].row() if layout == "transitions" else self._observation_row(episode, t)
-            for episode, t in self._places(self.steps[id], boundary, layout)[:length]
+            episode.steps[place].row() if layout == "transitions" else self._observation_row(episode, place)
+            for episode, place in self._places(self.steps[id], boundary, layout)[:length]
         ]
         rows = [row | {"valid": np.True_} for row in rows]
         padding = zeros_like(rows[0]) | dict.fromkeys(("id", "episode", "stream", "t"), np.int64(-1))
         return stack(rows + [padding] * (length - len(rows)))
 
     def _places(self, start, boundary, layout):
-        """The (episode, t) of every row that a sequence from this step could reach."""
+        """The (episode, place) of every row that a sequence from this step could reach."""
         episodes = [start.episode]
         if boundary == "cross":
-            later = self.all_episodes[start.episode.id + 1 :]
-            episodes += [episode for episode in later if episode.stream == start.episode.stream]
+            later = [step for step in self.steps[start.id :] if step.episode.stream == start.episode.stream]
+            episodes = dict.fromkeys(step.episode for step in itertools.takewhile(self._is_live, later))
         places = []
         for episode in episodes:
             has_final_row = layout == "observations" and episode.steps[-1].has_outcome
-            places += [(episode, t) for t in range(len(episode.steps) + has_final_row)]
-        return places[start.t :]
+            places += [(episode, place) for place in range(len(episode.steps) + has_final_row)]
+        return places[start.place :]
 
-    def _observation_row(self, episode, t):
-        before = episode.steps[t - 1].row() if t > 0 else zeros_like(episode.steps[0].row())
-        if t < len(episode.steps):
-            row = episode.steps[t].row()
+    def _observation_row(self, episode, place):
+        before = episode.steps[place - 1].row() if place > 0 else zeros_like(episode.steps[0].row())
+        t = episode.steps[0].t + place
+        if place < len(episode.steps):
+            row = episode.steps[place].row()
         else:
             row = zeros_like(before) | {"obs": before["next_obs"], "id": np.int64(-1), "t": np.int64(t)}
             row |= {"episode": before["episode"], "stream": before["stream"]}
@@ -292,7 +356,7 @@ class Model:
         return {key: row[key] for key in row if key not in ("next_obs", "has_next_obs")}
 
     def _live(self, episode):
-        return [step for step in episode.steps if step.id >= self.first]
+        return [step for step in episode.steps if self._is_live(step)]
 
     def episodes(self):
         """Each episode that has live steps, with their ids."""
@@ -307,7 +371,7 @@ class Model:
             table["length"].append(len(ids))
             table["return"].append(np.nan if rewards[0] is None else sum(map(float, rewards)))
             table["ending"].append(episode.ending)
-            table["complete"].append(len(ids) == len(episode.steps) and episode.steps[-1].is_last)
+            table["complete"].append(len(ids) == episode.steps[-1].t + 1 and episode.steps[-1].is_last)
         return table
 
 
@@ -330,7 +394,7 @@ class Player:
         self.observation_space = observation_space
         self.action_space = action_space
         self.reward_space = reward_space
-        self.extras = spaces.Dict(extras) if extras else None
+        self.extras = dict(extras or {})
         self.frames = frames
         self.rng = np.random.default_rng(seed)
         self.current = {}
@@ -355,12 +419,12 @@ class Player:
         return {
             "obs": obs,
             "action": self.draw(self.action_space),
-            "reward": self._reward(),
+            "reward": self.reward(),
             "next_obs": None if chance() < irregular else next_obs,
             "terminated": terminated,
             "truncated": truncated,
             "is_last": is_last,
-            "extras": self.draw(self.extras),
+            "extras": self.draw(spaces.Dict(self.extras)) or None,
         }
 
     def batch(self, steps):
@@ -402,7 +466,7 @@ class Player:
             value[self.rng.random(size) < 0.95] = value[0]  # Most images compress; the rest are noise.
         return value.reshape(space.shape)
 
-    def _reward(self):
+    def reward(self):
         # Small whole numbers keep discounted sums exact in any order of addition.
         if self.reward_space is None:
             return None
