@@ -29,8 +29,8 @@ from children import (
     take_checkpoint,
     write,
 )
+from faults import run_with_mounts
 from gymnasium.spaces import Box
-from test_faults import run_with_mounts
 
 import mmreplay
 from mmreplay.storage.reading.view import View
