@@ -140,7 +140,8 @@ class Buffer(ABC):
             gamma: The discount, which `n_step` above 1 requires. It adds the key `discount`.
             prioritized: Draw in proportion to (priority + 1e-6) ** alpha. It adds the key `weight`.
             beta: The exponent of `weight`.
-            fields: Only these keys, or paths as "obs/goal". Also "episode", "stream", "t" and "is_first".
+            fields: Only these keys, or paths as "obs/goal". Also "episode", "stream", "t", "is_first",
+                and "info/<key>" for a key of each step's episode info.
             windows: Offsets in steps for keys or paths, as `{"obs": [-1, 0]}`. Each gets an axis after the
                 batch's. Offsets clamp to the episode, and `batch["valid"][name]` is false where they did.
             out: A batch of the same shapes and dtypes, to fill and return.

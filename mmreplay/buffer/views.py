@@ -8,6 +8,7 @@ import numpy as np
 from mmreplay.buffer.base import Buffer
 from mmreplay.buffer.engine import Engine
 from mmreplay.buffer.episodes import Episodes
+from mmreplay.buffer.info_fields import InfoFields
 from mmreplay.errors import ReadOnlyError, SchemaError
 from mmreplay.kernels.reading.windows import LOOKUP, TRANSITION
 from mmreplay.layout.rows import STEP_MASK
@@ -27,6 +28,7 @@ class BufferView(Buffer):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.manifest)
         self._engine, self._reader = engine, engine.reader
+        self._info_fields = InfoFields(engine)
 
     # What it is
 
@@ -69,7 +71,7 @@ class BufferView(Buffer):
     # Sampling
 
     def _plan(self, keys: tuple[Any, ...]) -> Plan:
-        return self._engine.plan(*keys)
+        return self._engine.plan(*keys, self._info_fields)
 
     def _draw(self, plan: Plan, request: Request, count: int, beta: float, out: Any, rng: Any) -> Batch:
         return self._engine.draw(plan, request.rule, request.gamma, count, beta, out, rng)

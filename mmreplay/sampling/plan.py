@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -38,6 +38,9 @@ _KEYS = (
     "episode", "stream", "t", "has_next_obs", "has_obs", "is_first", "is_last",
 )  # fmt: skip
 _ON_REQUEST = ("episode", "stream", "t", "is_first")
+_OF_INFOS = ("info", "has_info")
+
+Convert = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Output:
     path: FieldPath
     shape: tuple[int, ...]  # of one row
     dtype: np.dtype
-    is_text: bool = False
+    convert: Convert | None = None  # from what the kernel fills to what the caller gets
 
     @property
     def name(self) -> str:
@@ -98,7 +101,8 @@ class Plan:
     """The outputs for `fields`, and for the keys in `added`, which the call's other arguments ask for.
 
     With `summed`, the reward is an n-step return. With `observations`, the batch has Dreamer's layout.
-    `windows` has pairs of a field and its offsets.
+    `windows` has pairs of a field and its offsets. `infos` takes the path of a key of the episodes' infos,
+    and gives what turns episodes into its values.
     """
 
     def __init__(
@@ -110,6 +114,7 @@ class Plan:
         summed: bool,
         observations: bool,
         windows: tuple[tuple[Any, tuple[int, ...]], ...] = (),
+        infos: Callable[[str, str], Convert] | None = None,
     ) -> None:
         self._memory, self._is_summed = memory, summed
         self._spaces = {**stored.schema.spaces, "next_obs": stored.schema.spaces["obs"]}
@@ -122,13 +127,19 @@ class Plan:
         ]
         known = [path for key in keys for path in _paths(self._spaces.get(key), (key,))]
         usual = [(key,) for key in keys if key not in _ON_REQUEST]
-        wanted = usual if fields is None else [_find(field, known) for field in fields]
+        wanted = usual if fields is None else [_of_info(field) or _find(field, known) for field in fields]
         self._windowed = self._find_windows(windows, [path for path in known if path[0] not in added])
         # A window over `obs` must not bring in the cameras that `fields` leaves out.
         wanted += [path for path in self._windowed if not _overlaps(path, wanted)]
         wanted += [(key,) for key in added]
         self._chosen = {path for path in known if _overlaps(path, wanted)}
         self._keys = [key for key in keys if (key,) in self._chosen]
+        self._infos = {path: infos(*map(str, path)) for path in wanted if infos and path[0] in _OF_INFOS}
+        for key in _OF_INFOS:
+            if names := [path[1] for path in dict.fromkeys(wanted) if path[0] == key]:
+                if infos is None:
+                    raise SchemaError(f"there is no field '{key}/{names[0]}' here: episodes have no infos")
+                self._add_group(key, names)
         if windows:
             self._add_group("valid", [name for name, _ in windows])
 
@@ -137,8 +148,8 @@ class Plan:
         self.discount = self._positions.get(("discount",), -1)
         self.weight = self._positions.get(("weight",), -1)
         self.row_bytes = sum(output.size for output in self.outputs)
-        self._has_text = any(output.is_text for output in self.outputs)
-        self._is_flat = list(self._positions) == [(key,) for key in self._keys] and not self._has_text
+        converts = any(output.convert for output in self.outputs)
+        self._is_flat = list(self._positions) == [(key,) for key in self._keys] and not converts
         self._shapes_for: tuple[int, ...] | None = None
 
     def _find_windows(
@@ -185,7 +196,12 @@ class Plan:
                     kind = _kind(placement, key)
                     is_second = kind == items.STACKED and key == "next_obs"
                     gathers[offsets].add((kind, number), len(outputs), field.size, is_second)
-                outputs.append(Output(path, offsets.axes + field.shape, dtype, field.is_text))
+                outputs.append(
+                    Output(path, offsets.axes + field.shape, dtype, _decode if field.is_text else None)
+                )
+        for path, convert in self._infos.items():
+            gathers[_Offsets()].add((items.EPISODE, len(outputs)), len(outputs), 8)
+            outputs.append(Output(path, (), np.dtype("int64"), convert))
         for name, offsets in self._windowed.values():
             gathers[offsets].masks.append(len(outputs))
             outputs.append(Output(("valid", name), offsets.axes, np.dtype(bool)))
@@ -226,23 +242,24 @@ class Plan:
             return tuple(map(operator.call, self._makers) if self._makers else starmap(np.empty, shapes))
         arrays = []
         for output, (shape, dtype) in zip(self.outputs, shapes, strict=True):
-            wanted = (shape[:-1], np.dtype(object)) if output.is_text else (shape, dtype)
-            given = _checked(out, output, *wanted)
-            arrays.append(np.empty(shape, dtype) if output.is_text else given)
+            if output.convert:
+                empty = output.convert(np.empty((0, *output.shape), dtype))
+                _checked(out, output, rows + empty.shape[1:], empty.dtype)
+            arrays.append(np.empty(shape, dtype) if output.convert else _checked(out, output, shape, dtype))
         if len({id(array) for array in arrays}) < len(arrays):
             raise SchemaError("out holds the same array under two keys")
         return tuple(arrays)
 
     def batch(self, arrays: tuple[np.ndarray, ...], out: Batch | None) -> Batch:
-        """Nests filled arrays as the caller gets them, and decodes their text."""
+        """Nests filled arrays as the caller gets them, with their text and infos."""
         if self._is_flat:
             return dict(zip(self._keys, arrays)) if out is None else out  # noqa: B905 - strict= is slow
-        values = [_decode(a) if output.is_text else a for output, a in zip(self.outputs, arrays, strict=True)]
+        values = [own.convert(a) if own.convert else a for own, a in zip(self.outputs, arrays, strict=True)]
         if out is None:
             return {key: self._nest(self._spaces.get(key), (key,), values) for key in self._keys}
         for output, value in zip(self.outputs, values, strict=True):
-            if output.is_text:
-                look_up(out, output.path)[...] = value
+            if output.convert:  # checked again, since a new info may have widened its dtype
+                _checked(out, output, value.shape, value.dtype)[...] = value
         return out
 
     def leading(self, out: Batch, size: int, count: int) -> Batch:
@@ -279,6 +296,16 @@ def _paths(space: Description | None, path: FieldPath) -> Iterator[FieldPath]:
 
 def _overlaps(path: FieldPath, others: Iterable[FieldPath]) -> bool:
     return any(path[: len(other)] == other or other[: len(path)] == path for other in others)
+
+
+def _of_info(field: Any) -> FieldPath | None:
+    """The path of a field such as "info/task". The key may hold slashes."""
+    path = tuple(field.split("/", 1)) if isinstance(field, str) else field
+    if not isinstance(path, tuple) or not path or path[0] not in _OF_INFOS:
+        return None
+    if len(path) != 2 or not isinstance(path[1], str):
+        raise SchemaError(f"name one key of the episodes' infos, as '{path[0]}/task', not {field!r}")
+    return path
 
 
 def _find(field: Any, known: list[FieldPath]) -> FieldPath:

@@ -39,10 +39,10 @@ class Reader:
         added: tuple[str, ...],
         summed: bool = False,
         observations: bool = False,
-        windows: tuple[Any, ...] = (),
+        *more: Any,
     ) -> Plan:
         """The plan for these arguments of `Plan`, which is made only once."""
-        key = (fields, added, summed, observations, windows)
+        key = (fields, added, summed, observations, *more)
         plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:

@@ -42,7 +42,7 @@ def sequences(
     observations = one_of("layout", layout, ("transitions", "observations")) == "observations"
     rule = Rule(kind, whole("length", length, 1, MOST_ROWS), whole("stride", stride, 1), int(observations))
     added = ("is_first", "valid", "weight") if prioritized else ("is_first", "valid")
-    return Request((field_names(fields), added, False, observations), rule, 1.0)
+    return Request((field_names(fields), added, False, observations, ()), rule, 1.0)
 
 
 def _windows(windows: Any) -> tuple[tuple[Any, tuple[int, ...]], ...]:

@@ -84,10 +84,26 @@ class Infos:
         """An episode's info. One that was set before its id was issued again does not count."""
         with self._guard:
             self._load(manifest)
-            rollbacks, text = self._new_episodes.get(episode_id) or self._episodes.get(episode_id, (0, "{}"))
-        is_reissued = any(episode_id & STEP_MASK >= episode for _, episode in commit.rollbacks[rollbacks:])
+            text = self._text(commit, episode_id)
         with decoding(manifest.journal("notes").path):
-            return {} if is_reissued else json.loads(text)
+            return json.loads(text or "{}")
+
+    def texts(self, manifest: Manifest, commits: list[Commit], episodes: list[int]) -> list[str | None]:
+        """The same for many, as JSON or None. `commits` has each partition's. Padding, -1, has no info."""
+        with self._guard:
+            self._load(manifest)
+            return [self._text(commits[episode >> PARTITION_SHIFT], episode) for episode in episodes]
+
+    def _text(self, commit: Commit, episode_id: int) -> str | None:
+        rollbacks, text = self._new_episodes.get(episode_id) or self._episodes.get(episode_id, (0, None))
+        later = commit.rollbacks[rollbacks:]
+        return None if later and any(episode_id & STEP_MASK >= episode for _, episode in later) else text
+
+    def described(self, manifest: Manifest) -> list[int]:
+        """The episodes that were given an info, saved or not. Some may be gone."""
+        with self._guard:
+            self._load(manifest)
+            return list(self._episodes | self._new_episodes)
 
     def set_episode(self, commit: Commit, episode_id: int, text: str) -> None:
         with self._guard:
