@@ -12,6 +12,7 @@ import numpy as np
 
 from mmreplay.buffer.info import Info
 from mmreplay.errors import LockedError, SchemaError
+from mmreplay.kernels.adding.appender import ticket
 from mmreplay.kernels.control import PRIORITIES
 from mmreplay.kernels.reading.windows import LOOKUP, Rule
 from mmreplay.layout.rows import STEP_MASK
@@ -92,7 +93,14 @@ class Committer:
         with self._guards.reading:
             plan = reader.plan(("next_obs", "episode", "t", "has_next_obs", "is_last"), ("is_cut",))
             arrays = reader.view.read(reader.arrays, plan, Rule(LOOKUP), writer.first_id + steps)
-        *next_obs, episodes, times, is_known, is_last, is_cut = arrays
+            *next_obs, episodes, times, is_known, is_last, is_cut = arrays
+            for number, placement in enumerate(plan.layout.placements[: len(next_obs)]):
+                if placement.geometry.encoding:
+                    path = ("next_obs", *placement.field.path[1:])
+                    frames = reader.view.read(reader.frames, writer.first_id + steps, path)
+                    next_obs[number] = np.array(
+                        [ticket(f.group.data, f.index) if f else (0,) * 4 for f in frames]
+                    )
         for row in np.flatnonzero(~(is_last | is_cut)):
             values = [array[row : row + 1] for array in next_obs] if is_known[row] else None
             writer.appender.resume(streams[row], episodes[row] & STEP_MASK, times[row], values)

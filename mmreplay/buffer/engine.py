@@ -24,6 +24,7 @@ from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.reader import Reader
 from mmreplay.schema import arguments
+from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch
 from mmreplay.storage import checkpoints
 from mmreplay.storage.format.control import Control
@@ -57,7 +58,8 @@ class Engine:
             # This stays as it was opened. The view has the current codecs and folders.
             self.manifest = manifest = self.reader.view.manifest
             self.options = Options(manifest.settings.flush_seconds)
-            self.intake = Intake(manifest.layout.schema, manifest.settings.alpha)
+            encoded = [placement.field.path for placement in manifest.layout.encoded]
+            self.intake = Intake(manifest.layout.schema, manifest.settings.alpha, encoded)
             is_stored = mode == "a" and seed is None
             self._begin(Randomness.load(manifest.journal("random")) if is_stored else Randomness.seeded(seed))
             if mode == "a":
@@ -210,6 +212,10 @@ class Engine:
     def follow(self, first: int, length: int) -> np.ndarray:
         """The ids of up to `length` steps of an episode, from `first` on."""
         return self.read(self.reader.follow, first, length)
+
+    def frames(self, ids: np.ndarray, path: FieldPath) -> np.ndarray:
+        """The values of an encoded field at a flat array of ids, as frames. `path` is as in a batch."""
+        return self.read(self.reader.frames, ids, path)
 
     def check_reads(self) -> None:
         """From now on, each file must pass its checksums before it is read."""

@@ -1,5 +1,6 @@
 """Checks a whole call that adds steps, before anything is stored."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from mmreplay.kernels.adding.appender import Rows, Step
 from mmreplay.kernels.priorities.updates import check_priorities
 from mmreplay.layout.rows import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
 from mmreplay.schema import arguments
-from mmreplay.schema.fields import MAX_STREAMS, Schema
+from mmreplay.schema.fields import MAX_STREAMS, FieldPath, Schema
 from mmreplay.schema.trees import look_up
 
 _BOOL, _FLOAT = np.dtype(bool), np.dtype(np.float64)
@@ -28,15 +29,17 @@ _ENDINGS = {
 class Intake:
     """Checks calls against a schema. For one thread at a time, since scalars pass through reused cells."""
 
-    def __init__(self, schema: Schema, alpha: float) -> None:
+    def __init__(self, schema: Schema, alpha: float, encoded: Collection[FieldPath] = ()) -> None:
         fields = {field.path: field for field in schema.fields}
 
         def taker(group: str, name: str) -> Taker:
-            return make_taker(schema.spaces[group], (group,), name, fields)
+            return make_taker(schema.spaces[group], (group,), name, fields, encoded)
 
         self._obs, self._next_obs = taker("obs", "obs"), taker("obs", "next_obs")
         self._action, self._reward = taker("action", "action"), taker("reward", "reward")
-        self._extras = make_taker(schema.spaces["extras"], ("extras",), "extras", fields, schema.optional)
+        self._extras = make_taker(
+            schema.spaces["extras"], ("extras",), "extras", fields, encoded, schema.optional
+        )
         self._has_extras = schema.spaces["extras"] is not None
         self.schema, self._first_field, self._alpha = schema, schema.fields[0], alpha
         self._usual_streams = np.arange(0)

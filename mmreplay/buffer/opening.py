@@ -9,6 +9,7 @@ from mmreplay.buffer.engine import Engine
 from mmreplay.buffer.replay import ReplayBuffer
 from mmreplay.errors import SchemaError, StoreExistsError
 from mmreplay.layout import planning
+from mmreplay.layout.choices import Compression
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.schema import arguments, spaces
 from mmreplay.schema.fields import GROUPS, Schema
@@ -36,7 +37,7 @@ def create(
     reward_space: Any = FLOAT32_SCALAR,
     extras: Mapping[str, Any] | None = None,
     frame_stack: int | None = None,
-    compression: str = "auto",
+    compression: Compression = "auto",
     alpha: float = 0.6,
     writers: int = 1,
     flush_seconds: float | None = 5.0,
@@ -55,7 +56,9 @@ def create(
         extras: The space of each further field of a step, by name.
         frame_stack: How many overlapping frames make an observation. None guesses; a wrong value only costs
             space.
-        compression: "lz4", "zstd", "none", or "auto", which is LZ4 for images and long text.
+        compression: "lz4", "zstd", "none", or "auto", which is LZ4 for images and long text. "jpeg", or
+            "jpeg:95" for another quality than 90, is lossy, and applies to 8-bit colour and grey images. A
+            dict such as {"obs/wrist": "jpeg"} chooses for single fields.
         alpha: The exponent of priorities, from 0 to 16.
         writers: How many handles may add at once. They divide the capacity.
         flush_seconds: The time between commits. With None, call `flush` yourself.
@@ -70,7 +73,7 @@ def create(
     settings = Settings.checked(capacity, alpha, writers, frame_stack, compression, flush_seconds)
     schema = schema_of(observation_space, action_space, reward_space, extras)
     planned = planning.plan(schema, settings.partition_capacity, settings.frame_stack, compression)
-    wanted = Manifest(root, uuid.uuid4().hex, 0, settings, compression, planned)
+    wanted = Manifest(root, uuid.uuid4().hex, 0, settings, settings.compression, planned)
     if not store.create(wanted, Randomness.seeded(seed).entry()):
         stored = Manifest.read(root)
         if not exist_ok:
@@ -133,10 +136,11 @@ def _difference(stored: Manifest, wanted: Manifest) -> str | None:
     ]
     if wanted.settings.frame_stack is not None and stacks[0] != stacks[1]:
         names.append("frame_stack")
-    if wanted.compression not in ("auto", stored.compression):
-        names.append("compression")
     for name in names:
         before, now = getattr(stored.settings, name), getattr(wanted.settings, name)
         if before != now:
             return f"{name} is {before!r} in the store, not {now!r}"
+    before, now = (planning.described(each.layout, each.compression) for each in (stored, wanted))
+    if now not in ("auto", before, stored.settings.compression):
+        return f"compression is {before!r} in the store, not {now!r}"
     return None

@@ -1,13 +1,14 @@
 """Checks a caller's values, and turns them into one array for each field, whose rows are C-ordered."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from mmreplay.errors import SchemaError
 from mmreplay.kernels.adding import casts
+from mmreplay.media.groups import holds_frames
 from mmreplay.schema.arguments import as_array
 from mmreplay.schema.fields import TEXT_FILL, Description, Field, FieldPath
 
@@ -22,11 +23,12 @@ def make_taker(
     path: FieldPath,
     name: str,
     fields: dict[FieldPath, Field],
+    encoded: Collection[FieldPath] = (),
     optional: tuple[str, ...] = (),
 ) -> Taker:
     """The function that checks a space's values. All choices are made here, once, to keep `add` fast.
 
-    A Dict's `optional` members are zeros if they are left out.
+    A Dict's `optional` members are zeros if they are left out. The `encoded` fields also take frames.
     """
     if space is None:
         return _nothing_taker(name)
@@ -34,8 +36,11 @@ def make_taker(
         field = fields[path]
         if field.is_text:
             return lambda value, rows, arrays: arrays.append(_encode(name, value, rows, field))
-        return _array_taker(name, field) if field.shape else _scalar_taker(name, field)
-    members = {key: make_taker(part, (*path, key), f"{name}/{key}", fields) for key, part in space["members"]}
+        return _array_taker(name, field, path in encoded) if field.shape else _scalar_taker(name, field)
+    members = {
+        key: make_taker(part, (*path, key), f"{name}/{key}", fields, encoded)
+        for key, part in space["members"]
+    }
     blanks = {
         key: [np.zeros(f.shape, f.dtype) for f in fields.values() if f.path[: len(path) + 1] == (*path, key)]
         for key in optional
@@ -86,7 +91,7 @@ def _tuple_taker(name: str, members: dict[Any, Taker]) -> Taker:
     return take
 
 
-def _array_taker(name: str, field: Field) -> Taker:
+def _array_taker(name: str, field: Field, is_encoded: bool) -> Taker:
     dtype, shape, ndarray = field.dtype, field.shape, np.ndarray
 
     def take(value: Any, rows: Leading, arrays: list[np.ndarray]) -> None:
@@ -94,6 +99,8 @@ def _array_taker(name: str, field: Field) -> Taker:
             # Rows may lie apart or overlap, as in a sliding window over frames.
             is_usable = value.flags.c_contiguous or (rows and value[0].flags.c_contiguous)
             arrays.append(value if is_usable else value.copy())
+        elif is_encoded and holds_frames(value) and value.shape == rows:
+            arrays.append(value)
         else:
             arrays.append(convert(name, value, dtype, rows + shape))
 

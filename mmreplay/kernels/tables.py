@@ -10,7 +10,7 @@ from mmreplay.kernels.mapping import Mapping
 from mmreplay.kernels.native import accessor, get, prefetch, put_address
 from mmreplay.layout import codecs
 from mmreplay.layout.columns import Layout
-from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
+from mmreplay.layout.rows import GROUP_REFERENCE, GROUP_ROW_BYTES, PARTITION_SHIFT, STEP_MASK
 
 UNMAPPED, DAMAGED = 1, 2  # why a kernel stopped
 
@@ -52,6 +52,7 @@ class FieldState(Struct):
     file_shift: int
     codec: int  # its place in `codecs.TABLE`, or -1
     margin: int
+    is_encoded: int  # then its rows are those of groups, and `size` is what is compared of a ticket
     # The rest is for adding.
     cursor: int  # where in a stream's memory the row of its newest frame is
     kept: int  # and where its last value is
@@ -178,6 +179,8 @@ class FileTable:
             state.lease_shift, state.block_shift = _shift(geometry.lease), _shift(geometry.block)
             state.file_shift, state.margin = _shift(geometry.rows), geometry.margin
             state.codec = ["none", *codecs.TABLE].index(geometry.codec) - 1
+            if geometry.encoding:
+                state.is_encoded, state.size, state.frame_bytes = 1, GROUP_REFERENCE, GROUP_ROW_BYTES
 
     def attach(self, table: TableState) -> None:
         """Points a kernel's struct at this table. Whoever has the struct must keep this object too."""

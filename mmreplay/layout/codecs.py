@@ -4,6 +4,7 @@ Their C functions are those inside numcodecs' extension modules. It does not pro
 pyproject.toml bounds the versions that were tested.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,4 +57,11 @@ TABLE = {
 }
 
 
-COMPRESSIONS = ("auto", *TABLE, "none")  # what users may ask for
+COMPRESSIONS = ("auto", *TABLE, "none")  # those that any field can have
+
+KEPT = "kept"  # the encoding that takes video and images as they come, and pixels without loss
+
+
+def is_encoding(name: str) -> bool:
+    """Whether this names a way to store a field as groups, which are decoded outside the kernels."""
+    return name == KEPT or bool(re.fullmatch("jpeg:([1-9][0-9]?|100)", name))

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmreplay.errors import SchemaError
 from mmreplay.layout import codecs
-from mmreplay.layout.rows import PRIORITY, REFERENCES
+from mmreplay.layout.rows import GROUP_REFERENCE, GROUP_ROW_BYTES, PRIORITY, REFERENCES
 from mmreplay.schema.fields import Description, Field, Schema
 
 # What one checksum covers at most, and so what one flipped bit costs.
@@ -36,6 +36,7 @@ KINDS = {
         Kind("values"),
         Kind("frames", is_by_step=False),
         Kind("links", is_by_step=False),
+        Kind("groups", is_by_step=False, feature="groups"),
     )
 }
 
@@ -101,11 +102,17 @@ class Geometry:
     lease: int = 1  # rows that a stream takes at once, so that a block holds one stream's frames
     block: int = 1
     codec: str = "none"
+    encoding: str = ""  # if there is one, the rows are bytes of groups; see `codecs.is_encoding`
 
     @property
     def margin(self) -> int:
-        """The most rows that one step can take: whole leases for both `obs` and `next_obs`."""
-        return 2 * -(-self.stack // self.lease) * self.lease
+        """The most rows that one step can take: whole leases or groups for both `obs` and `next_obs`."""
+        return self.rows // 2 if self.encoding else 2 * -(-self.stack // self.lease) * self.lease
+
+    @property
+    def compression(self) -> str:
+        """As users name it."""
+        return self.encoding or self.codec
 
 
 @dataclass(frozen=True)
@@ -122,6 +129,13 @@ class Placement:
     def is_paired(self) -> bool:
         """Whether `next_obs` has this field too."""
         return self.field.group == "obs"
+
+    @property
+    def reference_bytes(self) -> int:
+        """What it takes of a row of `steps`."""
+        if self.geometry.encoding:
+            return GROUP_REFERENCE * (1 + self.is_paired)
+        return 8 + 4 * self.is_paired if self.geometry.framed else 0
 
 
 @dataclass(frozen=True)
@@ -145,22 +159,18 @@ class Layout:
         for number, (field, geometry) in enumerate(zip(schema.fields, geometries, strict=True)):
             _check(field, geometry, step_rows)
             name, column, link = _folder_name(field, number), PRIORITY + 1 + len(payload), -1
-            shape = _frame_shape(field, geometry)
-            kind = KINDS["frames" if geometry.framed else "values"]
-            payload.append(
-                Column(name, kind, field.dtype, shape, geometry.rows, geometry.codec, geometry.block)
-            )
+            payload.append(_column(name, field, geometry))
             if geometry.stack > 1:
                 link, rows = column + 1, max(step_rows // 2, geometry.rows // geometry.lease)
                 payload.append(Column(f"{name}-link", KINDS["links"], np.dtype("int64"), (), rows))
             self.placements.append(
                 Placement(field, geometry, column, link, offset if geometry.framed else -1)
             )
-            if geometry.framed:
-                offset += 12 if field.group == "obs" else 8
+            offset += self.placements[-1].reference_bytes
             while revision and offset in revision.unused:
                 offset += 8
         self.framed = [placement for placement in self.placements if placement.geometry.framed]
+        self.encoded = [placement for placement in self.framed if placement.geometry.encoding]
         self.columns = [
             Column("steps", KINDS["steps"], np.dtype("uint32"), (offset // 4,), step_rows),
             Column("next", KINDS["next"], np.dtype("int32"), (), step_rows),
@@ -177,7 +187,7 @@ class Layout:
 
     def to_json(self) -> dict[str, Any]:
         fields = [
-            {"path": list(p.field.path), "array": self.columns[p.column].name, **asdict(p.geometry)}
+            {"path": list(p.field.path), "array": self.columns[p.column].name, **_entries(p.geometry)}
             for p in self.placements
         ]
         document = {"spaces": self.schema.spaces, "step_rows": self.step_rows, "fields": fields}
@@ -188,11 +198,25 @@ class Layout:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Layout":
         names = Geometry.__dataclass_fields__
-        geometries = [Geometry(**{name: field[name] for name in names}) for field in document["fields"]]
+        geometries = [
+            Geometry(**{n: {"encoding": "", **field}[n] for n in names}) for field in document["fields"]
+        ]
         changed = document.get("revision")
         schema = Schema(document["spaces"], tuple(changed["optional"]) if changed else ())
         revision = Revision(changed["created"], tuple(changed["unused"])) if changed else None
         return cls(schema, document["step_rows"], geometries, revision)
+
+
+def _entries(geometry: Geometry) -> dict[str, Any]:
+    return {name: value for name, value in asdict(geometry).items() if value != ""}
+
+
+def _column(name: str, field: Field, geometry: Geometry) -> Column:
+    sizes = geometry.rows, geometry.codec, geometry.block
+    if geometry.encoding:
+        return Column(name, KINDS["groups"], np.dtype("uint8"), (GROUP_ROW_BYTES,), *sizes)
+    kind = KINDS["frames" if geometry.framed else "values"]
+    return Column(name, kind, field.dtype, _frame_shape(field, geometry), *sizes)
 
 
 def _frame_shape(field: Field, geometry: Geometry) -> tuple[int, ...]:
@@ -224,14 +248,25 @@ def _check(field: Field, geometry: Geometry, step_rows: int) -> None:
         and geometry.lease <= geometry.block <= geometry.rows
         and (geometry.stack == 1 or field.group == "obs")
         and math.prod(_frame_shape(field, geometry)) * geometry.stack == math.prod(field.shape)
-        and field.size // geometry.stack * geometry.block <= max(field.size, 1 << 24)
-        and field.size // geometry.stack * geometry.rows <= max(32 * field.size, 1 << 28)
+        and _column("", field, geometry).row_bytes * geometry.block <= max(field.size, 1 << 24)
+        and _column("", field, geometry).file_bytes <= max(32 * field.size, 1 << 28)
+        and (geometry.encoding == "" or _can_hold_groups(field, geometry))
         and (geometry.rows > geometry.margin if geometry.framed else geometry == Geometry(geometry.rows))
         and (geometry.framed or field.group != "obs")
         and not (geometry.framed and field.group == "reward")
     )
     if not sound:
         raise SchemaError(f"{field.name} cannot be laid out as {geometry}")
+
+
+def _can_hold_groups(field: Field, geometry: Geometry) -> bool:
+    return (
+        isinstance(geometry.encoding, str)
+        and codecs.is_encoding(geometry.encoding)
+        and (field.is_picture or geometry.encoding == codecs.KEPT)
+        and geometry.stack == geometry.lease == 1
+        and geometry.codec != "none"
+    )
 
 
 def power_below(number: int) -> int:

@@ -3,56 +3,115 @@
 from dataclasses import replace
 
 from mmreplay.errors import SchemaError
+from mmreplay.layout import choices
+from mmreplay.layout.choices import Compression, Table, is_bulky
+from mmreplay.layout.codecs import COMPRESSIONS, KEPT, is_encoding
 from mmreplay.layout.columns import Geometry, Layout, power_below
+from mmreplay.layout.rows import GROUP_ROW_BYTES
 from mmreplay.schema.fields import Field, Schema
 
 MAX_ROWS = 1 << 20  # in any file
 BLOCK_FRAMES = 8  # more would compress better and read slower
 _BLOCK_BYTES = 256 << 10
 _VECTOR_BLOCK_BYTES = 4 << 10
+_GROUP_BLOCK_BYTES = 16 << 10
 _FILE_BYTES = 32 << 20
 
 
-def plan(schema: Schema, capacity: int | None, frame_stack: int | None, compression: str) -> Layout:
+def plan(schema: Schema, capacity: int | None, frame_stack: int | None, compression: Compression) -> Layout:
     """The layout for a new store. `capacity` is that of one partition."""
-    stacks = [_stack(field, frame_stack) for field in schema.fields]
     if frame_stack and frame_stack > 1 and not any(_can_split(f, frame_stack) for f in schema.fields):
         raise SchemaError(f"frame_stack={frame_stack} fits no axis of any observation field")
-    # A file is freed whole, so it holds a small part of the capacity.
-    most = min(MAX_ROWS, max(256, power_below(capacity // 8))) if capacity else MAX_ROWS
+    chosen = choices.by_field(schema.fields, compression)
     # The last file of each column takes its full size, so it is smaller where frames are compressed.
     usual = 1 << 14 if any(field.is_image for field in schema.fields) else 1 << 16
-    step_rows = min(most, max(usual, power_below((capacity or 0) // 256)))
-    geometries = []
-    for field, (stack, last_axis) in zip(schema.fields, stacks, strict=True):
-        frame = field.size // stack
-        rows = min(step_rows, power_below(_FILE_BYTES // frame))
-        if field.group != "obs" and (field.group == "reward" or not _is_bulky(field)):
-            geometries.append(Geometry(rows))
-            continue
-        lease = min(BLOCK_FRAMES, power_below(_BLOCK_BYTES // frame)) if field.is_image else 1
-        geometry = Geometry(rows, True, stack, last_axis, lease, codec=_codec(field, compression))
-        rows = max(rows, 2 * power_below(geometry.margin))
-        block = lease if field.is_image else min(rows, power_below(_VECTOR_BLOCK_BYTES // frame))
-        geometries.append(replace(geometry, rows=rows, block=block))
+    usual = 1 << 12 if any(is_encoding(codec or "") for codec in chosen) else usual
+    step_rows = min(_most_steps(capacity), max(usual, power_below((capacity or 0) // 256)))
+    geometries = [
+        _geometry(field, codec, step_rows, capacity, frame_stack)
+        for field, codec in zip(schema.fields, chosen, strict=True)
+    ]
     return Layout(schema, step_rows, geometries)
 
 
-def with_compression(layout: Layout, compression: str) -> Layout:
-    """The same rows at the same addresses, in other codecs."""
-    geometries = [
-        replace(p.geometry, codec=_codec(p.field, compression)) if p.geometry.framed else p.geometry
-        for p in layout.placements
-    ]
+def _most_steps(capacity: int | None) -> int:
+    """A file is freed whole, so it holds a small part of the capacity."""
+    return min(MAX_ROWS, max(256, power_below(capacity // 8))) if capacity else MAX_ROWS
+
+
+def _geometry(
+    field: Field, codec: str | None, step_rows: int, capacity: int | None, frame_stack: int | None
+) -> Geometry:
+    if codec and is_encoding(codec):
+        return _for_groups(field, codec, capacity)
+    stack, last_axis = _stack(field, frame_stack)
+    frame = field.size // stack
+    rows = min(step_rows, power_below(_FILE_BYTES // frame))
+    if codec is None and field.group != "obs" and (field.group == "reward" or not is_bulky(field)):
+        return Geometry(rows)
+    lease = min(BLOCK_FRAMES, power_below(_BLOCK_BYTES // frame)) if field.is_image else 1
+    geometry = Geometry(rows, True, stack, last_axis, lease, codec=_codec(field, codec))
+    rows = max(rows, 2 * power_below(geometry.margin))
+    block = lease if field.is_image else min(rows, power_below(_VECTOR_BLOCK_BYTES // frame))
+    return replace(geometry, rows=rows, block=block)
+
+
+def _for_groups(field: Field, encoding: str, capacity: int | None) -> Geometry:
+    """A group may take a quarter of a file, which must suffice for a value that does not compress at all.
+
+    LZ4 only squeezes headers and padding. What counts is that a sealed file has no empty blocks.
+    """
+    usual = min(_FILE_BYTES, _most_steps(capacity) * field.size // 8)
+    rows = power_below(max(usual, 16 * field.size, 1 << 17) // GROUP_ROW_BYTES)
+    block = _GROUP_BLOCK_BYTES // GROUP_ROW_BYTES
+    return Geometry(rows, True, block=block, codec="lz4", encoding=encoding)
+
+
+def compression_of(layout: Layout, usual: str) -> Table:
+    """The codecs that a store's fields have. `usual` is its manifest's."""
+    return {"": usual} | {p.field.name: p.geometry.compression for p in layout.framed}
+
+
+def described(layout: Layout, usual: str) -> Compression:
+    """The shortest `compression` that gives a store its codecs. What an import kept needs no mention."""
+    fields, own = layout.schema.fields, compression_of(layout, usual)
+    kept = {name: codec for name, codec in own.items() if codec == KEPT}
+
+    def differing(table: Table) -> Table:
+        given = choices.carried_over(fields, kept, table)
+        return {
+            p.field.name: p.geometry.compression
+            for p in layout.framed
+            if _codec(p.field, given.get(p.field.name)) != p.geometry.compression
+        }
+
+    for codec in (usual, *sorted(set(own.values()) - {KEPT, *COMPRESSIONS})):
+        if not differing({"": codec}):
+            return codec.removesuffix(":90")
+    table = ({} if usual == "auto" else {"": usual}) | differing({"": usual})
+    return {name: codec.removesuffix(":90") for name, codec in table.items()}
+
+
+def with_compression(layout: Layout, table: Table, capacity: int | None, frame_stack: int | None) -> Layout:
+    """The layout in other codecs. Rows keep their addresses, unless a field's encoding changes."""
+    geometries = []
+    for placement, codec in zip(
+        layout.placements, choices.by_field(layout.schema.fields, table), strict=True
+    ):
+        field, geometry = placement.field, placement.geometry
+        if not geometry.framed:
+            if codec not in (None, "auto", "none"):
+                raise SchemaError(f"{field.name} has a row for each step, so only `copy` can compress it")
+        elif geometry.encoding != (codec if codec and is_encoding(codec) else ""):
+            geometry = _geometry(field, codec, layout.step_rows, capacity, frame_stack)
+        elif not geometry.encoding:
+            geometry = replace(geometry, codec=_codec(field, codec))
+        geometries.append(geometry)
     return Layout(layout.schema, layout.step_rows, geometries, layout.revision)
 
 
-def _is_bulky(field: Field) -> bool:
-    return field.is_image or (field.is_text and field.size >= 256)
-
-
-def _codec(field: Field, compression: str) -> str:
-    return compression if compression != "auto" else "lz4" if _is_bulky(field) else "none"
+def _codec(field: Field, codec: str | None) -> str:
+    return codec if codec and codec != "auto" else "lz4" if is_bulky(field) else "none"
 
 
 def _can_split(field: Field, stack: int) -> bool:

@@ -5,6 +5,9 @@ STEPS, NEXT, PRIORITY = range(3)
 
 # A row of `steps`, in bytes. References to frames follow.
 FLAGS, PREVIOUS, TIME, EPISODE, REFERENCES = 0, 4, 8, 12, 20
+# A reference to a frame of a group, in bytes: the group's first row, how many rows it has, and the frame.
+GROUP_ROWS, GROUP_INDEX, GROUP_REFERENCE = 8, 12, 16
+GROUP_ROW_BYTES = 64
 STREAM_SHIFT = 8  # the stream shares a word with the flags
 TERMINATED, TRUNCATED, IS_LAST, HAS_NEXT_OBS, WRITTEN = 1, 2, 4, 8, 128
 CUT = -1  # in `next`: the episode was cut here, and its stream has no later step yet

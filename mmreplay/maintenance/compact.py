@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.errors import CorruptError
-from mmreplay.layout.codecs import COMPRESSIONS
-from mmreplay.layout.planning import with_compression
+from mmreplay.errors import CorruptError, SchemaError
+from mmreplay.layout import choices, planning
+from mmreplay.layout.choices import Compression
 from mmreplay.maintenance.inspect import bytes_on_disk, unshared_bytes
 from mmreplay.maintenance.verify import Counter, Progress
 from mmreplay.sampling import saved_priorities
 from mmreplay.sampling.priorities import Priorities
-from mmreplay.schema import arguments
 from mmreplay.schema.arguments import local_path
 from mmreplay.storage import generation, locking
 from mmreplay.storage.format import sealed
@@ -37,7 +36,7 @@ class _NoGain(Exception):
 
 
 def compact(
-    path: str | os.PathLike[str], compression: str | None = None, *, progress: Progress | None = None
+    path: str | os.PathLike[str], compression: Compression | None = None, *, progress: Progress | None = None
 ) -> dict[str, Any]:
     """Drops evicted frames, compresses the rest harder and folds the journals. Ids and priorities stay.
 
@@ -58,15 +57,21 @@ def compact(
     """
     root = local_path(path)
     if compression is not None:
-        arguments.one_of("compression", compression, COMPRESSIONS)
+        choices.checked(compression)
     with locking.exclusive(Manifest.read(root)) as old:
         before = bytes_on_disk(old.root)
         for partition in old.partitions:
             close_abandoned(old, Control(old, writable=True), partition)
         view = View(old.root)
-        compression = compression or old.compression
-        layout = with_compression(old.layout, compression)
-        wanted = replace(old, compression=compression, layout=layout)
+        had, settings = planning.compression_of(old.layout, old.compression), old.settings
+        table = choices.carried_over(old.layout.schema.fields, had, compression)
+        layout = planning.with_compression(
+            old.layout, table, settings.partition_capacity, settings.frame_stack
+        )
+        wanted = replace(old, compression=table[""], layout=layout)
+        if [p.geometry.encoding for p in layout.framed] != [p.geometry.encoding for p in old.layout.framed]:
+            raise SchemaError("only `copy` changes between encoded pictures and others")
+        is_same = (wanted.compression, layout.columns) == (old.compression, old.layout.columns)
         with contextlib.suppress(_NoGain), generation.building(wanted) as new:
             examinations = [Examination(old, p, view.standings[p].commit) for p in old.partitions]
             counter = Counter(progress, 2 * sum(len(examination.chunks) for examination in examinations))
@@ -79,14 +84,14 @@ def compact(
             new.journal("priorities").write(_folded_priorities(view), whole=True)
             view.close()  # NFS could not remove what it maps
             generation.copy_journal(old, new, "random")
-            if compression == old.compression and _growth(old, new) > -_LEAST_GAIN * len(old.partitions):
+            if is_same and _growth(old, new) > -_LEAST_GAIN * len(old.partitions):
                 raise _NoGain
         after = bytes_on_disk(old.root)
     return {
         "bytes_before": before,
         "bytes_after": after,
         "bytes_saved": before - after,
-        "compression": compression,
+        "compression": planning.described(layout, wanted.compression),
     }
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from mmreplay.buffer import engine_of, opening
 from mmreplay.buffer.engine import Engine
+from mmreplay.layout import planning
 from mmreplay.storage.format.manifest import FORMAT, JOURNAL, Manifest
 
 
@@ -43,7 +44,7 @@ def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
             "capacity": manifest.settings.capacity,
             "writers": manifest.settings.writers,
             "alpha": manifest.settings.alpha,
-            "compression": manifest.compression,
+            "compression": planning.described(manifest.layout, manifest.compression),
             "info": dict(engine.info()),
             "checkpoints": buffer.checkpoints,
             "fields": _fields(manifest),
@@ -74,7 +75,7 @@ def _fields(manifest: Manifest) -> list[dict[str, Any]]:
             "dtype": "text" if placement.field.is_text else placement.field.dtype.name,
             "shape": [] if placement.field.is_text else list(placement.field.shape),
             "frame_stack": placement.geometry.stack,
-            "compression": placement.geometry.codec,
+            "compression": placement.geometry.compression,
         }
         for placement in manifest.layout.placements
     ]

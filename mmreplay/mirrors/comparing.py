@@ -10,8 +10,8 @@ from mmreplay.layout.rows import PRIORITY, STEPS
 from mmreplay.mirrors.folders import Folder
 from mmreplay.mirrors.inventory import Changed, Inventory, chunk_name, scratch
 from mmreplay.storage.format import sealed
-from mmreplay.storage.ranges import Ranges
-from mmreplay.storage.reading.files import Files, frame_rows, has_sound_rows, step_rows
+from mmreplay.storage.ranges import Ranges, numbers_in
+from mmreplay.storage.reading.files import Files, frame_rows, has_sound_rows, needed_ranges, step_rows
 
 
 class _Copy(Files):
@@ -87,6 +87,7 @@ def _rows_in_use(copy: _Copy, ranges: Ranges) -> Iterator[tuple[int, np.ndarray]
                 yield placement.column, ids
                 continue
             extent = copy.commit.extents[placement.link]
-            frames, links = frame_rows(copy, placement, steps, [(extent.first, extent.end)])
+            known = [(extent.first, extent.end)]
+            links = frame_rows(copy, placement, steps, known)[1]
             yield placement.link, np.unique(links[links >= 0])
-            yield placement.column, np.unique(frames)
+            yield placement.column, numbers_in(needed_ranges(copy, placement, steps, known))

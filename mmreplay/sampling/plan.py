@@ -42,6 +42,10 @@ _OF_INFOS = ("info", "has_info")
 
 Convert = Callable[[np.ndarray], np.ndarray]
 
+Positions = dict[
+    int, dict[bool, int]
+]  # of outputs, by their field's number and by whether they are `next_obs`
+
 
 @dataclass(frozen=True)
 class Output:
@@ -69,6 +73,7 @@ class Window(NamedTuple):
     of_outcome: bool  # they count from the last step of an n-step transition
     items: items.Items
     item_bytes: int  # for each offset
+    encoded: Positions
     masks: list[int]  # the positions of its outputs under `valid`
 
 
@@ -86,6 +91,7 @@ class _Gather:
 
     def __init__(self) -> None:
         self._filled: dict[tuple[int, int], list[int]] = {}  # by item, the positions of its outputs
+        self.encoded: Positions = {}
         self.masks: list[int] = []
         self.size = 0
 
@@ -192,6 +198,8 @@ class Plan:
                 if key == "reward" and self._is_summed and not offsets.steps:
                     dtype = dtype if dtype.kind == "f" else np.dtype("float64")
                     summed.append((placement, len(outputs)))
+                elif placement.geometry.encoding:
+                    gathers[offsets].encoded.setdefault(number, {})[key == "next_obs"] = len(outputs)
                 else:
                     kind = _kind(placement, key)
                     is_second = kind == items.STACKED and key == "next_obs"
@@ -207,12 +215,12 @@ class Plan:
             outputs.append(Output(("valid", name), offsets.axes, np.dtype(bool)))
         plain = gathers.pop(_Offsets(), _Gather())
         windows = [
-            Window(np.array(steps, np.int64), of_outcome, gather.table(), gather.size, gather.masks)
-            for (steps, of_outcome), gather in gathers.items()
+            Window(np.array(steps, np.int64), of_outcome, own.table(), own.size, own.encoded, own.masks)
+            for (steps, of_outcome), own in gathers.items()
         ]
         table = plain.table()
         # All at once, so that Ctrl-C leaves no half of a plan.
-        self.outputs, self.summed, self.windows = outputs, summed, windows
+        self.outputs, self.summed, self.windows, self.encoded = outputs, summed, windows, plain.encoded
         self.items, self.item_bytes, self.layout = table, plain.size, stored
 
     def _stored_under(self, stored: Layout, key: str) -> Iterator[tuple[int, Placement, FieldPath]]:

@@ -10,12 +10,14 @@ from mmreplay.kernels.reading.gatherer import Gatherer
 from mmreplay.kernels.reading.lookups import first_gone, shift
 from mmreplay.kernels.reading.offsets import Neighbours
 from mmreplay.kernels.reading.selection import Selection
-from mmreplay.kernels.reading.windows import CROSS, PAD, Rule
+from mmreplay.kernels.reading.windows import CROSS, LOOKUP, PAD, Rule
 from mmreplay.sampling.draw import draw, eligible
+from mmreplay.sampling.encoded import Encoded
 from mmreplay.sampling.memory import BatchMemory
 from mmreplay.sampling.plan import Plan, Window
 from mmreplay.sampling.priorities import Priorities
 from mmreplay.sampling.warmth import SLOW_SECONDS, Warmth
+from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch
 from mmreplay.storage.reading.view import View
 
@@ -31,6 +33,7 @@ class Reader:
         self.gatherer = Gatherer(view)
         self._selection, self._memory = Selection(view), BatchMemory()
         self._neighbours, self._warmth = Neighbours(view), Warmth(view)
+        self._encoded = Encoded(view, self.gatherer)
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def plan(
@@ -99,6 +102,16 @@ class Reader:
             out = plan.leading(out, size, count)
         return plan.batch(self._fill(plan, (count,), gamma, out, began), out)
 
+    def frames(self, ids: np.ndarray, path: FieldPath) -> np.ndarray:
+        """The values of an encoded field as frames. Raises GoneError if a step is not live."""
+        if self._select(Rule(LOOKUP), ids) < ids.size:
+            self.require_live(ids)
+        paths = [placement.field.path for placement in self.view.manifest.layout.placements]
+        is_next = path[0] == "next_obs"
+        return self._encoded.frames(
+            self._selection, paths.index(("obs", *path[1:]) if is_next else path), is_next
+        )
+
     def eligible(self, rule: Rule, ids: np.ndarray) -> np.ndarray:
         """Those of the ids at which the rule lets a window start, in their order."""
         return eligible(self._selection, rule, ids).copy()
@@ -116,6 +129,8 @@ class Reader:
             plan.adopt(view.manifest.layout)
         arrays = plan.arrays(rows, out)
         self.gatherer.gather(plan.layout, plan.items, plan.item_bytes, selection, arrays)
+        if plan.encoded:
+            self._encoded.fill(selection, plan.encoded, arrays)
         for window in plan.windows:
             self._fill_window(plan, window, arrays)
         if view.is_cold or perf_counter() - began > SLOW_SECONDS:
@@ -131,6 +146,7 @@ class Reader:
         steps = selection.outcomes if window.of_outcome else selection.origins
         valid = self._neighbours.find(steps, selection.kept, window.offsets)
         self.gatherer.gather(plan.layout, window.items, window.item_bytes, self._neighbours, arrays)
+        self._encoded.fill(self._neighbours, window.encoded, arrays)
         for position in window.masks:
             arrays[position][...] = valid.reshape(arrays[position].shape)
 

@@ -54,6 +54,13 @@ class Field:
     def is_image(self) -> bool:
         return sum(length >= 16 for length in self.shape) >= 2
 
+    @property
+    def is_picture(self) -> bool:
+        """Whether it is an 8-bit colour or grey image, with channels first or last, or a stack of them."""
+        shape = self.shape[:-1] if self.shape[-1:] in ((1,), (3,)) else self.shape
+        is_flat = self.is_image and min(shape[-2:]) >= 16 and all(length < 16 for length in shape[:-2])
+        return is_flat and self.dtype == np.uint8 and max(shape) <= 65_500  # the limit of JPEG
+
 
 class Schema:
     """The spaces of a store by group, and their fields in storage order."""

@@ -49,6 +49,12 @@ def within(numbers: np.ndarray, ranges: AnyRanges) -> np.ndarray:
     return np.searchsorted(joined(ranges).ravel(), numbers, "right") % 2 == 1
 
 
+def touching(firsts: np.ndarray, lasts: np.ndarray, ranges: AnyRanges) -> np.ndarray:
+    """For each run of numbers, whether any of them lies in the ranges."""
+    low, high = (np.searchsorted(joined(ranges).ravel(), ends, "right") for ends in (firsts, lasts))
+    return (low % 2 == 1) | (low != high)
+
+
 def without(ranges: AnyRanges, removed: AnyRanges) -> Ranges:
     """The parts of `ranges` that are not in `removed`."""
     ranges, removed = joined(ranges), joined(removed)

@@ -11,7 +11,7 @@ LAYERS = [
     "errors",
     "schema",
     "layout system",
-    "kernels",
+    "kernels media",
     "storage",
     "sampling",
     "mirrors",

@@ -8,13 +8,17 @@ from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer, Struct, s
 from mmreplay.kernels.compiling import inline, inner, kernel
 from mmreplay.kernels.native import (
     accessor,
+    copy_bytes,
     copy_value,
     equal,
+    fill,
     get,
+    get_address,
     get_f64,
     get_u8,
     get_u32,
     load,
+    load_u32,
     put,
     put_32,
     put_f64,
@@ -38,6 +42,9 @@ from mmreplay.kernels.tables import (
 from mmreplay.layout.rows import (
     EPISODE,
     FLAGS,
+    GROUP_INDEX,
+    GROUP_REFERENCE,
+    GROUP_ROWS,
     HAS_NEXT_OBS,
     IS_LAST,
     MAX_LINK,
@@ -187,6 +194,27 @@ def _store_frames(
     return row
 
 
+@inner
+def _store_group(
+    writer: WriterState, field: FieldState, stream: Address, ticket: Address, reference: Address
+) -> None:
+    """Refers to a ticket's frame at `reference`, and stores its group unless the stream has just had it."""
+    row, rows = load(stream + field.cursor), load_u32(ticket + GROUP_ROWS)
+    if row < field.floor or not equal(ticket, stream + field.kept, GROUP_INDEX):
+        row, source, left = field.end, get_address(ticket, 2), get(ticket, 3)
+        while field.end < row + rows:  # it may go on in the next file
+            count = min(row + rows, (field.end >> field.file_shift) + 1 << field.file_shift) - field.end
+            target, size = locate(writer, field.column, field.end), min(left, count * field.frame_bytes)
+            copy_bytes(target, source, size)
+            fill(target + size, 0, count * field.frame_bytes - size)
+            source, left = source + size, left - size
+            field.end += count
+        store(stream + field.cursor, row)
+    copy_bytes(stream + field.kept, ticket, GROUP_REFERENCE)
+    copy_bytes(reference, ticket, GROUP_REFERENCE)
+    store(reference, row)
+
+
 @inline
 def _room(writer: WriterState) -> int:
     """How many steps surely fit into the mapped files."""
@@ -273,6 +301,13 @@ def _store_fields(
         value = row_data(arrays, number, row)
         if field.reference < 0:
             copy_value(locate(writer, field.column, writer.end), value, field.size)
+            continue
+        if field.is_encoded:
+            _store_group(writer, field, stream, value, step + field.reference)
+            if field.paired and has_next_obs:
+                before, value = value, row_data(arrays, writer.field_count + number, row)
+                has_moved |= not equal(before, value, GROUP_REFERENCE)
+                _store_group(writer, field, stream, value, step + field.reference + GROUP_REFERENCE)
             continue
         newest = after = _store_frames(writer, field, stream, value, field.relation)
         store(step + field.reference, newest)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay.kernels.adding.append import StreamState, WriterState, append_steps
-from mmreplay.kernels.addresses import NULL, address, arrays_of, members, pointer
+from mmreplay.kernels.addresses import NULL, Address, address, arrays_of, members, pointer
 from mmreplay.kernels.tables import FileTable
 from mmreplay.layout.columns import Layout
+from mmreplay.layout.rows import GROUP_ROW_BYTES
 from mmreplay.schema.fields import MAX_STREAMS
 
 # The arrays, flags, stream and priority of one step. A named tuple would slow `add` by a tenth.
@@ -28,6 +29,15 @@ class Rows(NamedTuple):
         return Rows(tuple(a[index] for a in self.arrays), self.flags[index], self.streams[index], priorities)
 
 
+def ticket(group: bytes, index: int) -> tuple[int, int, Address, int]:
+    """What the kernel takes in place of an encoded value. The caller keeps `group` until it was added.
+
+    The first two words are like a reference in `steps`, with a hash for the row. They tell values apart.
+    """
+    rows = -(-len(group) // GROUP_ROW_BYTES)
+    return hash(group), index << 32 | rows, address(np.frombuffer(group, np.uint8)), len(group)
+
+
 _STREAM_WORDS = StreamState.dtype.itemsize // 8
 
 
@@ -40,7 +50,7 @@ class Appender:
         size = 8 * (_STREAM_WORDS + len(self.framed))
         for number, field in enumerate(self.framed):
             field.cursor, field.kept = 8 * (_STREAM_WORDS + number), size
-            size += -(-field.size * field.paired // 8) * 8
+            size += -(-field.size * (field.paired | field.is_encoded) // 8) * 8
 
         self.state = state = WriterState()
         self.table.attach(state)
@@ -100,6 +110,6 @@ class Appender:
         if stream is not None:
             memory = self._streams[self._places[number] - 1].view(np.uint8)
             for field, value in zip(self.framed, next_obs or (), strict=False):
-                memory[field.kept :][: field.size] = np.frombuffer(value, np.uint8)
+                memory[field.kept :][: field.size] = np.frombuffer(value, np.uint8)[: field.size]
             stream.has_obs = stream.has_next_obs = next_obs is not None
             stream.episode, stream.time, stream.is_open = episode, time, 1

@@ -168,6 +168,21 @@ def _copy_run(
 
 
 @inner
+def copy_rows(
+    view: ViewState, workspace: WorkspaceState, field: FieldState, row: int, end: int, target: Address
+) -> None:
+    """Copies the rows from `row` to `end`, a block at a time."""
+    while row < end:
+        last = min(end - 1, row | (1 << field.block_shift) - 1)
+        source = _frame_address(view, workspace, field, last)
+        if not source:
+            return
+        size = (last + 1 - row) * field.frame_bytes
+        copy_bytes(target, source + field.frame_bytes - size, size)
+        row, target = last + 1, target + size
+
+
+@inner
 def copy_stacks(
     view: ViewState,
     workspace: WorkspaceState,

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from mmreplay.kernels.addresses import address, arrays_of, pointer, structs
+from mmreplay.kernels.addresses import Pointer, address, arrays_of, pointer, structs
 from mmreplay.kernels.blocks.coding import Coder
 from mmreplay.kernels.mapping import libc_function
 from mmreplay.kernels.reading.frames import DecodedState, WorkspaceState
@@ -17,7 +17,7 @@ from mmreplay.kernels.reading.live import LiveSteps, ViewState
 from mmreplay.kernels.reading.selection import Selection
 from mmreplay.layout import codecs
 from mmreplay.layout.columns import Layout
-from mmreplay.system import interrupts
+from mmreplay.system import interrupts, threads
 
 _MOST_HELPERS = 3  # beyond that, memory is the limit
 _BYTES_A_THREAD = 768 << 10  # a smaller share is done before a helper has woken up
@@ -48,17 +48,13 @@ class _Workspace:
         self.pointer = pointer(state)
 
 
-def _spare_cores() -> int:
-    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) - 1
-
-
 class Gatherer:
     """Copies the rows of a view's batches, with helper threads for large ones. For one caller at a time."""
 
     def __init__(self, view: LiveSteps) -> None:
         self._view = view
         self._layout: Layout | None = None
-        self._most_helpers = min(_MOST_HELPERS, _spare_cores())
+        self._most_helpers = min(_MOST_HELPERS, threads.usable_cores() - 1)
         self._helpers: list[tuple[threading.Thread, _Workspace]] = []
         self._pipe: tuple[int, int] | None = None
 
@@ -104,6 +100,11 @@ class Gatherer:
         for _, helper in self._helpers:
             if helper.state.unfinished >= 0:
                 self._finish(resume_job(job, workspace, helper.state.unfinished))
+
+    def workspace(self, layout: Layout) -> Pointer[WorkspaceState]:
+        """The memory of the caller's thread, for another kernel that decodes blocks."""
+        self._adopt(layout)
+        return self._workspace.pointer
 
     def _finish(self, start: int) -> None:
         """Maps what a tile stopped for and goes on, until no tile is left."""

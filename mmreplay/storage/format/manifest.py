@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import CorruptError, NotAStoreError, SchemaError
+from mmreplay.layout import choices
 from mmreplay.layout.codecs import COMPRESSIONS
 from mmreplay.layout.columns import DELETIONS, UPDATES, Layout, known_features
 from mmreplay.schema import arguments
@@ -41,7 +42,7 @@ class Settings:
             arguments.real("alpha", alpha, 0, 16),
             arguments.whole("writers", writers, 1, MAX_WRITERS),
             None if frame_stack is None else arguments.whole("frame_stack", frame_stack, 1, 1 << 16),
-            arguments.one_of("compression", compression, COMPRESSIONS),
+            choices.usual(compression),
             None if flush_seconds is None else arguments.real("flush_seconds", flush_seconds, 1e-6),
         )
 

@@ -10,7 +10,7 @@ from mmreplay.errors import CorruptError
 from mmreplay.kernels.checksums import checksum, continue_sums
 from mmreplay.kernels.mapping import Mapping
 from mmreplay.layout.columns import Column, Placement
-from mmreplay.layout.rows import EPISODE, STEPS
+from mmreplay.layout.rows import EPISODE, GROUP_REFERENCE, GROUP_ROWS, HAS_NEXT_OBS, STEPS
 from mmreplay.storage.format import sealed
 from mmreplay.storage.format.commits import Commit, Extent
 from mmreplay.storage.format.manifest import Manifest
@@ -136,7 +136,13 @@ def span_sums(column: Column, data: np.ndarray, settled: int) -> np.ndarray:
 def frame_rows(
     files: Files, placement: Placement, steps: np.ndarray, links: Ranges
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of each step's frames and of the links between them, or -1. Only `links` are followed."""
+    """The rows of each step's frames and of the links between them, or -1. Only `links` are followed.
+
+    Of an encoded field, it gives just the first and the last row of each group.
+    """
+    if placement.geometry.encoding:
+        edges = (group_ranges(placement, steps) - [0, 1]).reshape(len(steps), -1)
+        return edges, np.full_like(edges, -1)
     newest = references(steps, placement)
     if placement.is_paired:
         newest = np.stack([newest, newest + steps[:, placement.reference // 4 + 2]], axis=1)
@@ -149,6 +155,25 @@ def frame_rows(
         frames.append(before)
         followed.append(link)
     return np.concatenate(frames, axis=1), np.concatenate(followed, axis=1)
+
+
+def group_ranges(placement: Placement, steps: np.ndarray) -> np.ndarray:
+    """For each step of an encoded field, the first and the end row of the groups of its one or two values."""
+    words = steps[:, placement.reference // 4 :][:, : placement.reference_bytes // 4]
+    references = words.reshape(-1, GROUP_REFERENCE // 4)
+    first = _int64_at(references, 0)
+    ranges = np.stack([first, first + references[:, GROUP_ROWS // 4]], axis=1).reshape(len(steps), -1, 2)
+    lacks_next_obs = steps[:, 0] & HAS_NEXT_OBS == 0
+    ranges[lacks_next_obs, 1:] = ranges[lacks_next_obs, :1]
+    return ranges
+
+
+def needed_ranges(files: Files, placement: Placement, steps: np.ndarray, links: Ranges) -> np.ndarray:
+    """All the rows of a framed field that some steps need, as `joined` gives them."""
+    if placement.geometry.encoding:
+        return joined(group_ranges(placement, steps))
+    rows = np.unique(frame_rows(files, placement, steps, links)[0])
+    return joined(np.stack([rows, rows + 1], axis=1))
 
 
 def has_sound_rows(column: Column, data: np.ndarray, chunk: int, extent: Extent) -> bool:

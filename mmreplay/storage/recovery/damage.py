@@ -11,7 +11,7 @@ from mmreplay.layout.rows import CUT, FLAGS, NEXT, PREVIOUS, STEPS, WRITTEN
 from mmreplay.storage.format import commits, metadata, sealed
 from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
-from mmreplay.storage.ranges import Ranges, covering, joined, merged, runs, within, without
+from mmreplay.storage.ranges import Ranges, covering, joined, merged, runs, touching, within, without
 from mmreplay.storage.reading.files import Files, frame_rows, open_sum, span_sums, step_rows
 
 _MOST_MISSING = 100_000  # files; beyond this it is the list that is wrong, and too long to go through
@@ -169,9 +169,12 @@ class Examination:
                 extents = [self._commit.extents[number] for number in (placement.column, placement.link)]
                 links = without([(extents[1].first, extents[1].end)], bad_rows(placement.link))
                 frames, followed = frame_rows(self._files, placement, steps, links)
-                for rows, number in ((frames, placement.column), (followed, placement.link)):
-                    for fault in of(number):
-                        fault.steps += covering(ids[within(rows, fault.rows).any(axis=1)])
+                lasts = frames[:, 1::2] if placement.geometry.encoding else frames
+                firsts = frames[:, ::2] if placement.geometry.encoding else frames
+                for fault in of(placement.column):
+                    fault.steps += covering(ids[touching(firsts, lasts, fault.rows).any(axis=1)])
+                for fault in of(placement.link):
+                    fault.steps += covering(ids[within(followed, fault.rows).any(axis=1)])
                 is_outside = ((frames < extents[0].first) | (frames >= extents[0].end)).any(axis=1)
                 is_wrong |= is_outside & ~within(followed, bad_rows(placement.link)).any(axis=1)
             if is_wrong.any():

@@ -15,8 +15,8 @@ from mmreplay.layout.rows import CUT, NEXT, PREVIOUS, STEPS, WRITTEN
 from mmreplay.storage.format import control, sealed
 from mmreplay.storage.format.commits import Commit, Head, column_ranges
 from mmreplay.storage.format.manifest import Manifest
-from mmreplay.storage.ranges import within
-from mmreplay.storage.reading.files import Files, episodes, frame_rows
+from mmreplay.storage.ranges import joined, numbers_in, within
+from mmreplay.storage.reading.files import Files, episodes, needed_ranges
 
 
 class _NotWhole(Exception):
@@ -72,11 +72,10 @@ def _new_frames(files: Files, placement: Placement, commit: Commit, step_end: in
     extent, lease = commit.extents[placement.column], placement.geometry.lease
     links = [(extent.first // lease, end // lease)]
     pieces = files.pieces(STEPS, commit.head.end, step_end)
-    rows = np.unique(
-        np.concatenate([np.unique(frame_rows(files, placement, s, links)[0]) for _, s in pieces])
-    )
-    if rows[-1] >= end:
+    needed = joined(*(needed_ranges(files, placement, steps, links) for _, steps in pieces))
+    if not len(needed) or needed[-1, 1] > end:
         raise _NotWhole
+    rows = numbers_in(np.maximum(needed, min(extent.settled, extent.end)))
     for number, scale in ((placement.column, 1), (placement.link, lease)):
         for chunk in files.columns[number].chunks(extent.end // scale, end // scale) if number >= 0 else ():
             files.map(number, chunk)  # the next commit lists it, even if no step needs it

@@ -26,6 +26,7 @@ from mmreplay.storage.locking import (
     remove_other_generations,
     settle,
 )
+from mmreplay.storage.writing.encoder import Encoder
 from mmreplay.storage.writing.failure import Failure
 from mmreplay.storage.writing.partition import Progress
 from mmreplay.storage.writing.room import Room
@@ -104,6 +105,7 @@ class Writer:
         layout, commit = self._manifest.layout, self._partition.committed
         self.first_id = self.number << PARTITION_SHIFT
         self.appender = Appender(layout, self._head_words, commit.newest)
+        self._encoder = Encoder(layout) if layout.encoded else None
         state = self.appender.state
         state.capacity = self._manifest.settings.partition_capacity or STEP_MASK
         state.end, state.episodes = commit.head.end, commit.head.episodes
@@ -125,6 +127,8 @@ class Writer:
         """Stores one checked step, and returns its id."""
         if self._failure.error:  # looked at here, since a call would slow every step
             self._failure.check()
+        if self._encoder:
+            step = self._encoder.step(step)
         if step[3] is not None:  # its priority
             self._room.start_priorities()
         end = self.appender.append_step(step, 0)
@@ -136,6 +140,8 @@ class Writer:
         """Stores checked steps, and returns the id after the last."""
         if self._failure.error:
             self._failure.check()
+        if self._encoder:
+            rows = self._encoder.rows(rows)
         if rows.priorities is not None:
             self._room.start_priorities()
         end = self.appender.append_rows(rows, 0)

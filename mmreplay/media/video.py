@@ -1,0 +1,128 @@
+"""Decodes groups of video packets, with FFmpeg's decoders, which are kept from one batch to the next."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mmreplay.media.groups import Group, Packet, Settings
+from mmreplay.system import threads
+from mmreplay.system.optional import require
+
+STRICT = {"err_detect": "crccheck+explode", "max_pixels": str((256 << 20) // 3)}
+_DECODERS = {"av1": "libdav1d"}  # FFmpeg's own needs a graphics card
+_FEW_PACKETS = 4
+_SPARE_DECODERS = 8  # beyond one for each thread, so that several cameras each keep theirs
+
+
+class Converter:
+    """Turns decoded frames into arrays: RGB, or the first plane as it is where `out` has one channel."""
+
+    def __init__(self) -> None:
+        av = require("av", "video")
+        self._reformatter = av.video.reformatter.VideoReformatter()
+        # From 17 on it starts threads unless told not to, and a forked child would wait for them for ever.
+        self._options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
+
+    def fill(self, frame: Any, out: np.ndarray) -> None:
+        """Raises ValueError if the frame does not fit."""
+        is_deep = frame.format.components[0].bits > 8
+        if (frame.height, frame.width) != out.shape[:2] or is_deep != (out.itemsize > 1):
+            raise ValueError("the video changes its size or its bits")
+        if out.shape[2] == 3:  # converting depth would scale its values, which are measurements
+            frame = self._reformatter.reformat(
+                frame, format="rgb48le" if is_deep else "rgb24", **self._options
+            )
+        plane, dtype = frame.planes[0], out.dtype.newbyteorder(">" if frame.format.is_big_endian else "<")
+        lines = np.frombuffer(plane, dtype).reshape(-1, plane.line_size // out.itemsize)
+        out.reshape(len(out), -1)[...] = lines[: len(out), : out[0].size]
+
+
+class Decoder:
+    """For one thread at a time. It stays where it got to, so reading on in a group repeats no work."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._av = av = require("av", "video")
+        self.settings, self._converter = settings, Converter()
+        self._context = context = av.CodecContext.create(_DECODERS.get(settings.codec, settings.codec), "r")
+        context.width, context.height, context.reorder_depth = settings.width, settings.height, settings.delay
+        context.color_range, context.colorspace, context.color_primaries, context.color_trc = settings.colors
+        context.extradata, context.thread_count, context.options = settings.extradata or None, 1, dict(STRICT)
+        self._group: Group | None = None
+        self._packets: list[Packet] = []
+        self._latest: Any = None
+
+    @property
+    def has_little_to_lose(self) -> bool:
+        return self._latest is None or len(self._packets) <= _FEW_PACKETS
+
+    def is_on_the_way(self, group: Group, index: int) -> bool:
+        return self._latest is not None and self._latest.pts <= index and group == self._group
+
+    def frame(self, group: Group, index: int) -> Any:
+        """Raises ValueError or one of FFmpeg's errors if the packets do not give it."""
+        if group != self._group:
+            self._group, self._packets, self._latest = group, group.packets, None
+        keys = [n for n, packet in enumerate(self._packets) if packet.is_key and packet.order <= index]
+        start = max(keys, default=0)
+        if self._latest is None or not self._packets[start].order - 1 <= self._latest.pts <= index:
+            self._frames, self._latest = _decoded(self._av, self._context, self._packets[start:]), None
+        while self._latest is None or self._latest.pts < index:
+            self._latest = next(self._frames, None)
+            if self._latest is None or self._latest.pts is None or self._latest.pts > index:
+                raise ValueError("a frame is missing")
+            if self._latest.is_corrupt and self._latest.pts >= self._packets[start].order:
+                raise ValueError("a frame is damaged")
+        return self._latest
+
+    def fill(self, group: Group, index: int, out: np.ndarray) -> None:
+        self._converter.fill(self.frame(group, index), out)
+
+
+def _decoded(av: Any, context: Any, packets: list[Packet]) -> Iterator[Any]:
+    context.flush_buffers()
+    for data, order, is_key in packets:
+        packet = av.Packet(len(data))  # in FFmpeg's memory, which has the padding that decoders read into
+        packet.update(data)
+        packet.pts, packet.is_keyframe = order, is_key
+        yield from context.decode(packet)
+    yield from context.decode(None)
+
+
+class _Idle:
+    """The decoders that no thread is using, oldest first. All of a process's stores share them."""
+
+    def __init__(self) -> None:
+        self.lock, self.decoders = threading.Lock(), list[Decoder]()
+
+
+_idle = _Idle()
+os.register_at_fork(after_in_child=_idle.__init__)  # type: ignore[misc]
+
+
+@contextlib.contextmanager
+def decoder_for(group: Group, index: int) -> Iterator[Decoder]:
+    """Lends the decoder that has least to do to reach a frame. After an error it is not used again."""
+    room = threads.most_threads() + _SPARE_DECODERS
+    with _idle.lock:
+        fitting = [decoder for decoder in _idle.decoders if decoder.settings == group.settings]
+        near = [decoder for decoder in fitting if decoder.is_on_the_way(group, index)]
+        # While there is room, one that is halfway through another camera's group is left to it.
+        free = [decoder for decoder in fitting if decoder.has_little_to_lose]
+        found = near[-1:] or free[-1:] or fitting[: len(_idle.decoders) >= room]
+        for decoder in found:
+            _idle.decoders.remove(decoder)
+    decoder = found[0] if found else Decoder(group.settings)
+    yield decoder
+    with _idle.lock:
+        _idle.decoders = [*_idle.decoders, decoder][-room:]
+
+
+def pixel_format(group: Group) -> str:
+    """FFmpeg's name for the pixels that a group's video holds."""
+    index = group.packets[0].order
+    with decoder_for(group, index) as decoder:
+        return str(decoder.frame(group, index).format.name)

@@ -1,0 +1,77 @@
+"""Reads the encoded fields of a batch: fetches each group once, checks it, and has it decoded."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.kernels.reading.gatherer import Gatherer
+from mmreplay.kernels.reading.groups import copy_groups, find_frames
+from mmreplay.kernels.reading.selection import Selection
+from mmreplay.layout.rows import GROUP_ROW_BYTES, PARTITION_SHIFT, STEP_MASK
+from mmreplay.media import decoding
+from mmreplay.media.groups import Frame, Group, as_array
+from mmreplay.sampling.plan import Positions
+from mmreplay.storage.reading.files import ADVICE
+from mmreplay.storage.reading.view import View
+
+_MOST_ROWS = (32 << 20) // GROUP_ROW_BYTES  # that are fetched before any is decoded
+
+
+class Encoded:
+    """Its methods work on the windows of a selection."""
+
+    def __init__(self, view: View, gatherer: Gatherer) -> None:
+        self._view, self._gatherer = view, gatherer
+
+    def frames(self, windows: Selection, number: int, is_next: bool) -> np.ndarray:
+        """A field's value in each row, still encoded."""
+        found = find_frames(self._view, windows, number, is_next)
+        frames = as_array([None] * len(found))
+        for part in self._parts(number, found):
+            for row, frame in part:
+                frames[row] = frame
+        return frames
+
+    def fill(self, windows: Selection, wanted: Positions, arrays: tuple[np.ndarray, ...]) -> None:
+        for number, sides in wanted.items():
+            field = self._view.manifest.layout.placements[number].field
+            found = np.concatenate([find_frames(self._view, windows, number, is_next) for is_next in sides])
+            values = [value for side in sides.values() for value in arrays[side].reshape(-1, *field.shape)]
+            for row in np.flatnonzero(found[:, 1] == 0).tolist():
+                values[row][...] = 0
+            for part in self._parts(number, found):
+                try:
+                    decoding.decode_into((frame, values[row]) for row, frame in part)
+                except decoding.Undecodable as error:
+                    step = next(found[row, 3] for row, frame in part if frame.group == error.group)
+                    raise CorruptError(
+                        f"{field.name} of step {step} in {self._view.root} was damaged before it was "
+                        f"stored: {error}; `delete` removes its episode"
+                    ) from error
+
+    def _parts(self, number: int, found: np.ndarray) -> Iterator[list[tuple[int, Frame]]]:
+        """The rows that have a value, each with its frame. Those of one group come together."""
+        view, known = self._view, np.flatnonzero(found[:, 1])
+        firsts, places, owners = np.unique(found[known, 0], return_index=True, return_inverse=True)
+        rows, workspace = found[known[places], 1], self._gatherer.workspace(view.manifest.layout)
+        parts = np.cumsum(rows) // _MOST_ROWS
+        for part in np.unique(parts):
+            chosen, mask = np.flatnonzero(parts == part), parts[owners] == part
+            data = copy_groups(view, workspace, number, firsts[chosen], rows[chosen])
+            groups = {n: self._checked(number, firsts[n], own) for n, own in zip(chosen, data, strict=True)}
+            each = zip(
+                known[mask].tolist(), owners[mask].tolist(), found[known[mask], 2].tolist(), strict=True
+            )
+            yield [(row, Frame(groups[owner], index)) for row, owner, index in each]
+
+    def _checked(self, number: int, first: int, data: np.ndarray) -> Group:
+        """Only sealed files have checksums that the kernel tests."""
+        try:
+            return Group.checked(data)
+        except CorruptError as error:
+            manifest = self._view.manifest
+            folder = manifest.column_folder(
+                first >> PARTITION_SHIFT, manifest.layout.placements[number].column
+            )
+            raise CorruptError(f"{folder} is damaged at row {first & STEP_MASK}: {error}; {ADVICE}") from None
