@@ -27,10 +27,10 @@ class Request(NamedTuple):
 def transitions(
     kind: int, n_step: int, gamma: float | None, fields: Fields, windows: Windows, prioritized: bool
 ) -> Request:
-    n_step, added = whole("n_step", n_step, 1), ("weight",) if prioritized else ()
+    n_step = whole("n_step", n_step, 1)
     if gamma is None and n_step > 1:
         raise SchemaError("gamma is required when n_step is above 1")
-    added = added if gamma is None else ("discount", *added)
+    added = ("discount",) * (gamma is not None) + (("weight",) if prioritized else ())
     keys = field_names(fields), added, n_step > 1, False, () if windows is None else _windows(windows)
     return Request(keys, Rule(kind, n_step), 0.0 if gamma is None else real("gamma", gamma, 0, 1))
 

@@ -39,14 +39,14 @@ def mix(
             raise SchemaError(f"source {number} must be a buffer or a sampling function, not {sampler!r}")
     if "out" in options:
         raise SchemaError("mix takes no out, since every source would fill the same arrays")
-    due = _rows_due(whole("batch_size", batch_size, 1), shares, len(samplers))
+    due = rows_due(whole("batch_size", batch_size, 1), shares, len(samplers))
     # One random offset rounds them all: each count is its due on average, and never a whole row from it.
     offset = Fraction(_chance(sources, options.get("rng"))) if any(rows % 1 for rows in due) else 0
     counts = [int(end) - int(start) for start, end in pairwise(accumulate(due, initial=offset))]
     # A source without a row this time is still asked for one, so that dtypes and errors never vary.
     asked = [max(count, 1) for count in counts]
     batches = {number: samplers[number](asked[number], **options) for number, rows in enumerate(due) if rows}
-    _check_alike(batches, asked)
+    check_alike(batches, asked)
     # The sources take turns, so that the slices of a large batch have the same shares.
     turns = np.concatenate([(np.arange(count) + 0.5) / count for count in counts if count])
     order = np.argsort(turns, kind="stable")
@@ -55,7 +55,8 @@ def mix(
     return {**mixed, "source": np.repeat(np.arange(len(counts), dtype=np.int64), counts)[order]}
 
 
-def _rows_due(total: int, shares: Any, sources: int) -> list[Fraction]:
+def rows_due(total: int, shares: Any, sources: int) -> list[Fraction]:
+    """Each source's part of `total` rows, for the argument `shares`."""
     shares = [1] * sources if shares is None else shares
     if np.ndim(shares) != 1 or len(shares) != sources:
         raise SchemaError(f"shares must have a number for each of the {sources} sources, not {shares!r}")
@@ -74,7 +75,8 @@ def _chance(sources: Sequence[Any], rng: Any) -> float:
     return float(rng.random())
 
 
-def _check_alike(batches: dict[int, Batch], counts: list[int]) -> None:
+def check_alike(batches: dict[int, Batch], counts: list[int]) -> None:
+    """Raises unless the sources' batches, of so many rows, can be joined."""
     first = min(batches)
     model = dict(trees.items(batches[first]))
     for number, batch in batches.items():

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from gymnasium import spaces
+from model import assert_same, map_leaves
 
 import mmreplay
 from mmreplay import NotEnoughData, SchemaError
@@ -195,3 +196,91 @@ def test_a_rank_passes_over_steps_that_are_evicted_meanwhile(buffer):
     buffer.trim(50)
     live = next(buffer.epoch(100, shard=(0, 2)))["id"].tolist()
     assert sorted(joined(ids_of(batches))) == sorted(set(live) - set(seen))
+
+
+@pytest.fixture
+def small(make):
+    """Its 12 steps have the observations 1000 to 1011, in one episode."""
+    small, t = make(), np.arange(12)
+    small.extend(1000 + t, t % 4, t, 1001 + t, t == 11, t < 0)
+    return small
+
+
+def rows_of(batches, source):
+    return joined(batch["id"][batch["source"] == source].tolist() for batch in batches)
+
+
+@pytest.mark.parametrize(("workers", "context"), [(0, None), (2, "fork"), (1, "spawn")])
+def test_a_mixture_keeps_its_shares_and_goes_through_each_source(buffer, small, workers, context):
+    for handle, task in ((buffer, "large"), (small, "small")):
+        for episode in handle.episodes:
+            handle.set_episode_info(episode.id, {"task": task})
+    small.flush()  # for the handle that its path opens
+    options = {"fields": ["id", "info/task"], "windows": {"obs": range(-1, 3)}}
+    dataset = Dataset([buffer, small.path], 8, shares=[3, 1], **options)
+    loader = DataLoader(dataset, batch_size=None, num_workers=workers, multiprocessing_context=context)
+    batches = list(loader)
+    assert len(batches) == len(loader) == 14  # for 97 + 12 steps
+    for batch in batches:
+        assert sorted(batch["source"].tolist()) == [0] * 6 + [1] * 2
+        for number, source in enumerate((buffer, small)):
+            rows = (batch["source"] == number).numpy()
+            expected = source.get(batch["id"].numpy()[rows], **options)
+            assert_same(
+                map_leaves(lambda leaf, rows=rows: np.asarray(leaf)[rows], batch),
+                expected | {"source": np.full(rows.sum(), number)},
+            )
+    assert len(set(rows_of(batches, 0))) == 84
+    assert set(np.bincount(rows_of(batches, 1), minlength=12)) == {2, 3}
+
+
+def test_ranks_share_out_each_source_of_a_mixture(buffer, small):
+    ranks = [list(Dataset((buffer, small), 6, shard=(rank, 2))) for rank in range(2)]
+    assert [len(batches) for batches in ranks] == [10, 10]
+    for source in (0, 1):
+        first, second = (rows_of(batches, source) for batches in ranks)
+        assert len(first) == len(second) == 30 and not set(first) & set(second)
+    with pytest.raises(NotEnoughData, match="the 12 steps from"):
+        for rank in range(13):
+            list(Dataset([buffer, small], 6, shard=(rank, 13)))
+
+
+def test_torchs_seed_decides_a_mixture_and_a_small_share_holds_on_average(buffer, small, make):
+    def run(seed):
+        torch.manual_seed(seed)
+        return list(Dataset([buffer, small, make()], 4, shares=[19, 1, 0], batches=200, fields=["id"]))
+
+    first = run(0)
+    assert ids_of(first) == ids_of(run(0)) != ids_of(run(1))
+    assert 20 < len(rows_of(first, 1)) < 60 and not rows_of(first, 2)
+
+
+def test_a_mixtures_batches_stay_full_while_steps_are_evicted(buffer, small):
+    def count(buffers, batch, rng):
+        return batch | {"live": np.array([len(own) for own in buffers])}
+
+    batches = iter(Dataset([buffer, small], 8, batches=9, transform=count))
+    next(batches)
+    buffer.trim(100)
+    rest = list(batches)
+    assert rest[0]["live"].tolist() == [4, 12]
+    assert len(rows_of(rest, 0)) == 32 and set(rows_of(rest, 0)) == {100, 101, 102, 103}
+
+
+def test_a_bad_mixture_is_refused_before_a_worker_starts(buffer, make):
+    for sources, options, message in [
+        ([], {}, "at least one"),
+        ([buffer, 3], {}, "not 3"),
+        (buffer, {"shares": [1]}, "needs a list"),
+        ([buffer, buffer], {"shares": [1]}, "each of the 2"),
+        ([buffer, buffer], {"batches": "equal"}, "repeats"),
+        ([buffer, make(spaces.Box(0, 1, (3,)))], {}, "obs is int64"),
+    ]:
+        with pytest.raises(SchemaError, match=message):
+            Dataset(sources, 8, **options)
+
+
+def test_ranks_get_windows_of_their_own_steps(buffer):
+    windows = {"obs": [-1, 0], "action": range(3)}
+    for batch in Dataset(buffer, 16, shard=(1, 2), windows=windows):
+        assert_same(map_leaves(np.asarray, batch), buffer.get(batch["id"], windows=windows))

@@ -95,7 +95,7 @@ class Infos:
             return [self._text(commits[episode >> PARTITION_SHIFT], episode) for episode in episodes]
 
     def _text(self, commit: Commit, episode_id: int) -> str | None:
-        rollbacks, text = self._new_episodes.get(episode_id) or self._episodes.get(episode_id, (0, None))
+        rollbacks, text = self._new_episodes.get(episode_id) or self._episodes.get(episode_id) or (0, None)
         later = commit.rollbacks[rollbacks:]
         return None if later and any(episode_id & STEP_MASK >= episode for _, episode in later) else text
 
