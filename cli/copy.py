@@ -8,13 +8,14 @@ import click
 
 import mmreplay
 
-from .options import COMPRESSION, COUNT, SEED, json_option
+from .options import COMPRESSION, COUNT, SEED, choice_options, json_option
 from .output import print_json, progress_bar, say, steps_in_episodes
 
 
 @click.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(readable=False))
 @click.argument("dest", type=click.Path(readable=False))
+@choice_options
 @click.option("--min-return", type=float, help="Keep episodes with at least this return.")
 @click.option("--max-return", type=float, help="Keep episodes with at most this return.")
 @click.option("--min-length", type=COUNT, help="Keep episodes of at least this many steps.")

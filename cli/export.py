@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 import mmreplay
 
-from .options import json_option, path_argument
+from .options import choice_options, json_option, path_argument
 from .output import print_json, progress_bar, say, steps_in_episodes
 
 
@@ -19,15 +21,16 @@ from .output import print_json, progress_bar, say, steps_in_episodes
     required=True,
     help="minari and d4rl need the extra hdf5, and parquet the extra arrow.",
 )
+@choice_options
 @json_option
-def export(path: str, dest: str, format: str, as_json: bool) -> None:
+def export(path: str, dest: str, format: str, as_json: bool, **choice: Any) -> None:
     """Write a store in another format.
 
     DEST is a file for d4rl, npz and parquet, and a folder for zarr and minari. It appears whole or not at
     all, and nothing is overwritten. What the format cannot hold is refused, or left out with a note.
     """
     with progress_bar("Exporting") as update:
-        report = mmreplay.export(path, dest, format=format, progress=update)
+        report = mmreplay.export(path, dest, format=format, progress=update, **choice)
     if as_json:
         print_json(report)
         return

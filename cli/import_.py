@@ -9,7 +9,7 @@ import click
 import mmreplay
 from mmreplay import formats
 
-from .options import COMPRESSION, COUNT, json_option, path_argument
+from .options import COMPRESSION, COUNT, choice_options, json_option, path_argument
 from .output import print_json, progress_bar, say, steps_in_episodes
 
 FORMATS = [*formats.FORMATS, *formats.ALIASES]
@@ -34,6 +34,7 @@ def _columns(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...])
     metavar="NAME",
     help=f"One of {', '.join(FORMATS)}.  [default: detect it]",
 )
+@choice_options
 @click.option("--compression", type=COMPRESSION, default="auto", show_default=True, help="The store's codec.")
 @click.option(
     "--frame-stack", type=COUNT, help="Observations are this many overlapping frames.  [default: guess]"
@@ -53,7 +54,7 @@ def _columns(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...])
     help="Why episodes end, where the source does not say.  "
     "[default: terminated, if marked done or if the last reward could not be sampled otherwise]",
 )
-@click.option("--split", help="The split to take (RLDS, robomimic, OGBench).")
+@click.option("--split", help="The split to take (RLDS, robomimic, OGBench), or all (RLDS, OGBench).")
 @click.option("--max-episode-steps", type=COUNT, help="The time limit, for a file without timeouts (D4RL).")
 @click.option(
     "--episode-end",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -70,3 +71,34 @@ yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 capacity_option = click.option(
     "--capacity", type=COUNT, help="Keep only this many of the newest steps.  [default: keep all]"
 )
+
+
+def _renames(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for pair in pairs:
+        old, _, new = map(str.strip, pair.partition("="))
+        if not old or not new:
+            raise click.BadParameter(f"{pair!r} is not of the form OLD=NEW")
+        if renames.setdefault(old, new) != new:
+            raise click.BadParameter(f"{old!r} is given two new names")
+    return renames
+
+
+def choice_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options `episodes`, `drop` and `rename`."""
+    options = (
+        click.option("--episodes", type=EPISODES, help="Take only these episodes, as in 0,3-9."),
+        click.option(
+            "--drop", multiple=True, metavar="FIELD", help="Leave out a field, as in obs/wrist. Repeatable."
+        ),
+        click.option(
+            "--rename",
+            multiple=True,
+            callback=_renames,
+            metavar="OLD=NEW",
+            help="Give a field a new name. Repeatable.",
+        ),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command

@@ -1,7 +1,8 @@
 """Other projects' dataset formats. Internal: `mmreplay.import_dataset` and `mmreplay.export` lead here."""
 
 # What `import_dataset` reads, in the order of detection. Each module has `matches(path)`, and the context
-# manager `read(path, **options)`, which gives a `Source`. Listing them imports none.
+# manager `read(path, **options)`, which gives a `Source`. A reader that can save work by it also takes
+# `choice`. Listing them imports none.
 FORMATS = {
     "minari": "readers.minari",
     "lerobot": "readers.lerobot",

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 
 from mmreplay.buffer import opening
 from mmreplay.errors import NotEnoughData, SchemaError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.merging import Merge
+from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.writing import Progress, write
@@ -26,6 +28,9 @@ def copy(
     sources: _Path | Iterable[_Path],
     dest: _Path,
     *,
+    episodes: Iterable[int] | None = None,
+    drop: str | Iterable[str] | None = None,
+    rename: Mapping[str, str] | None = None,
     min_return: float | None = None,
     max_return: float | None = None,
     min_length: int | None = None,
@@ -41,6 +46,9 @@ def copy(
 
     Args:
         sources: One store or several, which are only read. The spaces that they declare must agree.
+        episodes: Keep only the episodes with these ids. It takes one source.
+        drop: Fields to leave out, such as "obs/wrist". They are not read.
+        rename: New names for fields, by their old ones.
         min_return, max_return, min_length, max_length: Keep the episodes within these bounds.
         top: Of the rest, keep this fraction with the highest returns. Like the bounds on returns and
             `max_length`, it leaves out episodes that lack their start or end.
@@ -53,7 +61,7 @@ def copy(
         The `steps` and `episodes` of `dest`, those of `validation`, and `notes`.
 
     Raises:
-        SchemaError: The sources cannot be merged.
+        SchemaError: The sources cannot be merged, or lack an episode or field that is named.
         NotEnoughData: No episode is left to copy.
         DatasetError: A writer took steps away before they were read.
         CorruptError: A file fails its checksums.
@@ -62,6 +70,9 @@ def copy(
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not paths:
         raise SchemaError("sources must name at least one store")
+    choice = Choice(episodes, drop, rename)
+    if episodes is not None and len(paths) > 1:
+        raise SchemaError(f"{option('episodes')} takes one source, since each numbers its own episodes")
     dests = _destinations(dest, validation, validation_fraction)
     fraction = 0.1 if validation_fraction is None else _fraction("validation_fraction", validation_fraction)
     seed = arguments.whole("seed", seed, 0, (1 << 128) - 1)
@@ -70,7 +81,8 @@ def copy(
     with contextlib.ExitStack() as stack:
         buffers = [stack.enter_context(opening.open(path)) for path in paths]
         drafts = [stack.enter_context(drafting(path)) for path in dests]
-        stores = [Stored(buffer) for buffer in buffers]
+        stores = [Stored(buffer, choice) for buffer in buffers]
+        choice.check_names()
         merge = Merge(stores)
         is_kept = _by_length(stores, min_length, max_length)
         by_return, remarks = (min_return, max_return, top) != (None, None, None), []
@@ -132,11 +144,12 @@ def _by_length(stores: list[Stored], least: int | None, most: int | None) -> np.
 def _by_return(
     stores: list[Stored], is_kept: np.ndarray, least: float | None, most: float | None, top: float | None
 ) -> np.ndarray:
-    space = stores[0].buffer.reward_space
-    if space is None or space.shape is None or math.prod(space.shape) != 1:
-        has = "no rewards" if space is None else "several rewards a step"
-        raise SchemaError(f"cannot choose episodes by their return: {stores[0].buffer.path} has {has}")
-    returns = _column(stores, "return").ravel()
+    for stored in stores:  # as they are, since the rewards may be dropped from the copy
+        space = stored.buffer.reward_space
+        if space is None or space.shape is None or math.prod(space.shape) != 1:
+            has = "no rewards" if space is None else "several rewards a step"
+            raise SchemaError(f"cannot choose episodes by their return: {stored.buffer.path} has {has}")
+    returns = np.concatenate([stored.table["return"].ravel() for stored in stores])
     if least is not None:
         is_kept = is_kept & (returns >= arguments.real("min_return", least, -math.inf))
     if most is not None:

@@ -2,10 +2,12 @@
 
 import importlib
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mmreplay.buffer import opening
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.writing import Progress
 from mmreplay.schema import arguments
@@ -16,7 +18,14 @@ FORMATS = ("minari", "d4rl", "zarr", "npz", "parquet")
 
 
 def export(
-    path: str | os.PathLike[str], dest: str | os.PathLike[str], *, format: str, progress: Progress = None
+    path: str | os.PathLike[str],
+    dest: str | os.PathLike[str],
+    *,
+    format: str,
+    episodes: Iterable[int] | None = None,
+    drop: str | Iterable[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    progress: Progress = None,
 ) -> dict[str, Any]:
     """Writes a store in another format, which `import_dataset` reads again.
 
@@ -24,6 +33,9 @@ def export(
         path: A store, a checkpoint's folder, or a mirror at `s3://`.
         dest: A new file, or for "zarr" and "minari" a new folder. It appears whole or not at all.
         format: "minari", "d4rl", "zarr", "npz" or "parquet".
+        episodes: Write only the episodes with these ids.
+        drop: Fields to leave out, such as "obs/wrist". They are not read.
+        rename: New names for fields, by their old ones.
         progress: Is called with the steps done and their total.
 
     Returns:
@@ -31,15 +43,18 @@ def export(
 
     Raises:
         DatasetError: The format cannot hold the store, or a writer took steps away before they were read.
+        SchemaError: The store lacks an episode or field that is named.
+        NotEnoughData: `episodes` is empty.
         CorruptError: A file fails its checksums.
         StoreExistsError: `dest` exists.
     """
     name = arguments.one_of("format", format, FORMATS)
     writer = importlib.import_module(f"mmreplay.formats.writers.{name}")
-    target = arguments.local_path(dest)
+    target, choice = arguments.local_path(dest), Choice(episodes, drop, rename)
     with opening.open(path) as buffer, drafting(target) as draft:
         try:
-            stored = Stored(buffer)
+            stored = Stored(buffer, choice)
+            choice.check_names()
             if not len(stored):
                 raise DatasetError("it holds no step")
             writer.write(stored, draft, target, progress)

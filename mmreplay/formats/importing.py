@@ -6,7 +6,7 @@ import importlib
 import inspect
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,12 @@ from typing import Any
 
 from mmreplay.errors import DatasetError, Error, SchemaError
 from mmreplay.formats import ALIASES, FORMATS
+from mmreplay.formats.choice import Choice
+from mmreplay.formats.chosen import chosen
 from mmreplay.formats.containers import folders
 from mmreplay.formats.own import exported
 from mmreplay.formats.reading import option
-from mmreplay.formats.source import Source, Steps, with_hidden_rewards_noted
+from mmreplay.formats.source import Source, Steps, with_hidden_rewards_noted, with_reasons
 from mmreplay.formats.writing import Progress, write
 from mmreplay.schema import arguments
 from mmreplay.storage.format import manifest
@@ -35,6 +37,9 @@ def import_dataset(
     format: str | None = None,
     compression: str = "auto",
     frame_stack: int | None = None,
+    episodes: Iterable[int] | None = None,
+    drop: str | Iterable[str] | None = None,
+    rename: Mapping[str, str] | None = None,
     progress: Progress = None,
     **options: Any,
 ) -> dict[str, Any]:
@@ -46,6 +51,9 @@ def import_dataset(
         format: Such as "minari", "d4rl", "lerobot", "rlds" or "csv". By default, it is detected.
         compression: The store's codec, as for `create`.
         frame_stack: As for `create`. By default, the format or the data tell.
+        episodes: Import only these, counted from 0 in the source's order, or by LeRobot's `episode_index`.
+        drop: Fields to leave out, such as "obs/wrist".
+        rename: New names for fields, by their old ones.
         progress: Called with the steps so far, and about how many there are.
         **options: The format's own, such as `columns`, `ending` or `split`.
 
@@ -54,13 +62,14 @@ def import_dataset(
 
     Raises:
         DatasetError: The dataset is damaged or ambiguous. The message names the cause.
-        SchemaError: An option is wrong, or is not one of this format.
+        SchemaError: An option is wrong, is not one of this format, or names an unknown episode or field.
+        NotEnoughData: `episodes` is empty.
         FileNotFoundError: There is no such dataset.
         FileExistsError: `path` is taken.
         MissingLibraryError: The format needs a library that is not installed.
     """
     arguments.local_path(source)
-    source = Path(source).expanduser()
+    source, choice = Path(source).expanduser(), Choice(episodes, drop, rename)
     if not source.exists():
         raise FileNotFoundError(errno.ENOENT, "there is no such dataset", str(source))
     if format is not None:
@@ -68,13 +77,13 @@ def import_dataset(
     with _blamed_on(source):
         format = format or _detect(source)
     known = list(inspect.signature(_module(format).read).parameters)[1:]
-    if unknown := [name for name in options if name not in known]:
+    if unknown := [name for name in options if name not in known or name == "choice"]:
         raise SchemaError(f"{option(unknown[0])} is no option of the format {format}")
+    read = partial(_module(format).read, **({"choice": choice} if "choice" in known else {}))
     with drafting(Path(path)) as draft, contextlib.ExitStack() as stack:
         with _blamed_on(source):
-            dataset: Source = stack.enter_context(
-                exported.read(format, source, partial(_read, format), options)
-            )
+            dataset: Source = stack.enter_context(exported.read(format, source, read, options, choice))
+        dataset = with_hidden_rewards_noted(with_reasons(chosen(dataset, choice)))
         pieces = _pieces(dataset, source)
         stack.callback(pieces.close)  # type: ignore[attr-defined]
         ahead = stack.enter_context(prefetch(pieces.__next__, 1))  # decoding and storing take a core each
@@ -86,12 +95,6 @@ def import_dataset(
 
 def _module(format: str) -> Any:
     return importlib.import_module(f"mmreplay.formats.{FORMATS[format]}")
-
-
-@contextlib.contextmanager
-def _read(format: str, source: Path, **options: Any) -> Iterator[Source]:
-    with _module(format).read(source, **options) as dataset:
-        yield with_hidden_rewards_noted(dataset)
 
 
 def _detect(source: Path) -> str:

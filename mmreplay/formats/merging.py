@@ -1,5 +1,6 @@
 """Makes the steps of several stores fit one, so that each keeps its meaning."""
 
+import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from gymnasium.spaces import Box, Discrete, Text
 
 from mmreplay.errors import SchemaError
 from mmreplay.formats.columns import filled
-from mmreplay.formats.reading import as_space, text_space
+from mmreplay.formats.reading import as_space, option, text_space
 from mmreplay.formats.stored import Stored
 from mmreplay.schema import spaces, trees
 from mmreplay.schema.fields import GROUPS, FieldPath
@@ -34,13 +35,13 @@ class Merge:
         self.spaces = self._common_spaces(nests)
         self.info: dict[str, Any] = {}
         for stored in stores:
-            self.info |= {key: value for key, value in stored.buffer.info.items() if key not in self.info}
+            self.info |= {key: value for key, value in stored.store_info.items() if key not in self.info}
         self._task_fields = [path for path, space in trees.items(self.spaces) if _names_tasks(path, space)]
         self._task_numbers = self._merge_tasks()
         differing = {
             key
             for stored in stores
-            for key, value in stored.buffer.info.items()
+            for key, value in stored.store_info.items()
             if repr(value) != repr(self.info[key]) and not (key == "tasks" and self._task_numbers)
         }
         if differing:
@@ -56,10 +57,10 @@ class Merge:
         keys = {
             key
             for other in self._stores
-            for key, space in other.buffer.extras.items()
-            if isinstance(space, Text) and key not in stored.buffer.extras
+            for key, space in other.spaces.get("extras", {}).items()
+            if isinstance(space, Text) and key not in stored.spaces.get("extras", {})
         }
-        if not keys or "imported" not in stored.buffer.info:
+        if not keys or "imported" not in stored.store_info:
             return {}
         infos = [stored.episode_info(row) for row in range(len(stored.table["id"]))]
         texts = {key: [isinstance(info, dict) and info.get(key) for info in infos] for key in sorted(keys)}
@@ -83,13 +84,13 @@ class Merge:
                 if difference := spaces.difference(first, own, group):
                     paths = f"{self._stores[0].buffer.path} and {stored.buffer.path}"
                     difference = difference.replace(" in the store,", " in the first,")
-                    raise SchemaError(f"{paths} cannot be merged: {difference}")
+                    raise SchemaError(f"{paths} cannot be merged: {difference}{_advice(nests)}")
         self._widened = widened
         return nests[0]
 
     def _merge_tasks(self) -> list[dict[int, int]]:
         """For each store, the new number of each of its tasks. The first store's stay as they are."""
-        given = [stored.buffer.info.get("tasks", {}) for stored in self._stores]
+        given = [stored.store_info.get("tasks", {}) for stored in self._stores]
         if not self._task_fields or all(table == given[0] for table in given):
             return []
         tables = list(map(_by_number, given))
@@ -143,6 +144,17 @@ class Merge:
         return translate
 
 
+def _advice(nests: list[Batch]) -> str:
+    """Names the fields that differ, if the stores could do without them."""
+    described = [{path: spaces.describe(space, "") for path, space in trees.items(nest)} for nest in nests]
+    paths = {path: None for each in described for path in each}
+    odd = [path for path in paths if any(each.get(path) != described[0].get(path) for each in described)]
+    if not odd or all(path in odd for path in paths if path[0] == "obs"):
+        return ""
+    names = " --drop ".join(shlex.quote(trees.name(path)) for path in odd)
+    return f"; {option('drop', names)} leaves out what differs"
+
+
 def _names_tasks(path: FieldPath, space: Any) -> bool:
     """Whether a field indexes `info["tasks"]`, as LeRobot's `task_index` and GR00T's annotations do."""
     is_named = path[-1] == "task_index" or str(path[-1]).startswith("annotation.")
@@ -180,7 +192,7 @@ def _widened(stores: list[Stored], path: FieldPath, given: list[Any]) -> Any:
     kinds = {
         space.dtype.kind
         for stored, space in zip(stores, given, strict=True)
-        if stored.buffer.info["imported"].get("format") != "csv"
+        if stored.store_info["imported"].get("format") != "csv"
     }
     dtype = np.result_type(*(space.dtype for space in given))
     return spaces.unbounded(given[0].shape, dtype) if kinds <= {dtype.kind} else None
@@ -188,7 +200,7 @@ def _widened(stores: list[Stored], path: FieldPath, given: list[Any]) -> Any:
 
 def _is_inferred(stored: Stored, path: FieldPath, space: Any) -> bool:
     """A store does not record this, but imports and `write_dataset` give such spaces a telling form."""
-    info = stored.buffer.info
+    info = stored.store_info
     minari, key = info.get("minari"), {"obs": "observation_space", "action": "action_space"}.get(str(path[0]))
     if isinstance(minari, dict) and minari.get(key):
         return False

@@ -121,9 +121,15 @@ def option(name: str, value: str = "") -> str:
     return f"{flag} {value}".strip() + f" (`{name}=` in Python)"
 
 
-def listed(names: str | Sequence[str]) -> list[str]:
-    """A value of the option `columns`."""
+def listed(names: str | Iterable[str]) -> list[str]:
+    """An option's value that is one name or several."""
     return [names] if isinstance(names, str) else list(names)
+
+
+def main_split(splits: Sequence[str]) -> str:
+    """An episode's `split`, of all that list it. Subsets such as "20_percent_train" come last."""
+    usual = [name for name in ("test", "validation", "valid", "val", "train") if name in splits]
+    return next(iter([*usual, *splits]), "")
 
 
 def natural(name: str) -> list[Any]:

@@ -27,12 +27,20 @@ class Steps:
     is_last: Any = None
     has_next_obs: Any = None
     extras: Any = None
-    done: Any = None  # a flag that gives no reason, for `with_endings` to read
+    done: Any = None  # a flag that gives no reason, for `with_reasons` to read
     is_cut: bool = False  # the last row's episode breaks off here, without an end
     infos: dict[int, Any] = field(default_factory=dict)  # JSON for the episodes, by any one of their rows
 
     def __len__(self) -> int:
         return len(trees.leaves(self.obs)[0])
+
+    def part(self, start: int, end: int) -> "Steps":
+        """Some of its rows."""
+        arrays = {key: value for key, value in vars(self).items() if key not in ("is_cut", "infos")}
+        infos = {row - start: info for row, info in self.infos.items() if start <= row < end}
+        return Steps(
+            **trees.take(arrays, slice(start, end)), is_cut=self.is_cut and end == len(self), infos=infos
+        )
 
     def flag(self, name: str) -> np.ndarray:
         if (given := getattr(self, name)) is not None:
@@ -55,6 +63,9 @@ class Source:
     frame_stack: int | None = None
     info: dict[str, Any] = field(default_factory=dict)  # the dataset's own metadata, as JSON
     notes: list[str] = field(default_factory=list)  # what was skipped or assumed; may grow during `steps`
+    ending: str | None = "unknown"  # for `with_reasons`, which by default has nothing to do
+    is_chosen: bool = False  # the reader has itself left out the episodes that a `Choice` lacks
+    is_export: bool = False  # it is a store of ours, of which there is nothing new to say
 
 
 def with_next_obs(pieces: Iterable[Steps]) -> Iterator[Steps]:
@@ -77,16 +88,21 @@ def _followed_by(piece: Steps, following: Steps | None) -> Steps:
 
 
 def with_endings(source: Source, ending: str | None) -> Source:
-    """Gives a reason to the endings that have none. `ending` is the user's word on it.
+    """For a format whose endings may have no reason. `ending` is the user's word on it."""
+    if ending is not None:
+        arguments.one_of("ending", ending, ("terminated", "truncated", "unknown"))
+    return replace(source, ending=ending)
+
+
+def with_reasons(source: Source) -> Source:
+    """Gives a reason to the endings that have none. It comes after the choice, to count only what is kept.
 
     `sample` draws a step without `next_obs` only if it is terminated, so left alone, such an ending would
     hide its reward, which often is the episode's only one.
     """
-    if ending is not None:
-        arguments.one_of("ending", ending, ("terminated", "truncated", "unknown"))
-    if ending == "unknown":
+    if source.ending == "unknown":
         return source
-    return replace(source, steps=_with_reasons(source.steps, ending, source.notes))
+    return replace(source, steps=_with_reasons(source.steps, source.ending, source.notes))
 
 
 def _with_reasons(pieces: Iterable[Steps], ending: str | None, notes: list[str]) -> Iterator[Steps]:
@@ -132,4 +148,4 @@ def with_hidden_rewards_noted(source: Source) -> Source:
                 "without a final observation, and are not known to have terminated"
             )
 
-    return replace(source, steps=steps())
+    return source if source.is_export else replace(source, steps=steps())

@@ -10,13 +10,15 @@ from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.buffer.episodes import Episodes, spans
 from mmreplay.formats import reading
 from mmreplay.formats.checking import Checked
-from mmreplay.formats.columns import FLAGS, spaces_of
+from mmreplay.formats.choice import Choice, Moves
+from mmreplay.formats.columns import FLAGS, filled, spaces_of
 from mmreplay.formats.sorted_steps import as_steps, without_start
 from mmreplay.formats.source import Steps
 from mmreplay.formats.writing import Progress
 from mmreplay.sampling.requests import Fields
+from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
-from mmreplay.schema.trees import Batch
+from mmreplay.schema.trees import Batch, look_up
 from mmreplay.storage.format.manifest import JOURNAL
 
 # A run is consecutive steps of an episode: all that are live, unless a repair took some out of its middle.
@@ -27,11 +29,19 @@ _RUN = np.dtype(
 
 
 class Stored:
-    """The steps that are live when it is made. It takes memory for each episode, but not for each step."""
+    """The steps that are live when it is made. It takes memory for each episode, but not for each step.
 
-    def __init__(self, buffer: ReplayBuffer) -> None:
-        self.buffer, self.engine, self.spaces = buffer, engine_of(buffer), spaces_of(buffer)
-        self.frame_stack = self.engine.manifest.settings.frame_stack
+    Its `spaces`, `store_info` and batches are as `choice` has left them and may differ from the buffer's.
+    """
+
+    def __init__(self, buffer: ReplayBuffer, choice: Choice | None = None) -> None:
+        self.buffer, self.engine, choice = buffer, engine_of(buffer), choice or Choice()
+        self.moves = moves = Moves(choice, spaces_of(buffer))
+        nest = {key: moves.spaces[key] for key in ("obs", "action", "reward")}
+        nest |= {"next_obs": nest["obs"], "extras": moves.spaces["extras"]}
+        self.spaces = {key: space for key, space in nest.items() if space is not None}
+        self.store_info = moves.info(buffer.info)
+        self.frame_stack = moves.frame_stack(self.engine.manifest.settings.frame_stack)
         self.notes: list[str] = []
         self._checked = Checked(
             buffer,
@@ -41,6 +51,10 @@ class Stored:
         with self._checked.reading():
             episodes = buffer.episodes
             self.table, self.runs = episodes.table(), self._find_runs(episodes)
+        if choice.episodes is not None:
+            is_chosen = np.isin(self.table["id"], list(choice.among(self.table["id"].tolist())))
+            self.table, self.runs = trees.take(self.table, is_chosen), self.only(is_chosen).runs
+            self.runs["row"] = np.cumsum(is_chosen)[self.runs["row"]] - 1
         self._has_saved_info = np.isin(self.table["id"], list(self.engine.saved_episode_infos()))
 
     def _find_runs(self, episodes: Episodes) -> np.ndarray:
@@ -104,16 +118,33 @@ class Stored:
     def batches(self, fields: Fields = None, progress: Progress = None) -> Iterator[tuple[slice, Batch]]:
         """Pieces of bounded size, with their rows. Each has `episode`, its run's number, and `is_end`."""
         names = (*self.spaces, *FLAGS, "t") if fields is None else tuple(fields)
-        total, plan = len(self), self.engine.plan(names, ())
-        for rows, ids, added in self._pieces(plan.row_bytes):
-            yield rows, self._checked.get(ids, names) | added
+        total, (get, row_bytes) = len(self), self._getter(names)
+        for rows, ids, added in self._pieces(row_bytes):
+            yield rows, get(ids) | added
             if progress:
                 progress(rows.stop, total)
 
     def last_steps(self, field: FieldPath, row_bytes: int) -> Iterator[tuple[slice, Batch]]:
         """One field of each run's last step, in pieces."""
+        get, _ = self._getter((field,))
         for rows in reading.slices(len(self.runs), row_bytes):
-            yield rows, self._checked.get(self.runs["last"][rows], (field,))
+            yield rows, get(self.runs["last"][rows])
+
+    def _getter(self, names: tuple[Any, ...]) -> tuple[Callable[[np.ndarray], Batch], int]:
+        """What reads the fields that now have these keys or paths, and how many bytes a step that takes."""
+        paths = [name if isinstance(name, tuple) else (name,) for name in names]
+        nest = {key: self.spaces.get(key, True) for key, *_ in paths}
+        olds: dict[FieldPath, Any] = {
+            leaf: self.moves.origin(leaf) if any(leaf[: len(path)] == path for path in paths) else None
+            for leaf, _ in trees.items(nest)
+        }
+        fields = tuple(old if old[1:] else old[0] for old in olds.values() if old)
+
+        def get(ids: np.ndarray) -> Batch:
+            batch = self._checked.get(ids, fields)
+            return filled(nest, {leaf: old and look_up(batch, old) for leaf, old in olds.items()})
+
+        return get, self.engine.plan(fields, ()).row_bytes
 
     def _pieces(self, row_bytes: int) -> Iterator[tuple[slice, np.ndarray, Batch]]:
         runs, latest = self.runs, -1

@@ -20,7 +20,7 @@ _FILE_BYTES = 32 << 20
 
 def plan(schema: Schema, capacity: int | None, frame_stack: int | None, compression: Compression) -> Layout:
     """The layout for a new store. `capacity` is that of one partition."""
-    if frame_stack and frame_stack > 1 and not any(_can_split(f, frame_stack) for f in schema.fields):
+    if not can_stack(schema, frame_stack):
         raise SchemaError(f"frame_stack={frame_stack} fits no axis of any observation field")
     chosen = choices.by_field(schema.fields, compression)
     # The last file of each column takes its full size, so it is smaller where frames are compressed.
@@ -112,6 +112,10 @@ def with_compression(layout: Layout, table: Table, capacity: int | None, frame_s
 
 def _codec(field: Field, codec: str | None) -> str:
     return codec if codec and codec != "auto" else "lz4" if is_bulky(field) else "none"
+
+
+def can_stack(schema: Schema, frame_stack: int | None) -> bool:
+    return not frame_stack or frame_stack == 1 or any(_can_split(f, frame_stack) for f in schema.fields)
 
 
 def _can_split(field: Field, stack: int) -> bool:

@@ -67,7 +67,18 @@ def test_the_command_has_a_flag_for_each_option_of_each_format():
     modules = [importlib.import_module(f"mmreplay.formats.{name}") for name in FORMATS.values()]
     options = {name for module in modules for name in list(inspect.signature(module.read).parameters)[1:]}
     flags = {parameter.name: parameter for parameter in import_.params}
-    assert set(flags) - {"source", "path", "as_json", "format", "compression", "frame_stack"} == options
+    common = {
+        "source",
+        "path",
+        "as_json",
+        "format",
+        "compression",
+        "frame_stack",
+        "episodes",
+        "drop",
+        "rename",
+    }
+    assert set(flags) - common == options - {"choice"}
     assert set(flags["format"].type.choices) == {*FORMATS, *ALIASES}
 
 

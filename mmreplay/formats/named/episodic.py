@@ -1,17 +1,20 @@
 """For containers that hold each episode as named arrays: finds the common spaces, then streams the steps."""
 
+import functools
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers.arrays import Array, OddValues
 from mmreplay.formats.named.roles import Texts
-from mmreplay.formats.reading import as_space, box, check_size, slices, space_bytes
+from mmreplay.formats.reading import box, check_size, slices, space_bytes
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
@@ -173,11 +176,15 @@ def source(
     *,
     declared: dict[str, Any] | None = None,
     final_extras: bool = False,
+    choice: Choice | None = None,
 ) -> Source:
     """`episodes` is called twice. `declared` may have the spaces of "obs" and "action".
 
     With `final_extras`, an extra `x` that has a row for the final observation also gives `next_x`.
+    With `choice`, only what that keeps is read. Episodes without a step have no number.
     """
+    if choice is not None:
+        episodes = functools.partial(_chosen, episodes, choice, final_extras)
     survey = _Survey(dict(trees.items(declared)), (0, 1) if final_extras else (0,))
     remarks: Counter[str] = Counter()
     for episode in episodes():
@@ -195,11 +202,11 @@ def source(
         raise DatasetError("it holds no step")
     notes.extend(remark.format(count) for remark, count in remarks.items())
     survey.settle_extras(notes)
-    found = (
+    leaves = (
         survey.fields[path].space(trees.name(path), survey.declared.get(path), notes)
         for path, _ in trees.items(survey.nest)
     )
-    fields = _as_spaces(trees.map(lambda _: next(found), survey.nest))
+    fields = trees.map(lambda _: next(leaves), survey.nest)
     extras: dict[FieldPath, Any] = {}
     for path, form in survey.extras.items():
         space = form.space(trees.name(path), None, notes)
@@ -208,16 +215,37 @@ def source(
     check_size("one step", size)
     steps = (piece for each in episodes() if each.rows for piece in _pieces(each, survey.extras, size))
     extra_spaces = trees.nested(extras.items()) or None
-    return Source(
-        fields["obs"], fields["action"], fields["reward"], steps, extra_spaces, survey.steps, notes=notes
-    )
+    found = Source(fields["obs"], fields["action"], fields["reward"], steps, extra_spaces, survey.steps)
+    return replace(found, notes=notes, is_chosen=choice is not None)
 
 
-def _as_spaces(nest: Any) -> Any:
-    """A Tuple's members must be spaces, where elsewhere a plain dict will do."""
-    if isinstance(nest, dict):
-        return {key: _as_spaces(member) for key, member in nest.items()}
-    return as_space(nest)
+def _chosen(
+    episodes: Callable[[], Iterable[Episode]], choice: Choice, final_extras: bool
+) -> Iterator[Episode]:
+    count, last = 0, max(choice.episodes or [math.inf])
+    for episode in episodes():
+        if not episode.rows:
+            yield from [episode] * (choice.episodes is None)
+            continue
+        if choice.has(count):
+            kept = choice.pruned({group: getattr(episode, group) for group in ("obs", "action", "reward")})
+            kept["extras"] = trees.nested(
+                (path, array)
+                for path, array in trees.items(episode.extras)
+                if not choice.drops(("extras", *path))
+                # It gives a second field, which may have to stay.
+                or (
+                    final_extras
+                    and array.rows > episode.rows
+                    and not choice.drops(("extras", *_following(path)))
+                )
+            )
+            if episode.next_obs is not None and shapes(episode.next_obs) == shapes(episode.obs):
+                kept["next_obs"] = trees.map(lambda _, later: later, kept["obs"], episode.next_obs)
+            yield replace(episode, **kept)
+        if (count := count + 1) > last:
+            break
+    choice.among(range(count))
 
 
 def _following(path: FieldPath) -> FieldPath:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers.npy import Array
 from mmreplay.formats.named.roles import Roles
 from mmreplay.formats.reading import Columns, box, listed, natural, option, row_bytes, slices
@@ -46,6 +47,7 @@ class Layout(Roles):
         scalars: Flags and the like, whose rows may have the shape () or (1,), as the reward's may.
         extras: Arrays that are kept if they can be.
         others: Further arrays that are read.
+        choice: What it drops is not read, but for scalars.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Layout(Roles):
         scalars: Sequence[str],
         extras: Sequence[str],
         others: Sequence[str] = (),
+        choice: Choice | None = None,
     ) -> None:
         obs, action = chosen["obs"], chosen["action"]
         if not obs or not action:
@@ -80,10 +83,13 @@ class Layout(Roles):
             key: box(key, () if key in self._scalars else arrays[key].shape, arrays[key].dtype)
             for key in (*obs, *action, *chosen["reward"], *kept)
         }
-        super().__init__(spaces, chosen)
+        super().__init__(spaces, chosen, choice=choice)
+        read = {*self.needed, *self._scalars, *others}
+        self._kinds = {key: kind for key, kind in self._kinds.items() if key in read}
         self.row_bytes = sum(row_bytes(key, *kind) for key, kind in self._kinds.items())
 
-    def _nest(self, names: list[str]) -> Any:
+    @classmethod
+    def _nest(cls, names: list[str]) -> Any:
         """Here a slash is part of a key."""
         return {name: name for name in sorted(names)} if len(names) > 1 else super()._nest(names)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError, SchemaError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.reading import Columns, box, check_size, listed, option, space_bytes, text_space
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import trees
@@ -46,23 +47,41 @@ def lone_done(arrays: Mapping[str, Any], chosen: Mapping[str, list[str]]) -> str
 
 
 class Roles:
-    """Sorts a mapping of arrays into fields. Whatever has no role is an extra, `done` included."""
+    """Sorts a mapping of arrays into fields. Whatever has no role is an extra, `done` included.
+
+    `needed` has the arrays that `steps` takes: all but those that `choice` drops.
+    """
 
     def __init__(
-        self, spaces: Mapping[str, Any], chosen: Mapping[str, list[str]], done: str | None = None
+        self,
+        spaces: Mapping[str, Any],
+        chosen: Mapping[str, list[str]],
+        done: str | None = None,
+        choice: Choice | None = None,
     ) -> None:
         self._spaces, self._done = dict(spaces), done
-        self._nests = {field: self._nest(chosen[field]) for field in ("obs", "action", "reward")}
-        used = trees.leaves(self._nests)
-        self._nests["extras"] = {name: name for name in spaces if name not in used} or None
+        self._nests = self.nests(spaces, chosen, choice or Choice())
         self._endings = {field: chosen[field] for field in ENDINGS if chosen.get(field)}
         for field, names in self._endings.items():
             if len(names) > 1 or spaces[names[0]].shape not in ((), (1,)):
                 raise DatasetError(f"{field} must be one flag a step, which {', '.join(names)} is not")
         reward = self._nests["reward"]
         self._is_reward_a_column = isinstance(reward, str) and spaces[reward].shape == (1,)
-        self.row_bytes = sum(map(space_bytes, spaces.values()))
+        flags = [*filter(None, [done]), *(name for (name,) in self._endings.values())]
+        self.needed = {*trees.leaves(self._nests), *flags}
+        self.row_bytes = sum(space_bytes(spaces[name]) for name in self.needed)
         check_size("one step", self.row_bytes)
+
+    @classmethod
+    def nests(cls, names: Iterable[str], chosen: Mapping[str, list[str]], choice: Choice) -> dict[str, Any]:
+        """The arrays' names in the places of their fields, by group."""
+        nests = {field: cls._nest(chosen[field]) for field in ("obs", "action", "reward")}
+        used = trees.leaves(nests)
+        return choice.pruned(nests | {"extras": {name: name for name in names if name not in used} or None})
+
+    def by_field(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """What is given by the names of arrays, under those of their fields."""
+        return {trees.name(path): values[name] for path, name in trees.items(self._nests) if name in values}
 
     def source(self, steps: Iterable[Steps], **rest: Any) -> Source:
         spaces = trees.map(self._spaces.__getitem__, self._nests)
@@ -79,7 +98,8 @@ class Roles:
             setattr(piece, field, (values[name].reshape(-1) != 0) & piece.flag("is_last"))
         return piece
 
-    def _nest(self, names: list[str]) -> Any:
+    @classmethod
+    def _nest(cls, names: list[str]) -> Any:
         """One array stands for itself. Several keep their names, less the groups that hold them all."""
         if len(names) < 2:
             return names[0] if names else None

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.columns import FLAGS, filled
 from mmreplay.formats.own import exported_minari
 from mmreplay.formats.own.exported_arrays import OPENERS, Array, Arrays
@@ -26,7 +27,9 @@ About = dict[str, Any]  # as `writers.common.description` makes it
 
 
 @contextlib.contextmanager
-def read(format: str, path: Path, usual: Callable[..., Any], options: dict[str, Any]) -> Iterator[Source]:
+def read(
+    format: str, path: Path, usual: Callable[..., Any], options: dict[str, Any], choice: Choice
+) -> Iterator[Source]:
     """`usual` is the format's reader. Options are meant for that, so with any it does the reading."""
     about: About = {}
     is_unchanged = False
@@ -37,7 +40,7 @@ def read(format: str, path: Path, usual: Callable[..., Any], options: dict[str, 
             is_unchanged = is_unchanged and _is_sorted(about, arrays)
     if is_unchanged:
         with OPENERS[format](path) as (_, arrays):
-            yield source(about, arrays)
+            yield source(about, arrays, choice)
         return
     if about and format == "diffusion-policy":  # its reader would take the extras for observations
         obs = [name.removeprefix("data/") for name, at in about["columns"].items() if at[0] == "obs"]
@@ -95,12 +98,15 @@ def _is_sorted(about: About, arrays: Arrays) -> bool:
     return True
 
 
-def source(about: About, arrays: Arrays) -> Source:
+def source(about: About, arrays: Arrays, choice: Choice) -> Source:
     check_size("one step", size := sum(field.size for field in Schema(about["spaces"]).fields))
     nest = {group: spaces.build(about["spaces"][group]) for group in GROUPS}
+    nest = choice.pruned(nest)
     obs, action, reward, extras = nest.values()
     total, steps = arrays[_paths(about)["t",]].shape[0], _steps(about, arrays, nest, 2 * size)
-    return Source(obs, action, reward, steps, extras, total, about["frame_stack"], about["info"])
+    return Source(
+        obs, action, reward, steps, extras, total, about["frame_stack"], about["info"], is_export=True
+    )
 
 
 def _batches(about: About, arrays: Arrays, nest: Batch, size: int) -> Iterator[Batch]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.columns import FLAGS, spaces_by_name, step_columns
 from mmreplay.formats.containers import npy
 from mmreplay.formats.named.roles import Texts
@@ -22,7 +23,7 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path) -> Iterator[Source]:
+def read(path: Path, *, choice: Choice) -> Iterator[Source]:
     with OPENERS["npz"](path) as (_, arrays):
         nest = spaces_by_name(arrays, lambda name: _space(name, arrays))
         if nest["obs"] is None:
@@ -44,7 +45,7 @@ def read(path: Path) -> Iterator[Source]:
                 "its arrays differ in their rows, or in their types from those of an npz export"
             )
     with OPENERS["npz"](path) as (_, arrays):
-        yield exported.source(about, arrays)
+        yield exported.source(about, arrays, choice)
 
 
 def _space(name: str, arrays: Arrays) -> Any:

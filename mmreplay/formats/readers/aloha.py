@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers import folders, hdf5
 from mmreplay.formats.containers.pictures import pictures
 from mmreplay.formats.named import episodic
@@ -28,7 +29,7 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
+def read(path: Path, *, choice: Choice, ending: str | None = None) -> Iterator[Source]:
     if not (files := _files(path)):
         raise DatasetError("it holds no file named like episode_0.hdf5")
     notes, rates = list[str](), set[Any]()
@@ -38,12 +39,12 @@ def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
             folders.check_fetched(file, file.name)
             with contextlib.ExitStack() as stack:
                 with blamed(file.name):
-                    episode = _episode(stack.enter_context(hdf5.opened(file)), file, notes)
+                    episode = _episode(stack.enter_context(hdf5.opened(file)), file, notes, choice)
                 rate = episode.info.get("fps", episode.info.get("frame_rate"))
                 rates.add(rate if type(rate) in (int, float) and 0 < rate < np.inf else None)
                 yield episode
 
-    source = episodic.source(episodes, notes)
+    source = episodic.source(episodes, notes, choice=choice)
     if len(rates) == 1 and None not in rates:
         source.info["fps"] = min(rates)
     yield with_endings(source, ending)
@@ -57,7 +58,7 @@ def _files(path: Path) -> list[Path]:
     return sorted(found, key=lambda file: natural(file.name))
 
 
-def _episode(root: Any, file: Path, notes: list[str]) -> Episode:
+def _episode(root: Any, file: Path, notes: list[str], choice: Choice) -> Episode:
     rest = hdf5.arrays(root)
     for array in trees.leaves(rest):
         array.name += f" in {file.name}"
@@ -68,7 +69,7 @@ def _episode(root: Any, file: Path, notes: list[str]) -> Episode:
         action = {"action": action, "base_action": rest.pop("base_action")}
     rows = episodic.steps_of(action, file.name)
     if rows:
-        obs = trees.map(lambda array: _decoded(array, notes), obs)
+        obs = trees.map(lambda array: _decoded(array, notes), choice.pruned({"obs": obs})["obs"])
     info = {"name": file.stem, **hdf5.attributes(root)}
     return Episode(file.name, rows, obs, action, extras=rest, info=info)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers import folders, zarr_groups
 from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.containers.zarr_groups import Group
@@ -37,7 +38,12 @@ def matches(path: Path) -> bool:
 
 @contextlib.contextmanager
 def read(
-    path: Path, *, columns: Columns = None, missing_chunks: str = "error", ending: str | None = None
+    path: Path,
+    *,
+    choice: Choice,
+    columns: Columns = None,
+    missing_chunks: str = "error",
+    ending: str | None = None,
 ) -> Iterator[Source]:
     fills = arguments.one_of("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
     notes: list[str] = []
@@ -59,8 +65,8 @@ def read(
             if array.rows != len(ends) or not is_plain or math.prod(array.shape) > MOST_INFO_VALUES:
                 notes.append(f"skipped {array.name}: it is not a small, plain value for each episode")
                 del metadata[name]
-        roles = Roles(spaces, chosen, lone_done(spaces, chosen))
-        arrays = {name: array for name, array in group.arrays("data").items() if name in spaces}
+        roles = Roles(spaces, chosen, lone_done(spaces, chosen), choice)
+        arrays = {name: array for name, array in group.arrays("data").items() if name in roles.needed}
         steps = with_next_obs(_steps(arrays, roles, ends, metadata))
         source = roles.source(steps, total=int(ends[-1]), info=group.attributes(), notes=notes)
         yield with_endings(source, ending)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers import npy
 from mmreplay.formats.named import npz
 from mmreplay.formats.reading import Columns, option
@@ -41,11 +42,11 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, columns: Columns = None) -> Iterator[Source]:
+def read(path: Path, *, choice: Choice, columns: Columns = None) -> Iterator[Source]:
     if not (chains := _chains(_files(path))):
         raise DatasetError("it holds no file named <time>-<uuid>-<successor>-<length>.npz")
     with npy.in_zip(chains[0][0].file) as arrays:
-        layout = _layout(arrays, columns)
+        layout = _layout(arrays, columns, choice)
     if unused := len(npz.files(path, "replay")) - sum(map(len, chains)):
         layout.notes.append(f"skipped {unused:,} .npz file(s) with no chunk's name, or saved again later")
     total = sum(chunk.length or 0 for chain in chains for chunk in chain)
@@ -79,17 +80,19 @@ def _chains(files: list[Path]) -> list[list[_Chunk]]:
     return chains
 
 
-def _layout(arrays: Mapping[str, npy.Array], columns: Columns) -> npz.Layout:
+def _layout(arrays: Mapping[str, npy.Array], columns: Columns, choice: Choice) -> npz.Layout:
     roles = npz.chosen(columns, obs=[], action=["action"])
     rest = [key for key in arrays if key not in (*_SCALARS, *roles["action"], *roles["obs"])]
     state = [key for key in rest if _MODEL_STATE.fullmatch(key)]
     rest = [key for key in rest if key not in state]
     if "action" not in (columns or {}) and "action" not in arrays:
-        choice = option("columns", "action=KEY,...")
-        raise DatasetError(f"it does not say which of {', '.join(rest)} are actions; give {choice}")
+        hint = option("columns", "action=KEY,...")
+        raise DatasetError(f"it does not say which of {', '.join(rest)} are actions; give {hint}")
     obs = roles["obs"] or [key for key in rest if not _LOGGED.fullmatch(key)]
     extras = [key for key in rest if key not in obs]
-    layout = npz.Layout(arrays, roles | {"obs": obs, "reward": ["reward"]}, _SCALARS[1:], extras)
+    layout = npz.Layout(
+        arrays, roles | {"obs": obs, "reward": ["reward"]}, _SCALARS[1:], extras, choice=choice
+    )
     if state:
         layout.notes.append(f"skipped the agent's own state: {', '.join(state)}")
     return layout

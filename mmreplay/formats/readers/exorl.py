@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers import npy
 from mmreplay.formats.named import npz
 from mmreplay.formats.reading import Columns, option
@@ -39,16 +40,16 @@ def _is_episode(keys: set[str]) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, columns: Columns = None) -> Iterator[Source]:
+def read(path: Path, *, choice: Choice, columns: Columns = None) -> Iterator[Source]:
     if not (files := _files(path)):
         raise DatasetError("it holds no .npz file")
     with npy.in_zip(files[0]) as arrays:
         roles = npz.chosen(columns, obs=[], action=["action"]) | {"reward": ["reward"]}
-        layout = _layout(arrays, roles)
+        layout = _layout(arrays, roles, choice)
         ending = "is_terminal" if "is_terminal" in arrays else "discount"
     steps = (piece for file in files for piece in _episode(file, layout, ending, roles["action"]))
     source = layout.source(steps, notes=layout.notes)
-    if lost := [key for key in source.extras or () if key not in _ON_ARRIVAL]:
+    if lost := [str(key) for (key,), _ in trees.items(source.extras) if key not in _ON_ARRIVAL]:
         layout.notes.append(f"skipped each episode's last row of {', '.join(lost)}, which begins no step")
     shape: tuple[int, ...] = getattr(source.observation_space, "shape", ())
     if len(shape) == 3 and shape[0] == 9:  # DrQ-v2 joins three RGB frames
@@ -63,14 +64,14 @@ def _files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: int(name["index"]) if (name := _NAME.fullmatch(file.name)) else -1)
 
 
-def _layout(arrays: Mapping[str, npy.Array], roles: dict[str, list[str]]) -> npz.Layout:
+def _layout(arrays: Mapping[str, npy.Array], roles: dict[str, list[str]], choice: Choice) -> npz.Layout:
     rest = [key for key in arrays if key not in (*roles["action"], "reward", *_FLAGS)]
     seen = [key for key in rest if key not in _ON_ARRIVAL and not key.startswith("log_")]
     obs = roles["obs"] or (["observation"] if "observation" in arrays and "is_first" not in arrays else seen)
     endings = [key for key in ("discount", "is_terminal") if key in arrays] or ["discount"]
     extras = [key for key in rest if key not in obs]
     scalars = [*endings, *(key for key in ("is_first",) if key in arrays)]
-    return npz.Layout(arrays, roles | {"obs": obs}, scalars, extras)
+    return npz.Layout(arrays, roles | {"obs": obs}, scalars, extras, choice=choice)
 
 
 def _episode(file: Path, layout: npz.Layout, ending: str, action: list[str]) -> Iterator[Steps]:

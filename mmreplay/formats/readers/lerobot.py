@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers import arrow, folders
 from mmreplay.formats.containers.video import Video
 from mmreplay.formats.named.roles import Roles, Texts, choose, constant_texts, episode_notes, lone_done, under
 from mmreplay.formats.readers.lerobot_columns import Column
 from mmreplay.formats.readers.lerobot_meta import Meta
-from mmreplay.formats.reading import Columns, blamed, box, piece_rows, space_bytes
+from mmreplay.formats.reading import Columns, blamed, box, main_split, piece_rows, space_bytes
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
+from mmreplay.schema import trees
 
 _SURVEY_ROWS = 1024
 _COUNTERS = ("timestamp", "frame_index", "task_index", "episode_index")
@@ -29,14 +31,22 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, columns: Columns = None, ending: str | None = None) -> Iterator[Source]:
+def read(
+    path: Path, *, choice: Choice, columns: Columns = None, ending: str | None = None
+) -> Iterator[Source]:
     meta, notes = Meta(folders.only(_roots(path), "meta/info.json")), list[str]()
     keys = ("codebase_version", "robot_type", "fps", "features")
     info = {key: meta.info.values[key] for key in keys if key in meta.info.values}
     info["tasks"] = {str(number): task for number, task in meta.tasks.items()}
-    dataset = _Dataset(meta, columns, notes)
+    with contextlib.suppress(DatasetError):  # only videos cannot do without it
+        info["fps"] = int(meta.fps) if meta.fps.is_integer() else meta.fps
+    dataset = _Dataset(meta, columns, notes, choice)
+    if names := dataset.names():
+        info["names"] = names
     with contextlib.closing(dataset.steps()) as steps:  # type: ignore[type-var]
-        source = dataset.roles.source(with_next_obs(steps), total=dataset.total, info=info, notes=notes)
+        source = dataset.roles.source(
+            with_next_obs(steps), total=dataset.total, info=info, notes=notes, is_chosen=True
+        )
         yield with_endings(source, ending)
 
 
@@ -64,36 +74,55 @@ class _Episode:
 
 
 class _Dataset:
-    def __init__(self, meta: Meta, columns: Columns, notes: list[str]) -> None:
+    def __init__(self, meta: Meta, columns: Columns, notes: list[str], choice: Choice) -> None:
         self._meta, self._notes, self._remarks = meta, notes, Counter[str]()
+        self._wanted, self._splits = choice.among(meta.episodes), meta.splits(notes)
         self._listed: dict[str, list[int]] = {}
         for episode in meta.episodes:
             self._listed.setdefault(meta.data_file(episode), []).append(episode)
         found = (str(path.relative_to(meta.root)) for path in meta.root.glob("data/*/*.parquet"))
         self._unlisted = sorted(set(found) - self._listed.keys())
+        # As after a download of some episodes, the files of the others may be absent.
+        self._listed = {name: each for name, each in self._listed.items() if self._wanted.intersection(each)}
         self._columns, problems = self._find_columns()
-        self._cameras = self._find_cameras()
-        names = [name for name in (*self._columns, *problems, *self._cameras) if name != "episode_index"]
-        chosen = choose(columns, self._usual(names), names)
-        self._needed = {"episode_index", *(name for each in chosen.values() for name in each)}
+        cameras = self._find_cameras(choice)
+        names = [name for name in (*self._columns, *problems, *cameras) if name != "episode_index"]
+        chosen = choose(columns, self._usual(names, cameras), names)
+        kept = set(trees.leaves(Roles.nests(names, chosen, choice)))
+        self._unread = {name for name in names if name not in kept and self._is_bulky(name)}
+        self._columns = {name: each for name, each in self._columns.items() if name not in self._unread}
+        self._cameras = {camera: self._space(camera) for camera in cameras if camera in kept}
+        self._needed = {"episode_index", *(name for each in chosen.values() for name in each)} - self._unread
         for name, problem in problems.items():
-            self._skip(name, problem)
+            if name not in self._unread:
+                self._skip(name, problem)
         self._texts = {name: Texts() for name, column in self._columns.items() if column.kind == "text"}
         self._files = self._find_episodes()
-        self.total = sum(episode.rows for episodes in self._files.values() for episode in episodes)
+        self.total = sum(e.rows for each in self._files.values() for e in each if e.number in self._wanted)
         spaces = {name: column.space for name, column in self._columns.items()} | self._cameras
         spaces |= {name: seen.space() for name, seen in self._texts.items()}
         spaces.pop("episode_index", None)
         self._constants = constant_texts(self._texts, chosen)
         spaces = {name: space for name, space in spaces.items() if name not in self._constants}
-        self.roles = Roles(spaces, chosen, lone_done(spaces, chosen))
+        self._constants = [name for name in self._constants if name in kept]
+        self.roles = Roles(spaces, chosen, lone_done(spaces, chosen), choice)
         self._videos: dict[str, Video] = {}
 
-    def _usual(self, names: list[str]) -> dict[str, list[str]]:
+    def _is_bulky(self, name: str) -> bool:
+        """Other columns are read even if they are dropped, since they may give times, tasks or endings."""
+        return name not in self._columns or self._columns[name].kind == "image"
+
+    def names(self) -> dict[str, list[str]]:
+        """Those of each field's numbers, such as its joints."""
+        spaces: dict[str, Any] = {k: each.space for k, each in self._columns.items() if each.kind == "number"}
+        found = {name: self._meta.names(name) for name, space in spaces.items() if len(space.shape) < 2}
+        return self.roles.by_field({k: v for k, v in found.items() if len(v) == math.prod(spaces[k].shape)})
+
+    def _usual(self, names: list[str], cameras: list[str]) -> dict[str, list[str]]:
         pictures = [name for name, column in self._columns.items() if column.kind == "image"]
         seen = under("observation", names, ".") or under("state", names, ".")
         action = ["action"] if "action" in names else under("action", names, ".") or under("actions", names)
-        usual = {"obs": list(dict.fromkeys([*seen, *self._cameras, *pictures])), "action": action}
+        usual = {"obs": list(dict.fromkeys([*seen, *cameras, *pictures])), "action": action}
         for key in ("reward", "terminated", "truncated"):
             usual[key] = under(f"next.{key}", names) or under(key, names)
         return usual
@@ -134,26 +163,34 @@ class _Dataset:
                 self._notes.append(f"skipped {key}: it is empty, or {first[key].type} cannot be stored")
         for key in meta.features:
             if key not in first.schema.names and key not in meta.cameras:
-                if (video := meta.video_file(min(meta.episodes), key)) and (meta.root / video).exists():
+                if (video := meta.video_file(min(self._wanted), key)) and (meta.root / video).exists():
                     raise DatasetError(
                         f'dtype in {meta.features[key].name} must be "video", as {video} exists'
                     )
                 self._notes.append(f"skipped {key}: info.json declares it, but there is no such column")
         return columns, problems
 
-    def _find_cameras(self) -> dict[str, Any]:
-        meta, cameras = self._meta, {}
-        for camera in (name for name in meta.cameras if name not in self._columns):
-            files = list(dict.fromkeys(meta.video_file(episode, camera) for episode in meta.episodes))
-            present = [name for name in files if name and folders.inside(meta.root, name).exists()]
-            if not present:
+    def _find_cameras(self, choice: Choice) -> list[str]:
+        cameras = []
+        for camera in (name for name in self._meta.cameras if name not in self._columns):
+            if any(self._video_files(camera).values()) or choice.drops(("obs", camera)):
+                cameras.append(camera)
+            else:
                 self._notes.append(f"skipped the camera {camera}: its video files are absent")
-                continue
-            if missing := set(files) - set(present):
-                raise DatasetError(f"{min(name or f'a video of {camera}' for name in missing)} is missing")
-            with contextlib.closing(self._open(camera, present[0])) as video:
-                cameras[camera] = box(camera, video.shape, video.dtype)
         return cameras
+
+    def _video_files(self, camera: str) -> dict[str | None, bool]:
+        """Those of the chosen episodes, and whether each is there."""
+        meta = self._meta
+        names = dict.fromkeys(meta.video_file(episode, camera) for episode in sorted(self._wanted))
+        return {name: bool(name and folders.inside(meta.root, name).exists()) for name in names}
+
+    def _space(self, camera: str) -> Any:
+        files = self._video_files(camera)
+        if missing := [name or f"a video of {camera}" for name, is_there in files.items() if not is_there]:
+            raise DatasetError(f"{min(missing)} is missing")
+        with contextlib.closing(self._open(camera, str(next(iter(files))))) as video:
+            return box(camera, video.shape, video.dtype)
 
     def _open(self, camera: str, name: str) -> Video:
         return Video(folders.existing(self._meta.root, name), name, self._meta.is_depth(camera))
@@ -162,7 +199,7 @@ class _Dataset:
         """LeRobot's converter to v3 lists some episodes under the wrong file, so the rows decide."""
         meta = self._meta
         files = {name: self._survey(name) for name in self._listed if (meta.root / name).exists()}
-        absent = {number for number in meta.episodes if meta.length(number) != 0}
+        absent = {number for number in self._wanted if meta.length(number) != 0}
         absent -= {episode.number for episodes in files.values() for episode in episodes}
         for name in self._unlisted if meta.shares_files else ():
             if absent and absent & (numbers := {each.number for each in self._survey(name)}):
@@ -204,7 +241,7 @@ class _Dataset:
         for key in [key for key in self._columns if key not in present]:
             self._skip(key, DatasetError(f"{name} lacks the column {key}"))
         for key in present:
-            is_known = key in self._columns or key in self._meta.cameras
+            is_known = key in self._columns or key in self._meta.cameras or key in self._unread
             if not is_known and not any(note.startswith(f"skipped {key}:") for note in self._notes):
                 self._notes.append(f"skipped {key}: only some of the files have it")
         light = [
@@ -251,7 +288,8 @@ class _Dataset:
                         while done < episode.rows:
                             batch = batch if len(batch) else next(batches)
                             rows, batch = batch[: episode.rows - done], batch[episode.rows - done :]
-                            yield self._piece(name, episode, done, rows)
+                            if episode.number in self._wanted:
+                                yield self._piece(name, episode, done, rows)
                             done += len(rows)
         finally:
             for video in self._videos.values():
@@ -268,11 +306,15 @@ class _Dataset:
             values[camera], shift = self._frames(camera, episode, places, stamps)
             shifted |= bool(shift)
         piece = self.roles.steps(values, np.isin(places + 1, [*episode.restarts, episode.rows]))
-        if not done:
+        if len(starts := np.flatnonzero(np.isin(places, [0, *episode.restarts]))):
             info = self._meta.episode_info(episode.number) | {key: values[key][0] for key in self._constants}
             if episode.task in self._meta.tasks:
                 info.setdefault("task", self._meta.tasks[episode.task])
-            piece.infos = {0: info}
+            if self._splits:
+                own = [name for name, numbers in self._splits.items() if episode.number in numbers]
+                info.setdefault("split", main_split(own))
+            piece.infos = dict.fromkeys(starts.tolist(), info)
+        if not done:
             if shifted:
                 self._remarks["timestamps start late and outlast the video, so the first counts as 0"] += 1
             if episode.restarts:

@@ -1,5 +1,6 @@
 """What the meta/ folder of a LeRobot dataset says, and how its two versions differ."""
 
+import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,30 @@ class Meta:
             return self.features[name].each("shape", int)
         except (KeyError, DatasetError):
             return []
+
+    def names(self, name: str) -> list[str]:
+        """Those of a feature's numbers. They come as a list, as lists under a title, or with their places."""
+        given = self.features[name].values.get("names") if name in self.features else None
+        if isinstance(given, dict):
+            has_places = all(type(place) is int for place in given.values())
+            given = sorted(given, key=given.__getitem__) if has_places else list(given.values())
+        groups = (
+            (each if isinstance(each, list) else [each] for each in given) if isinstance(given, list) else ()
+        )
+        names = [name for group in groups for name in group]
+        return names if all(isinstance(name, str) for name in names) else []
+
+    def splits(self, notes: list[str]) -> dict[str, range]:
+        """The episodes of each, which are written as "0:100"."""
+        splits, given = {}, self.info.values.get("splits") or {}
+        for name, span in given.items() if isinstance(given, dict) else [("splits", None)]:
+            if match := re.fullmatch(r"\s*([0-9]{0,18})\s*:\s*([0-9]{0,18})\s*", str(span)):
+                splits[name] = range(int(match[1] or 0), int(match[2] or max(self.episodes) + 1))
+            else:
+                notes.append(
+                    f'skipped {name!r} among the splits of meta/info.json: it is no range such as "0:9"'
+                )
+        return splits
 
     def is_depth(self, camera: str) -> bool:
         groups = (self.features[camera].get(key, dict, {}) for key in ("info", "video_info"))

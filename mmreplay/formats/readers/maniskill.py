@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers import documents, hdf5
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.named import episodic
@@ -24,7 +25,7 @@ def matches(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
+def read(path: Path, *, choice: Choice, ending: str | None = None) -> Iterator[Source]:
     with hdf5.opened(_data(path)) as root:
         names, beside = hdf5.numbered(root, "traj_"), Path(root.filename).with_suffix(".json")
         notes = [f"skipped {name}, which is no trajectory" for name in sorted(set(root) - set(names))]
@@ -43,6 +44,7 @@ def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
             lambda: (_episode(root, name, listed.get(name), notes) for name in names),
             notes,
             final_extras=True,
+            choice=choice,
         )
         info = {"maniskill": {key: value for key, value in about.values.items() if key != "episodes"}}
         yield with_endings(replace(source, info=info | _rate(about)), ending)

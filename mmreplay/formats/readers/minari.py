@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers import documents, folders, hdf5, images
 from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.containers.documents import Document
@@ -74,7 +75,7 @@ def _document(path: Path) -> Document:
 
 
 @contextlib.contextmanager
-def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
+def read(path: Path, *, choice: Choice, ending: str | None = None) -> Iterator[Source]:
     if _is_in_episode(path):
         raise DatasetError("it is one episode of a Minari dataset; give the folder that holds data/")
     folder = _data_folder(path)
@@ -84,7 +85,7 @@ def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
     storage = metadata.get("data_format", str, "hdf5")
     if storage in ("arrow", "parquet"):
         numbers = [int(name) for name in hdf5.numbered((entry.name for entry in folder.iterdir()), "")]
-        source = _source(metadata, numbers, lambda number: _from_arrow(folder / str(number)))
+        source = _source(metadata, numbers, lambda number: _from_arrow(folder / str(number)), choice)
         yield with_endings(source, ending)
     elif storage != "hdf5":
         raise DatasetError(f"data_format in {metadata.name} is {storage!r}, not hdf5, arrow or parquet")
@@ -97,7 +98,7 @@ def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
             if "total_episodes" not in metadata.values:  # up to 0.4, the metadata were the file's attributes
                 metadata.values = hdf5.attributes(file) | metadata.values
             source = _source(
-                metadata, numbers, lambda number: _from_hdf5(hdf5.member(file, f"episode_{number}"))
+                metadata, numbers, lambda number: _from_hdf5(hdf5.member(file, f"episode_{number}")), choice
             )
             yield with_endings(source, ending)
 
@@ -124,7 +125,9 @@ def _from_arrow(folder: Path) -> _Stored:
     return arrays, about.values
 
 
-def _source(metadata: Document, numbers: list[int], stored: Callable[[int], _Stored]) -> Source:
+def _source(
+    metadata: Document, numbers: list[int], stored: Callable[[int], _Stored], choice: Choice
+) -> Source:
     gap = next((i for i, number in enumerate(numbers) if i != number), len(numbers))
     if gap < max(len(numbers), total := metadata.get("total_episodes", int, 0)):
         raise DatasetError(
@@ -141,9 +144,10 @@ def _source(metadata: Document, numbers: list[int], stored: Callable[[int], _Sto
         notes,
         declared=declared,
         final_extras=True,
+        choice=choice,
     )
     for key, count in (("total_episodes", len(numbers)), ("total_steps", source.total)):
-        if (stated := metadata.get(key, int, count)) != count:
+        if (stated := metadata.get(key, int, count)) != count and choice.episodes is None:
             notes.append(f"its {key} is {stated}, but it holds {count}")
     return replace(source, info={"minari": metadata.values})
 

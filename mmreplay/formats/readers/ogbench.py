@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,14 +45,23 @@ def read(path: Path, *, split: str | None = None) -> Iterator[Source]:
         lost = ", ".join(key for key in ("actions", "rewards", *extras) if key in arrays)
         layout.notes.append(f"skipped {lost} in the rows of final observations, which begin no step")
     steps = _transitions if others else _trajectories
-    pieces = (piece for file in files for piece in steps(file, layout))
+    pieces = (_in_split(piece, _split(file)) for file in files for piece in steps(file, layout))
     yield layout.source(pieces, total=total, notes=layout.notes)
+
+
+def _split(file: Path) -> str:
+    return "val" if file.stem.endswith("-val") else "train"
+
+
+def _in_split(piece: Steps, split: str) -> Steps:
+    ends = np.flatnonzero(piece.flag("is_last")).tolist() + [len(piece) - 1] * piece.is_cut
+    return replace(piece, infos=dict.fromkeys(ends, {"split": split}))
 
 
 def _files(path: Path, split: str | None) -> tuple[list[Path], list[str]]:
     """The split's files, and a note on the other split."""
     if split is not None:
-        arguments.one_of("split", split, ("train", "val"))
+        arguments.one_of("split", split, ("train", "val", "all"))
     files = npz.files(path)
     if not path.is_dir():
         stem = path.stem.removesuffix("-val")
@@ -63,7 +73,9 @@ def _files(path: Path, split: str | None) -> tuple[list[Path], list[str]]:
     names = sorted({re.sub(r"([-_]?(?<![v0-9])[0-9]+)?(-val)?$", "", file.stem) for file in files})
     if len(names) > 1:
         raise DatasetError(f"it holds several datasets, such as {names[0]} and {names[1]}; give one file")
-    splits = {file: "val" if file.stem.endswith("-val") else "train" for file in files}
+    if split == "all":
+        return sorted(files, key=_split), []
+    splits = {file: _split(file) for file in files}
     split = split or (min(splits.values()) if path.is_dir() else splits[path])
     if split not in splits.values():
         raise DatasetError(f"it has no file of the split {split}")

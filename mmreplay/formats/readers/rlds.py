@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers import documents, folders, tfrecord
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.containers.tfrecord import Example
@@ -21,9 +22,10 @@ from mmreplay.schema import arguments, trees
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _VALUES = ("obs", "action", "reward", "next_obs", "extras")
+_TASKS = ("language_instruction", "observation/natural_language_instruction")  # as in Open X-Embodiment
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _USUAL = {"obs": "observation", "action": "action", "reward": "reward"}
-Shards = dict[str, int]  # each file's name, and how many episodes it should hold
+Shards = dict[str, tuple[str, int]]  # by each file's name: its split, and how many episodes it should hold
 
 
 def matches(path: Path) -> bool:
@@ -34,6 +36,7 @@ def matches(path: Path) -> bool:
 def read(
     path: Path,
     *,
+    choice: Choice,
     split: str | None = None,
     last_action: str | None = None,
     columns: Columns = None,
@@ -45,12 +48,13 @@ def read(
     about = documents.read(root, "dataset_info.json")
     file = path.name if path.is_file() and ".tfrecord" in path.name else None
     split, shards = _shards(root, about, split, file, notes)
-    dataset = _Dataset(root, shards, columns, notes)
+    dataset = _Dataset(root, shards, columns, notes, choice)
     keys = ("name", "version", "description", "citation")
     info = {key: about.values[key] for key in keys if key in about.values} | {"split": split}
     # TFDS's converter of D4RL appends zeros to an episode, or the whole file's last observation.
     steps = dataset.steps(last_action, invents_finals=about.get("name", str).startswith("d4rl_"))
-    yield with_endings(dataset.roles.source(steps, total=dataset.total, info=info, notes=notes), ending)
+    source = dataset.roles.source(steps, total=dataset.total, info=info, notes=notes, is_chosen=True)
+    yield with_endings(source, ending)
 
 
 def _roots(path: Path) -> list[Path]:
@@ -72,13 +76,18 @@ def _shards(
     if not splits:
         raise DatasetError("splits in dataset_info.json is empty")
     for name, shards in splits.items():
-        if file in shards and split in (None, name):
+        if file in shards and split in (None, name, "all"):
             if len(shards) > 1:
                 notes.append(f"read only the given one of the {len(shards):,} files of the split {name}")
             return name, {file: shards[file]}
     if file is not None:
         raise DatasetError(f"dataset_info.json does not list this file{f' under {split}' if split else ''}")
     present = [name for name, shards in splits.items() if any((root / shard).exists() for shard in shards)]
+    if split == "all":  # which TFDS allows as no split's name
+        notes += [f"skipped the split {name}: its files are absent" for name in splits if name not in present]
+        splits[split] = {
+            file: each for name in present or list(splits) for file, each in splits[name].items()
+        }
     if split is None:
         choices = present or list(splits)
         if "train" not in choices and len(choices) != 1:
@@ -89,7 +98,7 @@ def _shards(
                 why = f"{option('split', name)} reads it" if name in present else "its files are absent"
                 notes.append(f"skipped the split {name}: {why}")
     if split not in splits:
-        raise DatasetError(f"it has no split {split!r}; {option('split')} is one of {', '.join(splits)}")
+        raise DatasetError(f"it has no split {split!r}; {option('split')} is one of {', '.join(splits)}, all")
     if not splits[split]:
         raise DatasetError(f"the split {split} in dataset_info.json lacks shardLengths")
     for shard in splits[split]:
@@ -113,12 +122,15 @@ def _split_shards(dataset: str, split: Document) -> Shards:
             NUM_SHARDS=count,
             SHARD_X_OF_Y=f"{index}-of-{count}",
         )
-        shards[name] = length
+        shards[name] = split.get("name", str), length
     return shards
 
 
 class _Dataset:
-    def __init__(self, root: Path, shards: Shards, columns: Columns, notes: list[str]) -> None:
+    def __init__(
+        self, root: Path, shards: Shards, columns: Columns, notes: list[str], choice: Choice
+    ) -> None:
+        self._records = choice.episodes and choice.among(range(sum(count for _, count in shards.values())))
         self._root, self._shards, self._notes, self._remarks = root, shards, notes, Counter[str]()
         self._features: dict[str, tfds.Feature] = {}
         self._metadata: list[tfds.Feature] = []
@@ -142,7 +154,9 @@ class _Dataset:
             for name, shape in self._shapes.items()
             if name not in self._constants
         }
-        self.roles = Roles(spaces, chosen)
+        self._tasks = [name for name in _TASKS if name in texts and not texts[name].varies]
+        self._constants = [name for name in self._constants if not choice.drops(("extras", name))]
+        self.roles = Roles(spaces, chosen, choice=choice)
         self._outcomes = [*chosen["action"], *chosen["reward"]]
 
     def _space(self, name: str, shape: tfds.Shape, chosen: dict[str, list[str]]) -> Any:
@@ -151,12 +165,17 @@ class _Dataset:
             return discrete(feature.classes, feature.dtype)
         return box(name, shape, feature.dtype)
 
-    def _examples(self) -> Iterator[tuple[Example, int]]:
-        for name, declared in self._shards.items():
-            found = 0
+    def _examples(self) -> Iterator[tuple[Example, int, str]]:
+        """The chosen records, with their rows and their split."""
+        end = 0
+        for name, (split, declared) in self._shards.items():
+            start, end, found = end, end + declared, 0
+            if self._records and self._records.isdisjoint(range(start, end)):
+                continue
             for example in tfrecord.examples(folders.existing(self._root, name)):
+                if not self._records or start + found in self._records:
+                    yield example, self._flags["is_first"].count(example), split
                 found += 1
-                yield example, self._flags["is_first"].count(example)
             if found != declared:
                 raise DatasetError(f"{name} has {found:,} episodes, but dataset_info.json says {declared:,}")
 
@@ -169,7 +188,7 @@ class _Dataset:
             self._notes.append(f"skipped steps/{name}: a list of texts cannot be stored")
             del texts[name], shapes[name]
         unknown = [name for name in shapes if not shapes[name]]
-        for episode, (example, rows) in enumerate(self._examples() if texts or unknown else ()):
+        for episode, (example, rows, _) in enumerate(self._examples() if texts or unknown else ()):
             self.total += rows
             for name, seen in texts.items():
                 take = features[name].reader(example, rows, ())
@@ -184,7 +203,7 @@ class _Dataset:
         return {name: found.pop() for name, found in shapes.items()}, texts
 
     def steps(self, last_action: str | None, invents_finals: bool) -> Iterator[Steps]:
-        for example, rows in self._examples():
+        for example, rows, split in self._examples():
             if not rows:
                 self._remarks["there is no step, so nothing was imported"] += 1
                 continue
@@ -204,7 +223,7 @@ class _Dataset:
                 kept = part.start + np.flatnonzero(~is_final[part])
                 fields = {name: getattr(piece, name) for name in _VALUES}
                 infos = {
-                    row: self._info(example, rows, bool(kept[row] or flags["is_first"][0]))
+                    row: {"split": split} | self._info(example, rows, bool(kept[row] or flags["is_first"][0]))
                     for row in np.flatnonzero(starts[kept]).tolist()
                 }
                 yield Steps(**trees.take(fields, kept - part.start), **trees.take(marks, kept), infos=infos)
@@ -254,7 +273,7 @@ class _Dataset:
         readers = {
             name: self._features[name].reader(example, rows, shape)
             for name, shape in self._shapes.items()
-            if name not in self._constants
+            if name in self.roles.needed
         }
         parts = list(slices(rows, self.roles.row_bytes))
         values = ({name: take(part.stop - part.start) for name, take in readers.items()} for part in parts)
@@ -276,4 +295,7 @@ class _Dataset:
             info[name] = as_json(values if feature.lengths else values[0])
         for name in self._constants:
             info[name] = self._features[name].reader(example, rows, ())(1)[0]
+        for name in self._tasks:
+            if task := self._features[name].reader(example, rows, ())(1)[0]:
+                info.setdefault("task", task)
         return info if has_start else {**info, "has_start": False}

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.choice import Choice
 from mmreplay.formats.containers import hdf5
 from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.named import episodic
 from mmreplay.formats.named.episodic import Episode
 from mmreplay.formats.named.roles import lone_done
-from mmreplay.formats.reading import MOST_BYTES, Columns, listed, note_once, option
+from mmreplay.formats.reading import MOST_BYTES, Columns, listed, main_split, note_once, option
 from mmreplay.formats.source import Source, with_endings
 from mmreplay.schema import arguments, trees
 
@@ -33,7 +34,12 @@ def matches(path: Path) -> bool:
 
 @contextlib.contextmanager
 def read(
-    path: Path, *, split: str | None = None, columns: Columns = None, ending: str | None = None
+    path: Path,
+    *,
+    choice: Choice,
+    split: str | None = None,
+    columns: Columns = None,
+    ending: str | None = None,
 ) -> Iterator[Source]:
     chosen = {
         arguments.one_of("a key of columns", field, _COLUMNS): listed(names)
@@ -49,15 +55,28 @@ def read(
             if absent := splits[split] - set(names):
                 raise DatasetError(f"the split {split!r} lists {min(absent)}, which is absent")
             names = [name for name in names if name in splits[split]]
-        source = episodic.source(lambda: (_demo(data, name, splits, chosen, notes) for name in names), notes)
-        if source.reward_space is None:
+        source = episodic.source(
+            lambda: (_demo(data, name, splits, chosen, notes) for name in names), notes, choice=choice
+        )
+        if source.reward_space is None and not choice.changes_fields:
             notes.append("it has no rewards")
         info = hdf5.attributes(data)
-        if split is None and info.get("total", source.total) != source.total:
+        if split is None and choice.episodes is None and info.get("total", source.total) != source.total:
             notes.append(f"it declares {info['total']} steps, but holds {source.total}")
         with contextlib.suppress(KeyError, TypeError, ValueError):
             info["env_args"] = json.loads(info["env_args"])
-        yield with_endings(replace(source, info={"robomimic": info}), ending)
+        yield with_endings(replace(source, info={"robomimic": info, **_rate(info.get("env_args"))}), ending)
+
+
+def _rate(env_args: Any) -> dict[str, float]:
+    """robosuite states its controller's rate, and Isaac Lab how many steps of physics an action lasts."""
+    with contextlib.suppress(DatasetError, ZeroDivisionError):
+        about = Document(env_args, "env_args")
+        if "sim_args" not in about.values:
+            return {"fps": about.member("env_kwargs").get("control_freq", float)}
+        physics = about.member("sim_args")
+        return {"fps": round(1 / (physics.get("dt", float) * physics.get("decimation", int)), 9)}
+    return {}
 
 
 def _splits(file: Any) -> dict[str, set[str]]:
@@ -104,6 +123,7 @@ def _demo(
     info = {"name": name, **attributes}
     if splits:
         info["splits"] = [split for split, members in splits.items() if name in members]
+        info["split"] = main_split(info["splits"])
     return Episode(
         name,
         rows,

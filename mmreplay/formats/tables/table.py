@@ -15,6 +15,7 @@ from mmreplay.formats.tables.table_episodes import Rows
 from mmreplay.formats.tables.table_names import FLAGS, Choice, choose, listing
 from mmreplay.formats.tables.table_survey import EXACT, Cells, Survey, Table, lacks
 from mmreplay.schema import trees
+from mmreplay.schema.fields import GROUPS
 
 _MOST_CHARACTERS = 4096  # of a text extra, since every step has room for the longest
 _MOST_EXTRAS = 256
@@ -77,11 +78,18 @@ def source(table: Table, columns: Columns, ending: str | None) -> Source:
         table_episodes.steps(head, rest, survey),
         extras=dict(spaces["extras"] or {}) or None,
         total=sum(survey.sizes),
-        info={"columns": {field: chosen[field].names for field in sorted(chosen)}},
+        info={"columns": {field: chosen[field].names for field in sorted(chosen)}, **_names(plan)},
         notes=table.notes,
     )
     # A log that says of each step whether it terminated, as every export does, leaves nothing to assume.
     return with_endings(found, ending or ("unknown" if "terminated" in chosen else None))
+
+
+def _names(plan: dict[str, Any]) -> dict[str, Any]:
+    """The columns of a vector name its numbers."""
+    leaves = trees.items({group: plan.get(group) for group in GROUPS})
+    names = {trees.name(path): leaf.names for path, leaf in leaves if leaf.is_stacked}
+    return {"names": names} if names else {}
 
 
 def _repeat(head: Rows, leaves: list[_Leaf], obs: Choice) -> tuple[str, str] | None:

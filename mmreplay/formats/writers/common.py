@@ -14,10 +14,10 @@ from mmreplay.formats.stored import Stored
 def description(stored: Stored, chosen: Iterable[Column]) -> dict[str, Any]:
     """What an import needs to make the same fields of the same columns."""
     return {
-        "spaces": stored.engine.manifest.layout.schema.spaces,
+        "spaces": stored.moves.described(),
         "columns": {column.name: column.path for column in chosen},
         "frame_stack": stored.frame_stack,
-        "info": dict(stored.buffer.info),
+        "info": dict(stored.store_info),
     }
 
 

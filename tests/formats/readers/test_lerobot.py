@@ -332,3 +332,48 @@ def test_a_frame_index_that_starts_again_is_a_reset(tmp_path, imported):
         save(pq.read_table(path).append_column("frame_index", pa.array(counts)), path)
     batch = imported(root)[1].get(np.arange(13), fields=("has_next_obs",))
     assert np.flatnonzero(~batch["has_next_obs"]).tolist() == [1, 4, 5, 12]
+
+
+@pytest.mark.parametrize("names", [["x", "y"], {"motors": ["x", "y"]}, [["x", "y"]], {"y": 1, "x": 0}])
+def test_splits_the_rate_and_the_names_are_kept(tmp_path, imported, names):
+    features = {
+        CAMERA: {"dtype": "video", "names": ["height", "width", "channel"]},
+        "observation.state": {"dtype": "float32", "names": names},
+        "next.reward": {"dtype": "float32", "names": ["too", "many"]},
+    }
+    write(tmp_path / "set", "v2.1", features=features, fps="10", splits={"train": "0:2", "val": "2:", "x": 3})
+    report, buffer = imported(tmp_path / "set")
+    assert (buffer.info["fps"], buffer.info["names"]) == (10, {"obs/observation.state": ["x", "y"]})
+    assert [episode.info["split"] for episode in buffer.episodes] == ["train", "train", "val"]
+    assert "skipped 'x' among the splits" in report["notes"][0]
+    _, buffer = imported(tmp_path / "set", rename={"observation.state": "joints"}, drop=CAMERA)
+    assert buffer.info["names"] == {"obs/joints": ["x", "y"]}
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_the_files_of_episodes_that_are_left_out_are_not_needed(tmp_path, imported, version):
+    expected = write(root := tmp_path / "set", version)
+    if version == "v2.1":
+        (root / f"videos/{CAMERA}/0.mp4").write_bytes(b"damaged")
+        (root / f"videos/{CAMERA}/2.mp4").unlink()
+    (root / ("data/part1/002.parquet" if version == "v2.1" else "data/chunk-000/file-001.parquet")).unlink()
+    report, buffer = imported(root, episodes=[1])
+    assert (report["steps"], buffer.episodes[0].info["episode_index"]) == (1, 1)
+    assert_array_equal(buffer.get([0])["obs"][CAMERA], expected[5:6])
+    assert_array_equal(buffer.get([0])["obs"]["observation.images.wrist"], PICTURES[5:6])
+
+
+def test_a_dropped_camera_is_not_read(tmp_path, imported):
+    write(root := tmp_path / "set", "v2.1")
+    (root / f"videos/{CAMERA}/0.mp4").write_bytes(b"damaged")
+    (root / f"videos/{CAMERA}/1.mp4").unlink()
+    replace_column(
+        root / "data/part1/002.parquet", "observation.images.wrist", [{"bytes": b"?", "path": ""}] * 7
+    )
+    drop = [CAMERA, "obs/observation.images.wrist", "next.done", "timestamp", "operator"]
+    report, buffer = imported(root, drop=drop)
+    batch = buffer.get(buffer.ids())
+    assert (list(batch["obs"]), list(batch["extras"])) == (["observation.state"], ["task_index", "subtask"])
+    assert batch["obs"]["observation.state"][:, 0].tolist() == list(range(13))
+    assert np.flatnonzero(batch["terminated"]).tolist() == [3, 4, 5, 11, 12]
+    assert len(report["notes"]) == 1 and "operator" not in buffer.episodes[0].info

@@ -251,6 +251,8 @@ def test_ogbench_shards_do_not_run_into_each_other(tmp_path, imported):
     assert imported(tmp_path, format="ogbench", split="val")[0]["steps"] == 6
     assert imported(tmp_path / "maze-v0-9-val.npz", format="ogbench")[0]["steps"] == 6
     assert imported(tmp_path / "maze-v0-9-val.npz", format="ogbench", split="train")[0]["steps"] == 4
+    _, buffer = imported(tmp_path, format="ogbench", split="all")
+    assert [episode.info["split"] for episode in buffer.episodes] == ["train"] * 4 + ["val"] * 3
 
 
 def test_ogbench_datasets_in_one_folder_are_not_mixed(tmp_path, imported):

@@ -278,7 +278,7 @@ def test_every_encoding_is_exact(tmp_path, load):
     }.items():
         assert_array_equal(extras[name][3:], expected, strict=True)
     assert extras["said"].tolist() == said[0] + said[1]
-    assert infos == [{"seed": 7, "tags": ["a", "b"], "goal": "größer"}] * 2
+    assert infos == [{"split": "train", "seed": 7, "tags": ["a", "b"], "goal": "größer"}] * 2
     assert "skipped steps/uneven" in notes
     assert "skipped steps/sound" in notes
 
@@ -368,3 +368,24 @@ def test_a_record_that_lacks_a_feature_is_named_by_file_and_key(tmp_path, import
     del records[1]["steps/action"]
     with pytest.raises(DatasetError, match=r"byte 0 of toy-train\S+00001-of-00002 lacks steps/action"):
         imported(write(tmp_path, records))
+
+
+def test_episodes_say_their_split_and_their_task(tmp_path, load):
+    episodes = [
+        episode(2, first, language_instruction=[text] * 2) for first, text in [(1, b"go"), (5, b"stop")]
+    ]
+    folder = write(tmp_path, episodes, splits=("train", "val"), language_instruction={"text": {}})
+    _, infos, _ = load(folder, split="all")
+    found = [(info["split"], info["task"]) for info in infos]
+    assert found == [("train", "go"), ("train", "stop"), ("val", "go"), ("val", "stop")]
+    (folder / "toy-train.tfrecord-00000-of-00002").write_bytes(b"not read")
+    batch, infos, _ = load(folder, split="all", episodes=[1, 2])
+    assert ([info["split"] for info in infos], batch["action"].tolist()) == (["train", "val"], [-5, -1])
+
+
+def test_a_dropped_camera_is_not_decoded(tmp_path, load):
+    camera = tensor("uint8", 4, 4, 3, kind="image")
+    folder = write(tmp_path, [episode(2, camera=[b"damaged"] * 2)] * 2, camera=camera)
+    with pytest.raises(DatasetError, match="damaged"):
+        load(folder)
+    assert "extras" not in load(folder, drop="camera")[0]

@@ -67,7 +67,9 @@ def test_each_demonstration_is_an_episode_whatever_its_dones(written, imported):
         "num_samples": 6,
         "success": True,
         "splits": ["valid"],
+        "split": "valid",
     }
+    assert buffer.episodes[0].info["split"] == ""
     assert buffer.info["robomimic"]["env_args"] == {"env_name": "Lift"}
 
 
@@ -131,3 +133,45 @@ def test_a_damaged_demonstration_is_named(written, imported, name, values, messa
             file["data/demo_5"][name] = values
     with pytest.raises(DatasetError, match=message):
         imported(path, format="robomimic")
+
+
+@pytest.mark.parametrize(
+    ("env_args", "fps"),
+    [
+        ('{"env_kwargs": {"control_freq": 20}}', 20),
+        ('{"env_kwargs": {}, "sim_args": {"dt": 0.01, "decimation": 3}}', 33.333333333),
+        ('{"sim_args": {"dt": 0, "decimation": 3}}', None),
+        ("not JSON", None),
+    ],
+)
+def test_the_rate_and_the_main_split_are_kept(written, imported, env_args, fps):
+    with h5py.File(written(), "a") as file:
+        file["data"].attrs["env_args"], path = env_args, file.filename
+        file["mask/20_percent"] = np.array(["demo_0", "demo_2", "demo_3"], "S")
+        file["mask/train"] = np.array(["demo_0", "demo_1"], "S")
+    _, buffer = imported(path, episodes=range(5))
+    assert buffer.info.get("fps") == fps
+    assert [episode.info["split"] for episode in buffer.episodes] == [
+        "train",
+        "train",
+        "valid",
+        "20_percent",
+        "",
+    ]
+
+
+def test_what_is_left_out_is_not_read(written, imported):
+    with h5py.File(written(), "a") as file:
+        path = file.filename
+        for name in ("demo_2/obs/image", "demo_2/next_obs/image", "demo_3/obs/eef"):
+            shape = file["data"][name].shape
+            del file["data"][name]
+            file["data"].create_dataset(name, shape, np.uint8, chunks=True)  # and never written
+    with pytest.raises(DatasetError, match="demo_2/obs/image"):
+        imported(path, episodes=[2])
+    report, buffer = imported(path, episodes=[10, 2], drop=["image", "states"], rename={"obs/eef": "obs"})
+    assert [episode.info["name"] for episode in buffer.episodes] == ["demo_2", "demo_10"]
+    batch = buffer.get(buffer.episodes[1].ids)
+    same((batch["obs"], batch["next_obs"]), (demo(10)["obs"]["eef"], demo(10)["next_obs"]["eef"]))
+    assert list(batch["extras"]) == ["dones"]
+    assert len(report["notes"]) == 1 and "the 9 steps marked done" in report["notes"][0]
