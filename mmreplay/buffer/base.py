@@ -27,6 +27,7 @@ class Buffer(ABC):
 
     def __init__(self, manifest: Manifest) -> None:
         self._settings, self._spaces = manifest.settings, manifest.layout.schema.spaces
+        self._manifest = manifest
         self._last_request: tuple[Any, Any] = None, None
 
     @property
@@ -49,10 +50,14 @@ class Buffer(ABC):
         """The Gymnasium space of `reward`, or None if the store has no rewards."""
         return spaces.build(self._spaces["reward"])
 
-    @functools.cached_property
+    @property
     def extras(self) -> dict[str, Any]:
         """The space of each further field of a step, by name."""
-        return dict(spaces.build(self._spaces["extras"]) or {})
+        return dict(spaces.build(self._current().layout.schema.spaces["extras"]) or {})
+
+    def _current(self) -> Manifest:
+        """As it is now."""
+        return self._manifest
 
     def add_vector(
         self,

@@ -21,7 +21,8 @@ from mmreplay.sampling.reader import Reader
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.infos import Infos
 from mmreplay.storage.format.manifest import Manifest
-from mmreplay.storage.locking import notes_lock, priorities_lock, settle
+from mmreplay.storage.locking import exclusive, gate, notes_lock, priorities_lock, settle
+from mmreplay.storage.updates.updater import Updater
 from mmreplay.storage.writing.failure import Failure
 from mmreplay.storage.writing.writer import Writer
 from mmreplay.system import disk, interrupts
@@ -54,7 +55,7 @@ def is_mine(lock: Any) -> bool:
 
 
 class Committer:
-    """Saves one handle's changes. It takes a partition, the priorities and a thread only when needed."""
+    """Saves one handle's changes. It takes a partition, each other lock and a thread only when needed."""
 
     def __init__(
         self, reader: Reader, guards: Guards, options: Options, random: Randomness, info: Info
@@ -64,6 +65,7 @@ class Committer:
         self.failure = Failure(self._root)
         self.writer: Writer | None = None
         self.priorities_lock: Lock | None = None
+        self.updater: Updater | None = None
         self.thread: Background | None = None
         self.infos, self.info = Infos(), info
         self.random, self._saved_random = random, replace(random)
@@ -76,11 +78,16 @@ class Committer:
                 self.thread = self.thread or Background("commits", self._commit_in_background, every)
         return self.thread
 
-    def claim_writer(self) -> Writer:
-        """The writer, which the first call makes. The caller holds `adding`."""
+    def claim_writer(self, resumes: int | None) -> Writer:
+        """The writer, which the first call makes. The caller holds `adding`.
+
+        It takes any partition, or else the one whose open episodes it `resumes`.
+        """
         if self.writer is None:
-            partitions = self._reader.view.manifest.partitions
-            self.writer = writer = Writer(self._root, partitions, self.failure, to_add=True)
+            partitions = self._reader.view.manifest.partitions if resumes is None else [resumes]
+            self.writer = writer = Writer(
+                self._root, partitions, self.failure, to_add=True, resumes=resumes is not None
+            )
             writer.ask_for_commit, writer.before_commit = self.start().wake, self._options.before_commit
             writer.appender.state.has_warned = 0 if self._options.checks_loop else -1
             for start in range(0, len(writer.resumable), _RESUMED_AT_ONCE):
@@ -88,7 +95,7 @@ class Committer:
         return self.writer
 
     def _resume(self, writer: Writer, streams: np.ndarray, steps: np.ndarray) -> None:
-        """After a restore, episodes go on as they would have from the checkpoint."""
+        """Lets episodes go on that another writer began, as after a restore."""
         reader = self._reader
         with self._guards.reading:
             plan = reader.plan(("next_obs", "episode", "t", "has_next_obs", "is_last"), ("is_cut",))
@@ -101,22 +108,50 @@ class Committer:
                     next_obs[number] = np.array(
                         [ticket(f.group.data, f.index) if f else (0,) * 4 for f in frames]
                     )
+        episodes = writer.deletions.stored_episodes(episodes & STEP_MASK)
         for row in np.flatnonzero(~(is_last | is_cut)):
             values = [array[row : row + 1] for array in next_obs] if is_known[row] else None
-            writer.appender.resume(streams[row], episodes[row] & STEP_MASK, times[row], values)
+            writer.appender.resume(streams[row], episodes[row], times[row], values)
 
     def claim_priorities(self) -> None:
         """Takes the lock on saving priorities. The caller holds `reading`."""
         if self.priorities_lock is None:
             self._shared = Control(self._reader.view.manifest, writable=True)
-            self.priorities_lock = priorities_lock(self._root)
+            with gate(self._root):
+                self.priorities_lock = priorities_lock(self._root)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[Manifest]:
+        """Commits, and holds every lock for a block that replaces the generation. Afterwards it has none."""
+        guards, reader = self._guards, self._reader
+        with guards.committing, guards.adding, guards.reading, contextlib.ExitStack() as locks:
+            self.commit()  # so that nothing is lost if it fails
+            writer, owned, updater = self.writer, self.priorities_lock, self.updater
+            current = locks.enter_context(
+                exclusive(
+                    reader.view.manifest,
+                    has_writer=writer.number if writer else -1,
+                    has_priorities=bool(owned),
+                    has_updates=bool(updater),
+                )
+            )
+            self.writer = self.priorities_lock = self.updater = None
+            reader.priorities.has_updates = False
+            for held in (owned, updater.lock if updater else None, writer.locks if writer else None):
+                locks.enter_context(held or contextlib.nullcontext())
+            if updater is not None:
+                updater.finish()
+            if writer is not None:
+                writer.finish()
+            reader.view.close()  # NFS could not remove what it maps
+            yield current
 
     def load_random(self) -> None:
         self.random = Randomness.load(Manifest.read(self._root).journal("random"))
         self._saved_random = replace(self.random)
 
     def commit(self, *, closing: bool = False) -> None:
-        """Saves the steps, then the priorities and infos that speak of them.
+        """Saves the steps, then the updates, priorities and infos that speak of them.
 
         A commit that finds the disk full, or is interrupted, can simply be made again.
         """
@@ -124,6 +159,7 @@ class Committer:
             self.failure.check()
             try:
                 self._commit_steps()
+                self._commit_updates()
                 self._commit_priorities(closing)
                 self._commit_infos(closing)
             except (LockedError, SchemaError):
@@ -138,6 +174,19 @@ class Committer:
                 self._reader.view.drop_dead_files()
             finally:
                 reading.release()
+
+    def commit_with(self, writer: Writer) -> None:
+        """Commits a writer, which may be this handle's own or a borrowed one. The caller holds `adding`."""
+        if writer is self.writer:
+            self.commit()
+        else:
+            writer.commit(writer.progress())
+
+    def _commit_updates(self) -> None:
+        if self.updater is not None:
+            with _holding(self._guards.reading):
+                self.updater.stage()
+            self.updater.save()
 
     def _commit_steps(self) -> None:
         if self.writer is not None:
@@ -193,6 +242,10 @@ class Committer:
             if self.priorities_lock is not None:
                 self.priorities_lock.release()
                 self.priorities_lock = None
+            if updater := self.updater:
+                self.updater = None
+                with updater.lock:
+                    updater.finish()
 
 
 @contextlib.contextmanager

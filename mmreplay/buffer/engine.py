@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,17 +27,20 @@ from mmreplay.sampling.reader import Reader
 from mmreplay.schema import arguments
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch
-from mmreplay.storage import checkpoints
+from mmreplay.storage import checkpoints, revising
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.infos import to_json
+from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.locking import anchor
 from mmreplay.storage.reading.view import View
+from mmreplay.storage.updates.updater import Updater
 from mmreplay.storage.writing import takeover
 from mmreplay.storage.writing.writer import Writer
-from mmreplay.system import forking, interrupts
+from mmreplay.system import disk, forking, interrupts
 from mmreplay.system.background import off_background
 
 _Result = TypeVar("_Result")
+_EXTRAS_CHANGED = "another handle has just changed the extras; nothing was stored"
 
 
 class State(NamedTuple):
@@ -55,11 +59,8 @@ class Engine:
             self._anchor = on_failure.enter_context(anchor(root))
             self.root = self._anchor.root
             self.reader = Reader(View(self.root, cache))
-            # This stays as it was opened. The view has the current codecs and folders.
-            self.manifest = manifest = self.reader.view.manifest
-            self.options = Options(manifest.settings.flush_seconds)
-            encoded = [placement.field.path for placement in manifest.layout.encoded]
-            self.intake = Intake(manifest.layout.schema, manifest.settings.alpha, encoded)
+            manifest = self.manifest
+            self.options, self._intake = Options(manifest.settings.flush_seconds), _intake_for(manifest)
             is_stored = mode == "a" and seed is None
             self._begin(Randomness.load(manifest.journal("random")) if is_stored else Randomness.seeded(seed))
             if mode == "a":
@@ -113,6 +114,21 @@ class Engine:
         self.committer.failure.check()
         self.committer.start()
 
+    @property
+    def manifest(self) -> Manifest:
+        """As of the last read. Any handle may change the extras, the capacity and the codecs."""
+        return self.reader.view.manifest
+
+    def current(self) -> Manifest:
+        """The manifest as it is now."""
+        with self.reading:
+            return self.manifest if self.is_closed else self.read(lambda: self.manifest)
+
+    def edits(self) -> list[int] | None:
+        """Differs after any `update` or `delete`, in any process. None until updates are folded in."""
+        manifest = self.current()
+        return None if manifest.updated else [manifest.folds, self.reader.view.deletions]
+
     def state(self) -> State:
         view = self.reader.view
         return self.read(lambda: State(view.count(), view.total_added(), view.history))
@@ -146,16 +162,57 @@ class Engine:
         """Whether it holds a partition. While it does, nobody else changes that partition's steps."""
         return self.committer.writer is not None
 
-    def claim_writer(self) -> Writer:
+    @property
+    def intake(self) -> Intake:
+        """What checks steps. Until this handle is a writer, another may change the extras."""
+        if self.committer.writer is None:
+            self._follow_extras()
+        return self._intake
+
+    def _follow_extras(self) -> None:
+        if (manifest := self.current()).layout.schema is not self._intake.schema:
+            self._intake = _intake_for(manifest)
+
+    def claim_writer(self, *, resumes: int | None = None) -> Writer:
         """This handle's writer. The first call takes a partition, or raises LockedError."""
         with self.adding, interrupts.postponed():
             self.check_writable()
-            return self.committer.claim_writer()
+            if self.committer.writer is not None:
+                return self.committer.writer
+            try:
+                return self.committer.claim_writer(resumes)
+            finally:
+                self._follow_extras()
+
+    def writer_for_checked(self) -> Writer:
+        """`claim_writer`, for steps that `intake` has just checked."""
+        schema, writer = self._intake.schema, self.claim_writer()
+        if writer.schema.spaces != schema.spaces:
+            raise SchemaError(_EXTRAS_CHANGED)
+        return writer
 
     def append(self, rows: Rows) -> int:
         """Stores checked steps, and returns the id after the last."""
         with self.adding:
-            return (self.committer.writer or self.claim_writer()).add_rows(rows)
+            return (self.committer.writer or self.writer_for_checked()).add_rows(rows)
+
+    def update(self, ids: np.ndarray, values: dict[int, np.ndarray]) -> int:
+        """Replaces values, given by their field's number. Returns how many ids were skipped as gone."""
+        with self.reading:
+            self.check_writable()
+            updater = self.committer.updater
+            if updater is None or not updater.has(values):
+                updater = self._claim_updates(values)
+            return self.read(updater.write, ids, values)
+
+    @interrupts.postponed()
+    def _claim_updates(self, fields: Iterable[int]) -> Updater:
+        spaces = self.manifest.layout.schema.spaces
+        updater = self.committer.updater = self.committer.updater or Updater(self.reader.view)
+        if updater.manifest.layout.schema.spaces != spaces:
+            raise SchemaError(_EXTRAS_CHANGED)
+        updater.admit(fields)
+        return updater
 
     # Reading
 
@@ -167,8 +224,7 @@ class Engine:
 
     def plan(self, *keys: Any) -> Plan:
         """What a batch is to hold, for the arguments of `Reader.plan`."""
-        with self.reading:
-            return self.reader.plan(*keys)
+        return self.read(self.reader.plan, *keys)
 
     def draw(
         self, plan: Plan, rule: Rule, gamma: float, count: int, beta: float, out: Batch | None, rng: Any
@@ -323,6 +379,20 @@ class Engine:
             if self.mode == "a":
                 with contextlib.suppress(*ignored):
                     self.committer.close()
+                    self._fold()
+
+    def _fold(self) -> None:
+        """Leaves a store that stock Zarr can read, if this is the last handle at work on it."""
+        if self.committer.failure.error is None:
+            self.reader.view.close()  # NFS could not remove what it maps
+            try:
+                revising.fold_if_unused(self.root)
+            except OSError as error:
+                if not disk.is_full(error):
+                    raise
+                warnings.warn(
+                    f"{self.root} has its updates, but no room to write them into its arrays", stacklevel=1
+                )
 
     def become_child(self) -> None:
         """After a fork, the child only reads."""
@@ -331,3 +401,8 @@ class Engine:
         self.reader.gatherer.work_alone()
         self.mode, self._inherited = "r", self.committer  # the parent's writer must never be finalized here
         self._begin(Randomness.seeded(None))
+
+
+def _intake_for(manifest: Manifest) -> Intake:
+    encoded = [placement.field.path for placement in manifest.layout.encoded]
+    return Intake(manifest.layout.schema, manifest.settings.alpha, encoded)

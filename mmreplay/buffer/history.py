@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from mmreplay.buffer.engine import Engine
 from mmreplay.storage import checkpoints
-from mmreplay.storage.locking import barring_writers, exclusive
+from mmreplay.storage.locking import barring_writers
 from mmreplay.storage.writing.writer import Writer
 from mmreplay.system import anchors, interrupts
 
@@ -32,27 +32,12 @@ def checkpoint_names(engine: Engine) -> list[str]:
 
 @interrupts.postponed()
 def restore(engine: Engine, name: str) -> None:
-    """Gives up the handle's writer and priorities, and replaces the store's generation."""
+    """Gives up the handle's locks, and replaces the store's generation."""
     engine.check_writable()
     checkpoints.find(engine.root, name)
-    guards, committer = engine.guards, engine.committer
-    with guards.committing, guards.adding, guards.reading, contextlib.ExitStack() as locks:
-        committer.commit()  # so that nothing is lost if it fails
-        writer, owned = committer.writer, committer.priorities_lock
-        number = writer.number if writer else -1
-        current = locks.enter_context(
-            exclusive(engine.manifest, has_writer=number, has_priorities=bool(owned))
-        )
-        if owned is not None:
-            locks.enter_context(owned)
-        committer.writer = committer.priorities_lock = None
-        engine.reader.priorities.has_updates = False
-        if writer is not None:
-            locks.enter_context(writer.locks)
-            writer.finish()
-        engine.reader.view.close()  # NFS could not remove what it maps
+    with engine.committer.alone() as current:
         checkpoints.restore(current, name)
-        committer.load_random()
+        engine.committer.load_random()
         engine.info()
 
 

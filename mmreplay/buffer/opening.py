@@ -128,18 +128,23 @@ def schema_of(observation_space: Any, action_space: Any, reward_space: Any, extr
 def _difference(stored: Manifest, wanted: Manifest) -> str | None:
     for group, name in zip(GROUPS, _SPACE_NAMES, strict=True):
         old, new = stored.layout.schema.spaces[group], wanted.layout.schema.spaces[group]
+        revision = stored.layout.revision if group == "extras" else None
+        if revision and not spaces.difference(revision.created, new, name):
+            continue
         if difference := spaces.difference(old, new, name):
             return difference
     names = ["capacity", "alpha", "writers"]
     stacks = [
-        {p.field.path: p.geometry.stack for p in manifest.layout.placements} for manifest in (stored, wanted)
+        {p.field.path: p.geometry.stack for p in manifest.layout.placements if p.is_paired}
+        for manifest in (stored, wanted)
     ]
     if wanted.settings.frame_stack is not None and stacks[0] != stacks[1]:
         names.append("frame_stack")
     for name in names:
         before, now = getattr(stored.settings, name), getattr(wanted.settings, name)
         if before != now:
-            return f"{name} is {before!r} in the store, not {now!r}"
+            advice = "; open it, and `resize` changes that" if name == "capacity" else ""
+            return f"{name} is {before!r} in the store, not {now!r}{advice}"
     before, now = (planning.described(each.layout, each.compression) for each in (stored, wanted))
     if now not in ("auto", before, stored.settings.compression):
         return f"compression is {before!r} in the store, not {now!r}"

@@ -1,11 +1,12 @@
 """The replay buffer as its users see it. Arguments are checked here; the work is done below."""
 
 import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import history
+from mmreplay.buffer import changes, history
 from mmreplay.buffer.engine import Engine
 from mmreplay.buffer.summary import summary_html
 from mmreplay.buffer.views import BufferView
@@ -96,7 +97,7 @@ class ReplayBuffer(BufferView):
                 obs, action, reward, next_obs, terminated, truncated,
                 extras, stream, priority, is_last, has_next_obs,
             )  # fmt: skip
-            return (engine.committer.writer or engine.claim_writer()).add(step)
+            return (engine.committer.writer or engine.writer_for_checked()).add(step)
 
     def _add_rows(self, values: tuple[Any, ...], streams: Any, stream: int | None, mask: Any) -> np.ndarray:
         with self._engine.adding:
@@ -129,6 +130,68 @@ class ReplayBuffer(BufferView):
             KeyError: There is no such episode.
         """
         self._engine.set_episode_info(self._id("episode_id", episode_id, 1 << 62), info)
+
+    # Changing
+
+    def update(self, ids: Any, values: Mapping[str, Any]) -> int:
+        """Replaces values of stored steps, and returns how many ids were skipped because their step is gone.
+
+        Every reader sees them at once, and they are durable from the next commit.
+
+        Args:
+            ids: Of any shape. The last of duplicates wins, and -1 is ignored.
+            values: Nests like a batch, with the ids' shape in front: any of `action`, `reward` and `extras`,
+                or of their members.
+
+        Raises:
+            SchemaError: A field, shape or dtype does not fit. Nothing is changed.
+            LockedError: Another handle updates this store.
+            OSError: The disk is full. Some values may be new; call it again once there is room.
+        """
+        return changes.update(self._engine, self._ids(ids), values)
+
+    def add_extras(self, spaces: Mapping[str, Any]) -> None:
+        """Adds extras. They read as zeros or empty text until they are updated, and `add` may leave them out.
+
+        Args:
+            spaces: The space of each, by name. An extra that already has this space stays as it is.
+
+        Raises:
+            SchemaError: An extra so named has another space.
+            LockedError: Another handle has added steps, or owns the priorities or the updates.
+        """
+        changes.add_extras(self._engine, spaces)
+
+    def drop_extras(self, names: str | Iterable[str]) -> None:
+        """Removes the extras with these `names`, and frees their files.
+
+        Raises:
+            SchemaError: There is no such extra. Nothing is changed.
+            LockedError: Another handle has added steps, or owns the priorities or the updates.
+        """
+        changes.drop_extras(self._engine, names)
+
+    def delete(self, ids: Any) -> int:
+        """Removes steps for good, and returns how many. The others keep their ids. `compact` frees the space.
+
+        Deleting an episode's start or end trims it. Deleting its middle cuts it in two, and the later part
+        gets a new id and a copy of the info.
+
+        Args:
+            ids: Of any shape. Those that are not live are passed over.
+
+        Raises:
+            LockedError: Another handle is adding steps to the partition of one of them.
+        """
+        return changes.delete(self._engine, self._ids(ids))
+
+    def resize(self, capacity: int | None) -> None:
+        """Sets how many of the newest steps are kept. A smaller `capacity` evicts at once; None keeps all.
+
+        Raises:
+            LockedError: Another handle has added steps, or owns the priorities or the updates.
+        """
+        changes.resize(self._engine, capacity)
 
     # Upkeep
 

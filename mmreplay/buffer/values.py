@@ -35,7 +35,7 @@ def make_taker(
     if "members" not in space:
         field = fields[path]
         if field.is_text:
-            return lambda value, rows, arrays: arrays.append(_encode(name, value, rows, field))
+            return lambda value, rows, arrays: arrays.append(encode_text(name, value, rows, field))
         return _array_taker(name, field, path in encoded) if field.shape else _scalar_taker(name, field)
     members = {
         key: make_taker(part, (*path, key), f"{name}/{key}", fields, encoded)
@@ -182,11 +182,12 @@ def _cast_objects(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-def _encode(name: str, value: Any, rows: Leading, field: Field) -> np.ndarray:
+def encode_text(name: str, value: Any, rows: Leading, field: Field) -> np.ndarray:
     texts = np.array(value, object)
     if texts.shape != rows:
+        size = " by ".join(map(str, rows))
         raise SchemaError(
-            f"{name} has shape {texts.shape}, but must be {f'{rows[0]} strings' if rows else 'a string'}"
+            f"{name} has shape {texts.shape}, but must be {f'{size} strings' if rows else 'a string'}"
         )
     encoded = bytearray()
     for text in texts.flat:

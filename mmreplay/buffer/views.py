@@ -20,6 +20,7 @@ from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.requests import MOST_ROWS, Fields, Request, Windows
 from mmreplay.schema.arguments import integers, whole
 from mmreplay.schema.trees import Batch
+from mmreplay.storage.format.manifest import Manifest
 
 
 class BufferView(Buffer):
@@ -40,7 +41,7 @@ class BufferView(Buffer):
     @property
     def capacity(self) -> int | None:
         """How many of the newest steps are kept. None keeps all."""
-        return self._settings.capacity
+        return self._current().settings.capacity
 
     @property
     def writers(self) -> int:
@@ -69,6 +70,9 @@ class BufferView(Buffer):
         raise ReadOnlyError("a view only reads; add to the buffer that it was selected from")
 
     # Sampling
+
+    def _current(self) -> Manifest:
+        return self._engine.current()
 
     def _plan(self, keys: tuple[Any, ...]) -> Plan:
         return self._engine.plan(*keys, self._info_fields)

@@ -8,7 +8,7 @@ from numba import types
 
 from mmreplay.kernels.addresses import Address, address
 from mmreplay.kernels.compiling import cpu_features, inner, kernel
-from mmreplay.kernels.native import I8, I32, I64, emit_call, load, load_u8, load_u32, operation, store_32
+from mmreplay.kernels.native import I8, I32, I64, emit_call, get, load, load_u8, load_u32, operation, store_32
 
 _POLYNOMIAL = 0x82F63B78
 
@@ -82,6 +82,22 @@ def continue_sums(data: np.ndarray, span: int, into_span: int, sums: np.ndarray)
     if len(sums) * span < into_span + data.nbytes:
         raise IndexError("too few checksums for the data")
     _continue_sums(address(data), data.nbytes, span, into_span, address(sums))
+
+
+@kernel
+def _sum_rows(data: Address, size: int, rows: Address, count: int, sums: Address) -> None:
+    """Writes to `sums` the uint32 checksum of each of `rows` of `data`, whose rows have `size` bytes."""
+    for index in range(count):
+        store_32(sums + 4 * index, crc32c(data + get(rows, index) * size, size, 0))
+
+
+def row_sums(data: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The checksums of some rows of a C-ordered array."""
+    rows, sums = rows.astype(np.int64), np.empty(len(rows), np.uint32)
+    if not 0 <= rows.min(initial=0) <= rows.max(initial=0) < len(data):
+        raise IndexError("there is no such row")
+    _sum_rows(address(data), data.strides[0], address(rows), len(rows), address(sums))
+    return sums
 
 
 def checksum(data: Any, so_far: int = 0) -> int:

@@ -10,6 +10,9 @@ from mmreplay.kernels.native import compare_exchange, fetch_add
 # were sealed or deleted, and when priorities were saved. GENERATION is set just before that generation is
 # published, and SAMPLED is the count that `Pace` shares.
 WRITERS, FILES, PRIORITIES, GENERATION, SAMPLED = range(5)
+# The owner of the updates gives UPDATES a fresh value before it takes back slots or files that a read may be
+# using. It signs UPDATE_HOST as a writer signs HOST, and counts its calls in UPDATE_COUNT.
+UPDATES, UPDATE_HOST, UPDATE_COUNT = range(5, 8)
 UNDER_WAY = -1  # in PRIORITIES: a save has begun, so only the journal itself can tell
 HEADER_WORDS = 8
 

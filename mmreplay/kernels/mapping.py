@@ -26,6 +26,7 @@ _libc.mmap.argtypes = [
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
+MOST_MAPS = 48_000  # in a process; Linux allows 65,530 by default
 _POPULATE_WRITE, _PIECE = 23, 2 << 20
 
 
@@ -47,15 +48,17 @@ class Mapping:
             # Touching a map beyond its file's end would kill the process.
             if status.st_size < least:
                 raise CorruptError(f"{path} is cut short: it has {status.st_size:,} bytes, not {least:,}")
-            protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-            address = _libc.mmap(None, status.st_size, protection, mmap.MAP_SHARED, descriptor, 0)
-            if address == -1:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
-            self.size, self.address = status.st_size, address
+            self._map(status.st_size, writable, mmap.MAP_SHARED, descriptor, str(path))
         finally:
             os.close(descriptor)
         self.identity = (status.st_dev, status.st_ino)
-        self._writable = writable
+
+    def _map(self, size: int, writable: bool, flags: int, descriptor: int, name: str) -> None:
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        address = _libc.mmap(None, size, protection, flags, descriptor, 0)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), name)
+        self.size, self.address, self._writable = size, address, writable
         self.alive.add(address)
 
     def advise(self, advice: int, start: int = 0, size: int | None = None) -> None:
@@ -64,6 +67,11 @@ class Mapping:
         _libc.madvise(
             self.address + start - skew, skew + (self.size - start if size is None else size), advice
         )
+
+    def prefer_huge_pages(self) -> None:
+        """Asks for one page fault in 2 MiB, where the file system can do that."""
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            self.advise(mmap.MADV_HUGEPAGE)
 
     def populate(self) -> None:
         """Takes the page faults of a writable map now. It goes in pieces, as each blocks other mappings."""
@@ -86,3 +94,10 @@ class Mapping:
         if self.address:
             self.alive.discard(self.address)
             munmap(self.address, self.size)
+
+
+class Zeros(Mapping):
+    """Private memory that stands in for a file."""
+
+    def __init__(self, size: int) -> None:
+        self._map(size, True, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, "memory")

@@ -133,6 +133,8 @@ acquire: Callable[[Address], int] = operation(
 release: Callable[[Address, int], None] = operation(
     types.void(_INT, _INT), lambda b, at, value: b.store_atomic(value, _pointer(b, at, I64), "release", 8)
 )
+_order_reads = operation(types.void(_INT), lambda builder, _: builder.fence("acquire"))
+_order_writes = operation(types.void(_INT), lambda builder, _: builder.fence("release"))
 fetch_add: Callable[[Address, int], int] = operation(
     _INT(_INT, _INT), lambda b, at, value: b.atomic_rmw("add", _pointer(b, at, I64), value, "seq_cst")
 )
@@ -211,6 +213,15 @@ def _emit_array_data(builder: Any, arrays: Any, index: Any) -> Any:
 
 
 array_data: Callable[[Arrays, int], Address] = operation(_INT(_INT, _INT), _emit_array_data)
+
+
+@inline
+def fence(of_writes: bool) -> None:
+    """Keeps the writes before it ahead of those after it, or else the reads."""
+    if of_writes:
+        _order_writes(0)
+    else:
+        _order_reads(0)
 
 
 @inline

@@ -1,5 +1,6 @@
 """The table through which kernels find mapped files. Finding a row takes a shift and a look-up."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -9,7 +10,7 @@ from mmreplay.kernels.compiling import inline, inner
 from mmreplay.kernels.mapping import Mapping
 from mmreplay.kernels.native import accessor, get, prefetch, put_address
 from mmreplay.layout import codecs
-from mmreplay.layout.columns import Layout
+from mmreplay.layout.columns import Column, Placement
 from mmreplay.layout.rows import GROUP_REFERENCE, GROUP_ROW_BYTES, PARTITION_SHIFT, STEP_MASK
 
 UNMAPPED, DAMAGED = 1, 2  # why a kernel stopped
@@ -22,7 +23,7 @@ class FileState(Struct):
     chunk: int  # or -1
     address: Address
     sealed_bytes: int  # or 0 if its rows lie as they are
-    padding: int  # makes the size a power of two
+    is_changed: int  # `update` has written to it
 
 
 @struct
@@ -53,6 +54,7 @@ class FieldState(Struct):
     codec: int  # its place in `codecs.TABLE`, or -1
     margin: int
     is_encoded: int  # then its rows are those of groups, and `size` is what is compared of a ticket
+    pointers: int  # the column of the pointers to its updated values, which that of their slots follows, or 0
     # The rest is for adding.
     cursor: int  # where in a stream's memory the row of its newest frame is
     kept: int  # and where its last value is
@@ -160,17 +162,17 @@ def _no_files(count: int) -> np.ndarray:
 class FileTable:
     """Keeps the mapped files. Columns are numbered through all partitions, one partition after the other."""
 
-    def __init__(self, layout: Layout, partitions: int) -> None:
-        self._nothing, self._column_count = _no_files(1), len(layout.columns)
-        self._columns, self._first_column = structs(ColumnState, partitions * len(layout.columns))
+    def __init__(self, columns: list[Column], partitions: int, placements: Sequence[Placement] = ()) -> None:
+        self._nothing, self._column_count = _no_files(1), len(columns)
+        self._columns, self._first_column = structs(ColumnState, partitions * len(columns))
         self._columns[:] = partitions * [
-            (address(self._nothing), 0, _shift(column.rows), column.row_bytes) for column in layout.columns
+            (address(self._nothing), 0, _shift(column.rows), column.row_bytes) for column in columns
         ]
         self._files: dict[int, np.ndarray] = {}
         self.held: dict[tuple[int, int], Mapping] = {}  # by column and chunk, oldest first
-        self._fields, self._first_field = structs(FieldState, len(layout.placements))
-        self.fields = [members(FieldState, self._fields, row) for row in range(len(layout.placements))]
-        for state, placement in zip(self.fields, layout.placements, strict=True):
+        self._fields, self._first_field = structs(FieldState, len(placements))
+        self.fields = [members(FieldState, self._fields, row) for row in range(len(placements))]
+        for state, placement in zip(self.fields, placements, strict=True):
             field, geometry = placement.field, placement.geometry
             state.column, state.link = placement.column, placement.link
             state.reference, state.paired = placement.reference, placement.is_paired
@@ -219,6 +221,14 @@ class FileTable:
             files["chunk"][chunk % len(files)] = -1
             del self.held[column, chunk]
         return mapping
+
+    def take_changed(self) -> list[tuple[int, int]]:
+        """The column and chunk of each file that was marked as changed since the last call."""
+        changed = []
+        for column, files in self._files.items():
+            changed += [(column, c) for c in files["chunk"][files["is_changed"] != 0].tolist() if c >= 0]
+            files["is_changed"] = 0
+        return changed
 
     def drop_all(self) -> None:
         for key in list(self.held):

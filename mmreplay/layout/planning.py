@@ -23,15 +23,22 @@ def plan(schema: Schema, capacity: int | None, frame_stack: int | None, compress
     if not can_stack(schema, frame_stack):
         raise SchemaError(f"frame_stack={frame_stack} fits no axis of any observation field")
     chosen = choices.by_field(schema.fields, compression)
-    # The last file of each column takes its full size, so it is smaller where frames are compressed.
-    usual = 1 << 14 if any(field.is_image for field in schema.fields) else 1 << 16
-    usual = 1 << 12 if any(is_encoding(codec or "") for codec in chosen) else usual
-    step_rows = min(_most_steps(capacity), max(usual, power_below((capacity or 0) // 256)))
+    step_rows = rows_of_steps(schema, capacity, any(is_encoding(codec or "") for codec in chosen))
     geometries = [
         _geometry(field, codec, step_rows, capacity, frame_stack)
         for field, codec in zip(schema.fields, chosen, strict=True)
     ]
     return Layout(schema, step_rows, geometries)
+
+
+def rows_of_steps(schema: Schema, capacity: int | None, has_groups: bool) -> int:
+    """The last file of each column takes its full size, so it is smaller where frames are compressed."""
+    usual = 1 << 12 if has_groups else 1 << 14 if any(field.is_image for field in schema.fields) else 1 << 16
+    return min(_most_steps(capacity), max(usual, power_below((capacity or 0) // 256)))
+
+
+def file_rows(step_rows: int, row_bytes: int) -> int:
+    return min(step_rows, power_below(_FILE_BYTES // row_bytes))
 
 
 def _most_steps(capacity: int | None) -> int:
@@ -46,7 +53,7 @@ def _geometry(
         return _for_groups(field, codec, capacity)
     stack, last_axis = _stack(field, frame_stack)
     frame = field.size // stack
-    rows = min(step_rows, power_below(_FILE_BYTES // frame))
+    rows = file_rows(step_rows, frame)
     if codec is None and field.group != "obs" and (field.group == "reward" or not is_bulky(field)):
         return Geometry(rows)
     lease = min(BLOCK_FRAMES, power_below(_BLOCK_BYTES // frame)) if field.is_image else 1

@@ -1,4 +1,4 @@
-"""The numbers that give meaning to ids and to the rows of `steps` and `next`. Kernels compile them in."""
+"""The numbers that give meaning to ids, to pointers, and to `steps` and `next`. Kernels compile them in."""
 
 # The first three columns of every partition.
 STEPS, NEXT, PRIORITY = range(3)
@@ -15,3 +15,9 @@ MAX_LINK = (1 << 31) - 1
 
 PARTITION_SHIFT = 48
 STEP_MASK = (1 << PARTITION_SHIFT) - 1
+
+# A pointer to an updated value is 0, or a slot with UPDATED set. A value of up to SMALL_BYTES stands in place
+# of the slot. TURNS counts the changes, so that a reader notices one that has led back to the same slot.
+SLOT_MASK, SMALL_BYTES = (1 << 32) - 1, 4
+UNSAVED, TURN, UPDATED = 1 << 32, 1 << 33, 1 << 62
+TURNS = UPDATED - TURN

@@ -3,29 +3,31 @@
 import contextlib
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmreplay.errors import CorruptError, SchemaError
+from mmreplay.errors import SchemaError
 from mmreplay.layout import choices, planning
 from mmreplay.layout.choices import Compression
+from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.maintenance.inspect import bytes_on_disk, unshared_bytes
 from mmreplay.maintenance.verify import Counter, Progress
 from mmreplay.sampling import saved_priorities
 from mmreplay.sampling.priorities import Priorities
 from mmreplay.schema.arguments import local_path
-from mmreplay.storage import generation, locking
-from mmreplay.storage.format import sealed
-from mmreplay.storage.format.commits import Commit, Extent
+from mmreplay.storage import generation, locking, revising
+from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.infos import Infos
 from mmreplay.storage.format.journal import Entry
 from mmreplay.storage.format.manifest import Manifest
-from mmreplay.storage.reading.files import Files, episodes, frame_rows, has_sound_rows, step_rows
+from mmreplay.storage.ranges import joined, within
+from mmreplay.storage.reading.files import Files, episodes, needed_ranges, step_rows
 from mmreplay.storage.reading.view import View
 from mmreplay.storage.recovery.damage import Examination
+from mmreplay.storage.rewriting import Rewriter, damaged
+from mmreplay.storage.updates.overlay import Overlay
 from mmreplay.storage.writing.takeover import close_abandoned
 
 _LEAST_GAIN = 16  # bytes a partition; checksums and inode numbers differ in length by chance
@@ -38,7 +40,7 @@ class _NoGain(Exception):
 def compact(
     path: str | os.PathLike[str], compression: Compression | None = None, *, progress: Progress | None = None
 ) -> dict[str, Any]:
-    """Drops evicted frames, compresses the rest harder and folds the journals. Ids and priorities stay.
+    """Drops evicted frames and deleted steps' values, and compresses the rest harder. Ids stay.
 
     It is safe to kill. Unless `compression` changes, the store never grows.
 
@@ -62,29 +64,32 @@ def compact(
         before = bytes_on_disk(old.root)
         for partition in old.partitions:
             close_abandoned(old, Control(old, writable=True), partition)
-        view = View(old.root)
+        view, last = View(old.root), revising.last_commits(old)
         had, settings = planning.compression_of(old.layout, old.compression), old.settings
         table = choices.carried_over(old.layout.schema.fields, had, compression)
         layout = planning.with_compression(
             old.layout, table, settings.partition_capacity, settings.frame_stack
         )
-        wanted = replace(old, compression=table[""], layout=layout)
+        wanted = replace(revising.folded(old), compression=table[""], layout=layout)
         if [p.geometry.encoding for p in layout.framed] != [p.geometry.encoding for p in old.layout.framed]:
             raise SchemaError("only `copy` changes between encoded pictures and others")
         is_same = (wanted.compression, layout.columns) == (old.compression, old.layout.columns)
         with contextlib.suppress(_NoGain), generation.building(wanted) as new:
-            examinations = [Examination(old, p, view.standings[p].commit) for p in old.partitions]
+            examinations = [Examination(old, p, commit) for p, commit in enumerate(last)]
             counter = Counter(progress, 2 * sum(len(examination.chunks) for examination in examinations))
             for examination in examinations:
                 # Rows that are written again get new checksums, which would hide their damage for good.
                 for fault in examination.faults(counter.advance):
-                    raise _damaged(fault.path, fault.problem)
-            oldest = [_rewrite(old, new, p, view.standings[p].commit, counter) for p in old.partitions]
-            new.journal("notes").write(Infos().folded(old, oldest), whole=True)
+                    raise damaged(fault.path, fault.problem)
+            overlay = revising.checked_overlay(old, last)
+            results = [_rewrite(old, new, p, commit, overlay, counter) for p, commit in enumerate(last)]
+            live = {episode for own, _ in results for episode in own}
+            new.journal("notes").write(Infos().folded(old, live), whole=True)
             new.journal("priorities").write(_folded_priorities(view), whole=True)
             view.close()  # NFS could not remove what it maps
             generation.copy_journal(old, new, "random")
-            if is_same and _growth(old, new) > -_LEAST_GAIN * len(old.partitions):
+            is_due = not is_same or old.updated or any(has_wiped for _, has_wiped in results)
+            if not is_due and _growth(old, new) > -_LEAST_GAIN * len(old.partitions):
                 raise _NoGain
         after = bytes_on_disk(old.root)
     return {
@@ -93,10 +98,6 @@ def compact(
         "bytes_saved": before - after,
         "compression": planning.described(layout, wanted.compression),
     }
-
-
-def _damaged(path: Path, problem: str) -> CorruptError:
-    return CorruptError(f"{path} {problem}; run `mmreplay verify --repair` first")
 
 
 def _growth(old: Manifest, new: Manifest) -> int:
@@ -113,66 +114,38 @@ def _folded_priorities(view: View) -> Entry:
     )
 
 
-def _rewrite(old: Manifest, new: Manifest, partition: int, commit: Commit, counter: Counter) -> int:
-    """Writes a partition into the new generation, and returns its oldest live episode."""
-    source, target = Files(old, partition), Files(new, partition)
-    first_frames, oldest_episode = _oldest_in_use(old, source, commit)
-    extents = list(commit.extents)
-    for placement, first in zip(new.layout.framed, first_frames, strict=True):
-        first -= first % placement.geometry.block
-        extents[placement.column] = Extent(first, extents[placement.column].end)
-    framed = {placement.column for placement in new.layout.framed}
-    for number, extent in enumerate(extents):
-        for chunk in target.columns[number].chunks(extent.first, extent.end):
-            if number in framed:
-                _encode_again(source, target, number, chunk, commit.extents[number], extent)
-            else:
-                generation.link_or_copy(source.path(number, chunk), target.path(number, chunk))
-            counter.advance()
-    generation.finish_partition(new, partition, replace(commit, extents=tuple(extents)), commit.head)
-    return oldest_episode
+def _rewrite(
+    old: Manifest, new: Manifest, partition: int, commit: Commit, overlay: Overlay, counter: Counter
+) -> tuple[list[int], bool]:
+    """Writes a partition anew. Returns its live episodes, and whether deleted values were wiped."""
+    frames, stored = _in_use(old, Files(old, partition), commit)
+    commit = replace(commit, deletions=commit.deletions.of_episodes(stored))
+    firsts, columns = {}, new.layout.columns
+    for number, ranges in frames.items():
+        first = int(ranges[0, 0]) if len(ranges) else commit.extents[number].end
+        firsts[number] = first - first % columns[number].block
+    plain = [p.column for p in new.layout.placements if not p.geometry.framed and len(commit.holes)]
+    in_use = frames | dict.fromkeys(plain, joined(commit.live))
+
+    def needed(number: int, chunk: int) -> np.ndarray | None:
+        rows = np.arange(chunk * columns[number].rows, (chunk + 1) * columns[number].rows)
+        return within(rows, in_use[number]) if number in in_use else None
+
+    rewriter = Rewriter(old, new, partition, commit, overlay)
+    rewriter.run(needed, firsts, counter.advance)
+    live = np.append(stored, commit.deletions.splits[:, 2]) + (partition << PARTITION_SHIFT)
+    return live.tolist(), rewriter.has_wiped
 
 
-def _oldest_in_use(manifest: Manifest, files: Files, commit: Commit) -> tuple[list[int], int]:
-    """The first frame of each framed field that a live step needs, and the oldest live episode."""
-    first_frames, oldest_episode = list(commit.head.frame_ends), commit.head.episodes
+def _in_use(manifest: Manifest, files: Files, commit: Commit) -> tuple[dict[int, np.ndarray], np.ndarray]:
+    """By column the ranges of frames that the live steps need, and the episodes that their rows name."""
+    frames: dict[int, list[np.ndarray]] = {placement.column: [] for placement in manifest.layout.framed}
+    stored = [np.zeros(0, np.int64)]
     for _, steps in step_rows(files, commit.live):
-        oldest_episode = min(oldest_episode, int(episodes(steps).min()))
-        for position, placement in enumerate(manifest.layout.framed):
+        stored.append(np.unique(episodes(steps)))
+        for placement in manifest.layout.framed:
             links = commit.extents[placement.link]
-            frames, _ = frame_rows(files, placement, steps, [(links.first, links.end)])
-            first_frames[position] = min(first_frames[position], int(frames.min()))
-    return first_frames, oldest_episode
-
-
-def _encode_again(source: Files, target: Files, number: int, chunk: int, old: Extent, new: Extent) -> None:
-    column, path = target.columns[number], source.path(number, chunk)
-    rows, present = _read_checked(source, number, chunk, old)
-    status, has_same_codec = path.stat(), column.codec == source.columns[number].codec
-    # A file that a checkpoint shares stays on the disk anyway, so a smaller copy of it would only add.
-    if not (has_same_codec and status.st_nlink > 1):
-        starts = np.arange(chunk * column.rows, (chunk + 1) * column.rows, column.block)
-        wanted = present & (starts >= new.first) & (starts < new.end)
-        rows.reshape(len(wanted), -1)[~wanted] = 0
-        encoded = sealed.encode(column, rows, wanted, hard=True) if column.is_compressed else rows
-        # On some frames the encoder that sealed the file beats the thorough one.
-        if not has_same_codec or encoded.nbytes <= status.st_size:
-            generation.write(target.path(number, chunk), encoded)
-            return
-    generation.link_or_copy(path, target.path(number, chunk))
-
-
-def _read_checked(files: Files, number: int, chunk: int, extent: Extent) -> tuple[np.ndarray, np.ndarray]:
-    """A file's bytes, and which of its blocks they hold.
-
-    The examination does not vouch for this read: it may lie hours back, and a disk may answer differently.
-    """
-    column, path = files.columns[number], files.path(number, chunk)
-    if column.is_compressed:
-        rows, present, is_sound = sealed.decode(column, path)
-    else:
-        rows, present = files.plain_bytes(number, chunk).copy(), np.ones(column.rows // column.block, bool)
-        is_sound = has_sound_rows(column, rows, chunk, extent)
-    if not is_sound:
-        raise _damaged(path, "fails its checksums")
-    return rows, present
+            frames[placement.column].append(
+                needed_ranges(files, placement, steps, [(links.first, links.end)])
+            )
+    return {number: joined([], *own) for number, own in frames.items()}, np.unique(np.concatenate(stored))

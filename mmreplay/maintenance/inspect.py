@@ -14,6 +14,7 @@ from mmreplay.buffer import engine_of, opening
 from mmreplay.buffer.engine import Engine
 from mmreplay.layout import planning
 from mmreplay.storage.format.manifest import FORMAT, JOURNAL, Manifest
+from mmreplay.storage.revising import is_closed
 
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
         return {
             "path": str(buffer.path),
             "format": FORMAT,
-            "closed": all(standing.commit.closed for standing in view.standings),
+            "closed": is_closed(manifest, [standing.commit for standing in view.standings]),
             "steps": steps,
             "total_added": total_added,
             "capacity": manifest.settings.capacity,
@@ -110,14 +111,19 @@ def _files(folder: Path) -> Iterator[os.stat_result]:
                 yield os.lstat(os.path.join(parent, name))
 
 
+def _size(status: os.stat_result) -> int:
+    """Without the pages of zeros that take no room."""
+    return min(status.st_size, 512 * status.st_blocks)
+
+
 def bytes_on_disk(folder: Path) -> int:
     """The size of all the files below a folder. One that has several names counts once."""
-    return sum({status.st_ino: status.st_size for status in _files(folder)}.values())
+    return sum({status.st_ino: _size(status) for status in _files(folder)}.values())
 
 
 def unshared_bytes(folder: Path) -> int:
     """What deleting a folder would free: the size of the files that have no other name."""
-    return sum(status.st_size for status in _files(folder) if status.st_nlink <= 1)
+    return sum(_size(status) for status in _files(folder) if status.st_nlink <= 1)
 
 
 def _bytes(manifest: Manifest, steps: int, sizes: dict[str, int] | None) -> dict[str, Any]:

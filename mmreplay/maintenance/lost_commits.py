@@ -15,6 +15,7 @@ from mmreplay.storage.format.commits import Commit, Extent, Head, column_ranges
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.journal import decoding
 from mmreplay.storage.format.manifest import METADATA, Manifest
+from mmreplay.storage.ranges import merged
 from mmreplay.storage.reading.files import Files, episodes
 
 
@@ -41,6 +42,13 @@ def reconstruct(manifest: Manifest, shared: Control, partition: int) -> tuple[Co
     except CorruptError:
         commit, head = _from_metadata(manifest, partition)
         source = "the metadata of its last close"
+    revived = ""
+    if manifest.has_deletions and not commit.deletions.count:
+        with contextlib.suppress(CorruptError):
+            commit = replace(
+                commit, lost=tuple(merged([*commit.lost, *_from_metadata(manifest, partition)[0].lost]))
+            )
+        revived = " Any that were deleted since it was last closed are back."
     words = shared.head_words(partition)
     if shared.is_signed(manifest, partition) and words[END] > head.end:
         head = control.read_head(words, manifest)
@@ -55,7 +63,7 @@ def reconstruct(manifest: Manifest, shared: Control, partition: int) -> tuple[Co
         commit,
         head,
         f"Partition {folder} was rebuilt from {source}, so some uncompressed rows went unchecked. "
-        f"Any steps from {head.end:,} on are lost.",
+        f"Any steps from {head.end:,} on are lost.{revived}",
     )
 
 
@@ -85,4 +93,4 @@ def _from_metadata(manifest: Manifest, partition: int) -> tuple[Commit, Head]:
             top = max(top, float(np.abs(files.rows(PRIORITY, chunk)).max()))
     frame_ends = tuple(extents[placement.column].end for placement in layout.framed)
     head = Head(first, end, count, top, priorities_from if priorities_end else -1, frame_ends)
-    return replace(Commit.empty(layout), extents=tuple(extents), holes=holes), head
+    return replace(Commit.empty(layout), extents=tuple(extents), lost=holes), head

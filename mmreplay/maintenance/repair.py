@@ -11,7 +11,7 @@ from mmreplay.errors import CorruptError
 from mmreplay.layout.rows import CUT, NEXT, PARTITION_SHIFT, PREVIOUS, PRIORITY
 from mmreplay.maintenance import lost_commits
 from mmreplay.sampling.randomness import Randomness
-from mmreplay.storage import generation, locking
+from mmreplay.storage import generation, locking, revising
 from mmreplay.storage.format import metadata, sealed
 from mmreplay.storage.format.commits import Commit, Extent
 from mmreplay.storage.format.control import Control
@@ -21,6 +21,10 @@ from mmreplay.storage.ranges import Ranges, merged, within
 from mmreplay.storage.reading.files import Files, span_sums, step_rows
 from mmreplay.storage.recovery.damage import Examination, Fault, check_shared_files
 from mmreplay.storage.recovery.survey import survey
+from mmreplay.storage.rewriting import Rewriter
+from mmreplay.storage.updates.damage import find_faults
+from mmreplay.storage.updates.overlay import Overlay
+from mmreplay.storage.updates.saved import Saved
 from mmreplay.storage.writing.partition import find_newest
 from mmreplay.system import disk
 
@@ -52,13 +56,16 @@ def repair(root: Path) -> Repair:
     with locking.exclusive(manifest, is_readable=not done.faults) as old:
         done.faults += [(0, fault) for fault in check_shared_files(old)]
         commits = [_examine(old, partition, done) for partition in old.partitions]
+        saved = _examine_updates(old, commits, done) if old.updated else None
         if done.faults:
             done.set_aside = _set_aside(old.root, [fault.path for _, fault in done.faults])
             metadata.write(old.root / JOURNAL, metadata.JOURNAL_FOLDER)  # which also syncs that folder's name
-            with generation.building(old) as new:
+            with generation.building(revising.folded(old)) as new:
                 for partition, commit in enumerate(commits):
                     faults = [fault for number, fault in done.faults if number == partition]
                     _rebuild(old, new, partition, commit, faults)
+                if saved is not None:
+                    _fold(old, new, saved)
                 for name in SHARED_JOURNALS:
                     _salvage_journal(old, new, name, done)
     return done
@@ -79,18 +86,47 @@ def _examine(manifest: Manifest, partition: int, done: Repair) -> Commit:
     known_end, commit = commit.head.end, lost_commits.extended(manifest, commit, head)
     faults = Examination(manifest, partition, commit).faults(beside_writer=False)
     done.faults += [(partition, fault) for fault in faults]
-    lost = merged([steps for fault in faults for steps in fault.steps])
-    done.lost += [
-        (partition << PARTITION_SHIFT | low, partition << PARTITION_SHIFT | high) for low, high in lost
-    ]
     if any(fault.column == PRIORITY and fault.rows for fault in faults):
         done.notes.append(
             "Some priorities that were given to add were lost; those steps count as given none."
         )
-    commit = replace(commit, holes=tuple(merged([*commit.holes, *lost])), resumes=commit.resumes and not lost)
+    commit = _giving_up(partition, commit, faults, done)
     files = Files(manifest, partition, pads=True)
     newest = find_newest(files, commit.newest, [(max(low, known_end), high) for low, high in commit.live])
     return replace(commit, newest=newest[within(newest[:, 1], commit.live)])
+
+
+def _giving_up(partition: int, commit: Commit, faults: list[Fault], done: Repair) -> Commit:
+    """The commit without the steps that the faults cost."""
+    lost, base = merged([steps for fault in faults for steps in fault.steps]), partition << PARTITION_SHIFT
+    done.lost = merged([*done.lost, *((base | low, base | high) for low, high in lost)])
+    return replace(commit, lost=tuple(merged([*commit.lost, *lost])), resumes=commit.resumes and not lost)
+
+
+def _examine_updates(manifest: Manifest, commits: list[Commit], done: Repair) -> Saved | None:
+    """What is left of the journal. A damaged value costs its step, whose old value would be wrong."""
+    ends, saved = [commit.head.end for commit in commits], None
+    try:
+        saved = Saved(manifest, commits, ends)
+    except CorruptError as error:
+        done.faults.append((0, Fault.of(manifest.journal("updates").path, error)))
+        with contextlib.suppress(CorruptError):
+            saved = Saved(manifest, commits, ends, despite_damage=True)
+        since = "an earlier commit" if saved else "when it was last closed"
+        done.notes.append(f"Updates of values were lost, back to {since}.")
+    faults = find_faults(manifest, commits, lambda: saved) if saved else []
+    done.faults += faults
+    for partition, commit in enumerate(commits):
+        commits[partition] = _giving_up(partition, commit, [f for p, f in faults if p == partition], done)
+    return saved
+
+
+def _fold(old: Manifest, new: Manifest, saved: Saved) -> None:
+    last = revising.last_commits(new)
+    overlay = Overlay(old, Control(old, writable=False), last, [commit.head.end for commit in last])
+    overlay.saved = saved
+    for partition, commit in enumerate(last):
+        Rewriter(new, new, partition, commit, overlay).run()
 
 
 def _set_aside(root: Path, paths: list[Path]) -> Path:

@@ -13,6 +13,7 @@ from mmreplay.storage.format import commits
 from mmreplay.storage.format.manifest import METADATA, Manifest
 from mmreplay.storage.ranges import merged
 from mmreplay.storage.recovery.damage import Examination, Fault, check_shared_files
+from mmreplay.storage.updates.damage import update_faults
 
 Progress = Callable[[int, int], None]
 
@@ -62,7 +63,7 @@ def verify(
 
 
 def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
-    examinations, steps = {}, 0
+    examinations, last, steps = {}, [], 0
     try:
         manifest = Manifest.read(root)
     except CorruptError as error:
@@ -77,7 +78,10 @@ def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
         except CorruptError as error:
             faults.append((partition, Fault.of(journal.path, error)))
             continue
+        last.append(commit)
         steps += sum(high - low for low, high in commit.live)
+    if manifest.updated and len(last) == len(manifest.partitions):
+        faults += update_faults(manifest, last)
     files = sum(len(examination.chunks) for examination in examinations.values())
     counter = Counter(progress, files)
     for partition, examination in examinations.items():

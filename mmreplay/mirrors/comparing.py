@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -66,6 +67,8 @@ class _Copy(Files):
 def agree(dest: Inventory, origin: Inventory, partition: int, steps: Ranges) -> bool:
     """In steps that both have. A file that `dest` has lost counts as equal: replacing it costs nothing."""
     theirs, ours = _Copy(dest, origin, partition), _Copy(origin, dest, partition)
+    if [replace(c, codec="") for c in theirs.columns] != [replace(c, codec="") for c in ours.columns]:
+        return False  # their extras differ, or one was written anew for a larger capacity
     for number, rows in _rows_in_use(ours, steps):
         for chunk, _, positions in ours.by_chunk(number, rows):
             if theirs.digest(number, chunk) == ours.digest(number, chunk) or theirs.is_lost(number, chunk):

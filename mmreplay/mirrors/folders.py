@@ -18,7 +18,6 @@ from mmreplay.mirrors.inventory import (
     Inventory,
     Item,
     digest,
-    last_commits,
     prefix_of,
     scratch,
 )
@@ -27,6 +26,7 @@ from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
 from mmreplay.storage.recovery.survey import is_copy, survey
+from mmreplay.storage.revising import is_closed, last_commits
 from mmreplay.system import anchors, disk
 from mmreplay.system.locks import Lock
 
@@ -90,7 +90,7 @@ class Folder(Inventory):
         finally:
             anchors.check(root)  # or these could be the files of two stores
         manifest, last = self.standing()
-        self.is_closed = all(commit.closed for commit in last)
+        self.is_closed = is_closed(manifest, last)
         journals = (manifest.journal("commits", partition) for partition in manifest.partitions)
         self.was_written = not all(map(is_copy, last, journals))
 
@@ -178,7 +178,7 @@ def at_rest(root: Path, known: dict[str, str], *, always_freeze: bool) -> Iterat
     """A closed store is read in place. Of any other, a snapshot is taken."""
     frozen, is_writable = root / _OUTGOING, True
     sweep_outgoing(root)
-    if not always_freeze and all(commit.closed for commit in last_commits(Manifest.read(root))):
+    if not always_freeze and is_closed(manifest := Manifest.read(root), last_commits(manifest)):
         if (folder := Folder(root, known)).is_closed:  # a writer may have come since
             yield folder
             return

@@ -17,9 +17,10 @@ from mmreplay.errors import CorruptError, LockedError, SchemaError
 from mmreplay.layout.columns import Column
 from mmreplay.mirrors.history import History
 from mmreplay.storage import checkpoints
-from mmreplay.storage.format import commits, sealed
+from mmreplay.storage.format import sealed
 from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SPARE, Manifest
+from mmreplay.storage.revising import is_closed, last_commits
 from mmreplay.system import temporary
 
 CHECKPOINTS = f"{JOURNAL}/checkpoints/"
@@ -129,7 +130,7 @@ class Inventory(ABC):
                 path = manifest.journal("commits", partition).path
                 self.fetch(f"{prefix_of(part)}{partition}/{JOURNAL}/commits", path)
             last = last_commits(manifest)
-        if not all(commit.closed for commit in last):
+        if not is_closed(manifest, last):
             raise SchemaError(
                 f"{self.location} is a copy of a store that was open; copy it with `mmreplay sync`"
             )
@@ -159,10 +160,6 @@ def chunk_name(partition: int, column: Column, chunk: int) -> str:
 
 def prefix_of(checkpoint: str | None) -> str:
     return "" if checkpoint is None else f"{CHECKPOINTS}{checkpoint}/"
-
-
-def last_commits(manifest: Manifest) -> list[Commit]:
-    return [commits.read(manifest.journal("commits", p), manifest.layout) for p in manifest.partitions]
 
 
 def least_file_bytes(column: Column) -> int:

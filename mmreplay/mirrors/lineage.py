@@ -17,7 +17,7 @@ from mmreplay.mirrors.inventory import Inventory, digest, scratch
 from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.infos import Infos
 from mmreplay.storage.format.manifest import JOURNAL, SHARED_JOURNALS
-from mmreplay.storage.ranges import Ranges, without
+from mmreplay.storage.ranges import Ranges, joined, without
 
 
 def admit(origin: Inventory, dest: Inventory | None) -> History:
@@ -62,7 +62,7 @@ def _infos(inventory: Inventory) -> object:
     with scratch() as folder, inventory.naming_itself_for(folder):
         manifest = replace(inventory.standing()[0], root=folder, generation=0)
         inventory.fetch(f"0/{JOURNAL}/notes", manifest.journal("notes").path)
-        return Infos().folded(manifest, [0] * len(manifest.partitions)).body
+        return Infos().folded(manifest).body
 
 
 def _losses(origin: Inventory, dest: Inventory, unknown: set[str]) -> Iterator[str]:
@@ -87,9 +87,14 @@ def _lost_steps(origin: Inventory, dest: Inventory, is_known: bool, is_trusted: 
             yield f"{newer:,} steps that are newer than those of"
     if lost := sum(high - low for old, new in pairs for low, high in _given_up(old, new)):
         yield f"{lost:,} steps that a repair gave up in"
+    if not is_known and dest.standing()[0].updated:
+        yield "updated values that were never in"
     for partition, (old, new) in enumerate([] if is_known else pairs):
-        shared = without(old.live, [(0, new.head.first), (_shared_end(old, new), old.head.end)])
-        if old.live and not shared and not is_trusted:  # the source has evicted all that could be compared
+        beyond = [(0, new.head.first), (_shared_end(old, new), STEP_MASK)]
+        if without(old.deletions.steps, joined(beyond, new.holes)):
+            yield "deletions that were never in"
+        shared = without(old.live, joined(beyond, new.holes))
+        if old.live and not shared and not is_trusted:  # the source has dropped all that could be compared
             yield "steps that are not known to have been in"
         if shared and not comparing.agree(dest, origin, partition, shared):
             yield "other steps under the same ids than"
@@ -108,5 +113,5 @@ def _shared_end(old: Commit, new: Commit) -> int:
 
 
 def _given_up(old: Commit, new: Commit) -> Ranges:
-    """The steps of `old` that `new` would have too, but for its holes."""
-    return without(old.live, [(0, new.head.first), *new.live, (new.head.end, STEP_MASK)])
+    """The steps of `old` that `new` would have too, but for a repair."""
+    return without(without(new.lost, [(0, new.head.first)]), without([(0, STEP_MASK)], old.live))

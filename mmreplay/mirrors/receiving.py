@@ -145,7 +145,7 @@ class Receiver:
             for partition in new.partitions:
                 store.make_partition_folders(new, partition)
             self._fill(new, name)
-            checkpoints.write_manifests(new)
+            generation.write_manifests(new)
 
     def _digests(self) -> dict[str, str]:
         """Of the files at both ends that cannot change, so that the next sync need not read them."""

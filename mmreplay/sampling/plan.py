@@ -123,6 +123,7 @@ class Plan:
         infos: Callable[[str, str], Convert] | None = None,
     ) -> None:
         self._memory, self._is_summed = memory, summed
+        self._arguments = fields, added, summed, observations, windows
         self._spaces = {**stored.schema.spaces, "next_obs": stored.schema.spaces["obs"]}
         absent = ("next_obs", "has_next_obs") if observations else ("has_obs",)
         self._derived = _DERIVED | _OF_OBSERVATIONS if observations else _DERIVED
@@ -149,7 +150,7 @@ class Plan:
         if windows:
             self._add_group("valid", [name for name, _ in windows])
 
-        self.adopt(stored)
+        self._find_items(stored)
         self._positions = {output.path: position for position, output in enumerate(self.outputs)}
         self.discount = self._positions.get(("discount",), -1)
         self.weight = self._positions.get(("weight",), -1)
@@ -182,7 +183,10 @@ class Plan:
         self._keys.append(key)
 
     def adopt(self, stored: Layout) -> None:
-        """Works out the items. They depend on the codecs, which a compaction can change."""
+        """Follows a store whose codecs or extras may have changed. Ctrl-C leaves no half of a plan."""
+        vars(self).update(vars(Plan(stored, self._memory, *self._arguments)))
+
+    def _find_items(self, stored: Layout) -> None:
         outputs: list[Output] = []
         summed: list[tuple[Placement, int]] = []
         gathers: defaultdict[_Offsets, _Gather] = defaultdict(_Gather)

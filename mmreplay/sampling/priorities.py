@@ -5,9 +5,11 @@ import numpy as np
 from mmreplay.kernels.control import PRIORITIES, UNDER_WAY
 from mmreplay.kernels.priorities.tree import SumTree
 from mmreplay.kernels.priorities.updates import catch_up, update_leaves
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.sampling import saved_priorities
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.journal import Journal
+from mmreplay.storage.ranges import AnyRanges, joined, numbers_in, without
 from mmreplay.storage.reading.view import View
 
 
@@ -30,8 +32,21 @@ class Priorities:
         is_outdated = not self.has_updates and self._last_save() != self._seen
         if tree is None or self._history != view.history or is_outdated:
             return self._load()
+        tree = self._caught_up(tree)
+        if view.standings is not self._standings:
+            self._empty_holes(tree, [standing.commit.holes for standing in self._standings])
+        return tree
+
+    def _empty_holes(self, tree: SumTree, known: list[AnyRanges]) -> None:
+        """Takes the steps out of the tree that were lost or deleted, apart from those in `known` holes."""
+        view = self._view
+        for partition, standing in enumerate(view.standings if view.has_holes else ()):
+            first, end = tree.bounds[partition].tolist()
+            outside = joined(known[partition], [(0, first), (end, STEP_MASK)])
+            if len(steps := numbers_in(without(standing.commit.holes, outside))):
+                tree.leaves[tree.positions(partition << PARTITION_SHIFT | steps)] = 0
+                tree.sum_all()
         self._standings = view.standings
-        return self._caught_up(tree)
 
     def _last_save(self) -> object:
         """Changes whenever the journal does."""
@@ -48,15 +63,8 @@ class Priorities:
         view = self._view
         self.tree, self._saved_ends, seen = None, None, self._last_save()
         self._journal = view.manifest.journal("priorities")
-        self._standings = view.standings
         tree = self._caught_up(saved_priorities.load(self._journal, view, catch_up(view, None)))
-        if view.has_holes:
-            for partition, standing in enumerate(view.standings):
-                first, end = tree.bounds[partition].tolist()
-                for low, high in standing.commit.holes:
-                    for _, leaves in tree.runs(partition, max(first, low), min(end, high)):
-                        leaves[:] = 0
-            tree.sum_all()
+        self._empty_holes(tree, [[]] * len(view.standings))
         self._history, self._seen, self.tree = view.history, seen, tree
         return tree
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from mmreplay.errors import CorruptError, LockedError, NotAStoreError, SchemaError, StoreExistsError
 from mmreplay.kernels.mapping import Mapping
 from mmreplay.layout.rows import NEXT
-from mmreplay.storage import generation, locking, store
+from mmreplay.storage import generation, locking, revising, store
 from mmreplay.storage.format import metadata
 from mmreplay.storage.format.commits import Commit, column_ranges
 from mmreplay.storage.format.control import Control
@@ -76,7 +76,10 @@ def snapshot(root: Path, folder: Path, *, locks: bool) -> None:
     """Like a checkpoint, but in any folder. A writer that goes on from it cuts the open episodes."""
     with locking.notes_lock(root) if locks else contextlib.nullcontext():
         _begin(folder)
-        _freeze(Manifest.read(root), folder, resumes=False)
+        source = Manifest.read(root)
+        _freeze(source, folder, resumes=False)
+        if source.updated and not locks:
+            revising.check_none_evicted(source, Manifest.read(folder))
 
 
 @contextlib.contextmanager
@@ -110,14 +113,11 @@ def _begin(folder: Path) -> None:
 
 def _freeze(source: Manifest, folder: Path, *, resumes: bool) -> None:
     """Fills a folder with a closed store. With `resumes`, its next writer continues the open episodes."""
-    target = replace(source, root=folder, generation=0)
+    target = replace(revising.folded(source), root=folder, generation=0)
     _copy_store(source, target, is_restore=False, resumes=resumes)
-    write_manifests(target)
-
-
-def write_manifests(manifest: Manifest) -> None:
-    disk.publish(manifest.spare_path, [manifest.encode()])
-    disk.publish(manifest.root / METADATA, [manifest.encode()])
+    if source.updated:
+        revising.fold_copy(source, target)
+    generation.write_manifests(target)
 
 
 def restore(current: Manifest, name: str) -> None:

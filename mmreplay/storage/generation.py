@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +15,11 @@ from mmreplay.storage import locking, store
 from mmreplay.storage.format.commits import Commit, Head
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SPARE, Manifest
+from mmreplay.storage.ranges import runs
 from mmreplay.storage.writing.partition import Partition
 from mmreplay.system import disk, interrupts
 
+_PAGE = 4096
 _NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
@@ -49,6 +51,22 @@ def _publish(manifest: Manifest) -> None:
     locking.remove_other_generations(manifest)
 
 
+def amend(root: Path, change: Callable[[Manifest], Manifest]) -> None:
+    """Makes the manifest name a feature before the store comes to need it. The generation stays."""
+    with locking.notes_lock(root):
+        locking.settle(root)
+        old = Manifest.read(root)
+        if (new := change(old)).encode() != old.encode():
+            write_manifests(new)
+        Control(new, writable=True).announce(WRITERS)
+
+
+def write_manifests(manifest: Manifest) -> None:
+    """The spare goes first, so that it never names fewer features."""
+    disk.publish(manifest.spare_path, [manifest.encode()])
+    disk.publish(manifest.root / METADATA, [manifest.encode()])
+
+
 def spare_manifest(root: Path) -> Manifest:
     """The spare manifest of the newest complete generation, for when the root's is damaged."""
     found = []
@@ -60,9 +78,18 @@ def spare_manifest(root: Path) -> Manifest:
     return max(found, key=lambda manifest: manifest.generation)
 
 
-def write(path: Path, data: np.ndarray | bytes) -> None:
-    """Writes and syncs a file. Its name is synced later, with its folder's metadata or the spare manifest."""
-    disk.write_new(path, [data])
+def write(path: Path, data: np.ndarray | bytes, *, sparse: bool = False) -> None:
+    """Writes and syncs a file. Its name is synced later, with its folder's metadata or the spare manifest.
+
+    If it is `sparse`, its pages of zeros take no room.
+    """
+    if sparse:
+        content = np.frombuffer(data, np.uint8)
+        disk.write_new(path, [], len(content))
+        for start, end in runs(np.maximum.reduceat(content, np.arange(0, len(content), _PAGE)) > 0, 0, _PAGE):
+            disk.write_at(path, start, [content[start:end]])
+    else:
+        disk.write_new(path, [data])
     disk.sync(path)  # or the generation could be published without it
 
 

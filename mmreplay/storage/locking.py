@@ -39,17 +39,21 @@ def priorities_lock(root: Path) -> Lock:
     return Lock(root / JOURNAL / "priorities.lock", f"another handle already saves the priorities of {root}")
 
 
+def updates_lock(root: Path) -> Lock:
+    return Lock(root / JOURNAL / "updates.lock", f"another handle already updates the values of {root}")
+
+
 def writer_lock_path(root: Path, partition: int) -> Path:
     return root / JOURNAL / f"writer-{partition}.lock"
 
 
-def live_lock_path(root: Path, partition: int) -> Path:
-    return root / JOURNAL / f"live-{partition}.lock"
+def live_lock_path(root: Path, subject: int | str) -> Path:
+    return root / JOURNAL / f"live-{subject}.lock"
 
 
-def live_lock(root: Path, partition: int) -> Lock:
-    """A writer holds it once it has recovered, and so tells readers that they may follow its head."""
-    return Lock(live_lock_path(root, partition), f"{root} is busy: a reader is stuck opening it", _PATIENCE)
+def live_lock(root: Path, subject: int | str) -> Lock:
+    """The owner of a partition or of the updates takes it once it has recovered, for readers to follow."""
+    return Lock(live_lock_path(root, subject), f"{root} is busy: a reader is stuck opening it", _PATIENCE)
 
 
 def lock_any(root: Path, partitions: Iterable[int]) -> tuple[int, Lock]:
@@ -69,14 +73,14 @@ def check_not_barred(root: Path) -> None:
 
 
 @contextlib.contextmanager
-def barring_writers(root: Path, partitions: Iterable[int]) -> Iterator[None]:
+def barring_writers(root: Path, partitions: Iterable[int], *, has_gate: bool = False) -> Iterator[None]:
     """Makes sure that these partitions have no writer, and keeps new writers out of all.
 
     One lock does that, since a lock for each of thousands of partitions would take too many descriptors.
     """
     with contextlib.ExitStack() as barrier:
         # The gate is held only briefly, so that others are refused at once rather than kept waiting.
-        with gate(root):
+        with contextlib.nullcontext() if has_gate else gate(root):
             check_not_barred(root)
             barrier.enter_context(Lock(root / JOURNAL / _BARRIER, ""))
             for partition in partitions:
@@ -95,18 +99,31 @@ def anchor(root: Path) -> anchors.Anchor:
 
 @contextlib.contextmanager
 def exclusive(
-    manifest: Manifest, *, has_writer: int = -1, has_priorities: bool = False, is_readable: bool = True
+    manifest: Manifest,
+    *,
+    has_writer: int = -1,
+    has_priorities: bool = False,
+    has_updates: bool = False,
+    is_readable: bool = True,
+    keeps_gate: bool = False,
 ) -> Iterator[Manifest]:
     """Takes every lock of a store, and gives the manifest as it is then, with an anchored root.
 
-    The caller may already hold the lock of the partition `has_writer`, and that of the priorities. Unless
-    `is_readable`, the root's manifest is damaged, and the given one stands in for it.
+    The caller may already hold the lock of the partition `has_writer`, and those of the priorities and
+    the updates. Unless `is_readable`, the root's manifest is damaged, and the given one stands in for it.
+    With `keeps_gate`, whoever wants a lock meanwhile waits instead of being refused.
     """
     with contextlib.ExitStack() as locks:
         root = manifest.root
         if not anchors.is_anchored(root):
             root = locks.enter_context(anchor(root)).root
-        locks.enter_context(barring_writers(root, set(manifest.partitions) - {has_writer}))
+        if keeps_gate:
+            locks.enter_context(gate(root))
+        locks.enter_context(
+            barring_writers(root, set(manifest.partitions) - {has_writer}, has_gate=keeps_gate)
+        )
+        if not has_updates:
+            locks.enter_context(updates_lock(root))
         if not has_priorities:
             locks.enter_context(priorities_lock(root))
         locks.enter_context(notes_lock(root))

@@ -86,11 +86,16 @@ def zeros(size: int) -> Iterator[bytes]:
     return (bytes(min(_PIECE, size - done)) for done in range(0, size, _PIECE))
 
 
-def write_new(path: Path, pieces: Iterable[Any]) -> int:
-    """Writes a file anew, and returns its size. An old one is unlinked, since others may map or link it."""
+def write_new(path: Path, pieces: Iterable[Any], zeros: int = 0) -> int:
+    """Writes a file anew, and returns its size. An old one is unlinked, since others may map or link it.
+
+    It begins with so many `zeros`, which take no room until they are overwritten.
+    """
     remove(path)
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-        return _write(descriptor, 0, pieces)
+        if zeros:
+            os.ftruncate(descriptor, zeros)
+        return _write(descriptor, zeros, pieces)
 
 
 def write_at(path: Path, offset: int, pieces: Iterable[Any]) -> int:

@@ -45,7 +45,7 @@ class Appender:
     """For one thread at a time. `newest` has a row of (stream, its newest step) for each known stream."""
 
     def __init__(self, layout: Layout, head_words: np.ndarray, newest: np.ndarray) -> None:
-        self.table, self._head_words = FileTable(layout, 1), head_words
+        self.table, self._head_words = FileTable(layout.columns, 1, layout.placements), head_words
         self.framed = [field for field in self.table.fields if field.reference >= 0]
         size = 8 * (_STREAM_WORDS + len(self.framed))
         for number, field in enumerate(self.framed):

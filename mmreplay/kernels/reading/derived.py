@@ -6,7 +6,6 @@ from mmreplay.kernels.native import (
     copy_bytes,
     get,
     get_address,
-    load,
     load_i32,
     load_u8,
     load_u32,
@@ -16,10 +15,9 @@ from mmreplay.kernels.native import (
 from mmreplay.kernels.reading import items
 from mmreplay.kernels.reading.items import MOST_TILE, ItemState
 from mmreplay.kernels.reading.live import PART_BYTES, ViewState, part_at
-from mmreplay.kernels.reading.steps import is_live, row_of
+from mmreplay.kernels.reading.steps import episode_of, is_live, row_of
 from mmreplay.kernels.tables import locate
 from mmreplay.layout.rows import (
-    EPISODE,
     FLAGS,
     HAS_NEXT_OBS,
     IS_LAST,
@@ -40,7 +38,7 @@ def _is_cut(view: ViewState, step: int) -> bool:
     if distance > 0 and is_live(view, step + distance):
         following = row_of(view, step + distance)
         return load_u32(following + TIME) == 0 if following else False
-    # The next step may also be one that a repair gave up.
+    # The next step may also be in a hole.
     end = part_at(view.parts + (step >> PARTITION_SHIFT) * PART_BYTES).end
     return bool(distance != 0 and (step & STEP_MASK) + distance < end)
 
@@ -100,7 +98,7 @@ def derive(
         elif kind == items.TIME:
             value = load_u32(row + TIME) + is_final
         elif kind == items.EPISODE:
-            value = step & ~STEP_MASK | load(row + EPISODE) & STEP_MASK
+            value = episode_of(view, step, row)
         elif kind == items.STREAM:
             value = load_u32(row + FLAGS) >> STREAM_SHIFT
         else:

@@ -10,7 +10,17 @@ from typing import Any
 
 from mmreplay.kernels.addresses import NULL, Address, Arrays, CFunction, Pointer, Struct, offset_of, struct
 from mmreplay.kernels.compiling import c_function, inner
-from mmreplay.kernels.native import accessor, array_data, copy_value, fetch_add, fill, get, get_address, put
+from mmreplay.kernels.native import (
+    accessor,
+    array_data,
+    copy_bytes,
+    copy_value,
+    fetch_add,
+    fill,
+    get,
+    get_address,
+    put,
+)
 from mmreplay.kernels.reading.ahead import locate_all, send_advice
 from mmreplay.kernels.reading.derived import derive
 from mmreplay.kernels.reading.frames import (
@@ -32,6 +42,7 @@ from mmreplay.kernels.reading.items import (
 )
 from mmreplay.kernels.reading.live import ViewState, view_at
 from mmreplay.kernels.tables import FIELD_BYTES, FieldState, field_at, locate_rows
+from mmreplay.kernels.updates.reading import copy_updated, find_updated
 from mmreplay.layout.rows import STEPS
 
 _COPYING = 3  # the last pass
@@ -115,20 +126,38 @@ def _work_on(
     field, sources = field_at(view.fields + item.field * FIELD_BYTES), rows + 2 * (1 + number) * _TILE_BYTES
     if depth == 0 and item.kind >= REFERENCED:
         _find_frames(view, field, item.kind == NEXT_REFERENCED, rows, origins, outcomes, count, sources)
+    wanted = origins if item.kind == OF_ORIGIN else outcomes if item.kind == OF_OUTCOME else sources
+    if field.pointers:  # no observation is updated, so the memory for `next_obs` is free for the pointers
+        if depth == 0:
+            if item.kind < REFERENCED:
+                copy_bytes(sources, wanted, 8 * count)
+            steps = outcomes if item.kind == OF_OUTCOME else origins
+            find_updated(view, field, steps, count, sources + _TILE_BYTES, sources)
+        wanted = sources
     if item.kind < STACKED:
         # Plain fields lead nowhere further, so they are asked for last, while the disk fetches frames.
         if depth == (0 if item.kind >= REFERENCED else 2):
-            wanted = origins if item.kind == OF_ORIGIN else outcomes if item.kind == OF_OUTCOME else sources
             locate_all(view, field.column, wanted, count, sources)
         elif depth == _COPYING:
             _copy_rows(sources, count, field.size, out + start * field.size)
-        return
-    next_out, nexts = (
-        array_data(job.arrays, item.next_out) if item.next_out >= 0 else NULL,
-        sources + _TILE_BYTES,
-    )
-    if depth == 0 and next_out:
-        _find_frames(view, field, True, rows, origins, outcomes, count, nexts)
+    else:
+        next_out = array_data(job.arrays, item.next_out) if item.next_out >= 0 else NULL
+        if depth == 0 and next_out:
+            _find_frames(view, field, True, rows, origins, outcomes, count, sources + _TILE_BYTES)
+        _work_on_stacks(view, workspace, field, depth, sources, out, next_out, start, count)
+    if field.pointers and depth == _COPYING:
+        copy_updated(view, field, sources + _TILE_BYTES, count, out + start * field.size)
+    if view.stop:
+        view.wanted_end = NULL  # its file may be unmapped before the tile is done again
+
+
+@inner
+def _work_on_stacks(
+    view: ViewState, workspace: WorkspaceState, field: FieldState, depth: int, sources: Address,
+    out: Address, next_out: Address, start: int, count: int,
+) -> None:  # fmt: skip
+    """Makes a pass over a field that is put together or decoded, from the frames in `sources`."""
+    nexts = sources + _TILE_BYTES
     for index in range(count):
         frame, next_frame = get(sources, index) if out else -1, get(nexts, index) if next_out else -1
         if depth == _COPYING:
@@ -145,9 +174,8 @@ def _work_on(
         else:
             touch_stack(view, field, frame, depth)
             touch_stack(view, field, next_frame, depth)
-    if view.stop:
-        view.wanted_end = NULL  # its file may be unmapped before the tile is done again
-    send_advice(view)
+    if not view.stop:
+        send_advice(view)
 
 
 def _fill_tiles(

@@ -25,6 +25,8 @@ class PartState(Struct):
     priorities_from: int
     holes: Address  # their edges, in order
     hole_count: int
+    splits: Address  # the rows of `Deletions.splits`
+    split_count: int
 
 
 @struct
@@ -75,16 +77,23 @@ class LiveSteps:
         self.total = 0  # of live ids, counting holes
 
     def attach(
-        self, table: FileTable, heads: list[np.ndarray], holes: list[np.ndarray], capacity: int
+        self,
+        table: FileTable,
+        heads: list[np.ndarray],
+        holes: list[np.ndarray],
+        splits: list[np.ndarray],
+        capacity: int,
     ) -> None:
-        """Points the kernels at a table of files, and at each partition's head words and holes."""
+        """Points the kernels at a table of files, and at each partition's head words, holes and splits."""
         parts, first_part = structs(PartState, len(heads))
         parts["head"], parts["end"] = [address(words) for words in heads], [words[END] for words in heads]
         parts["holes"], parts["hole_count"] = [address(own) for own in holes], [len(own) for own in holes]
+        parts["splits"], parts["split_count"] = [address(own) for own in splits], [len(own) for own in splits]
+        self._lost_before = [np.cumsum(np.append(0, np.diff(own))) for own in holes]
         state, count, self.has_holes = self.state, len(heads), any(map(len, holes))
         table.attach(state)
         # No call comes between these, so Ctrl-C cannot part a pointer from its memory.
-        self._table, self.heads, self._holes, self.parts = table, heads, holes, parts
+        self._table, self.heads, self._holes, self._splits, self.parts = table, heads, holes, splits, parts
         state.parts, state.part_count, state.capacity = first_part, count, capacity
         self.read_heads()
 
@@ -101,7 +110,16 @@ class LiveSteps:
     def count(self) -> int:
         if not self.has_holes:
             return self.total
-        return sum(high - low for number in range(len(self.parts)) for low, high in self.live_ranges(number))
+        bounds = enumerate(self.parts[["first", "end"]].tolist())
+        return self.total - sum(
+            self._in_holes(p, end) - self._in_holes(p, first) for p, (first, end) in bounds
+        )
+
+    def _in_holes(self, partition: int, step: int) -> int:
+        """How many steps below this one lie in holes."""
+        edges = self._holes[partition].ravel()
+        whole, is_inside = divmod(int(edges.searchsorted(step)), 2)
+        return int(self._lost_before[partition][whole] + (step - edges[2 * whole] if is_inside else 0))
 
     def total_added(self) -> int:
         return sum(self.parts["end"].tolist())

@@ -1,8 +1,9 @@
 """Discounted sums of rewards over n-step windows."""
 
 from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer
-from mmreplay.kernels.compiling import inner, kernel
+from mmreplay.kernels.compiling import inline, inner, kernel
 from mmreplay.kernels.native import (
+    acquire,
     array_data,
     bits_float,
     get,
@@ -17,7 +18,8 @@ from mmreplay.kernels.native import (
 )
 from mmreplay.kernels.reading.live import ViewState, view_at
 from mmreplay.kernels.reading.steps import successor
-from mmreplay.kernels.tables import DAMAGED, locate, stop_for
+from mmreplay.kernels.tables import DAMAGED, FIELD_BYTES, FieldState, field_at, locate, stop_for
+from mmreplay.kernels.updates.reading import is_unchanged, value_address
 from mmreplay.layout.rows import FLAGS, NEXT, STEPS, TERMINATED
 
 _FLOAT, _SIGNED = ord("f"), ord("i")
@@ -49,6 +51,14 @@ def _number(at: Address, kind: int, size: int) -> float:
     return float(bits << 64 - 8 * size >> 64 - 8 * size if kind == _SIGNED else bits)
 
 
+@inline
+def _field_in(view: ViewState, column: int) -> FieldState:
+    number = 0
+    while field_at(view.fields + number * FIELD_BYTES).column != column:
+        number += 1
+    return field_at(view.fields + number * FIELD_BYTES)
+
+
 @kernel
 def find_returns(
     view_address: Pointer[ViewState], column: int, kind: int, size: int, width: int, gamma: float,
@@ -60,12 +70,18 @@ def find_returns(
     `kind` and `size`. It goes from `done` to `count`, and returns how far it got.
     """
     view = view_at(view_address)
-    for index in range(done, count):
-        step, weight = get(origins, index), 1.0
+    field, index = _field_in(view, column), done
+    while index < count:
+        step, weight, is_whole = get(origins, index), 1.0, True
         for position in range(get(counts, index)):
             if position:
                 step, weight = successor(view, step)[0], weight * gamma
-            reward = locate(view, column, step) if step >= 0 else NULL
+            pointer = locate(view, field.pointers, step) if field.pointers and step >= 0 else NULL
+            word = acquire(pointer) if pointer else 0
+            if word:
+                reward = value_address(view, field, pointer, word)
+            else:
+                reward = locate(view, column, step) if step >= 0 else NULL
             if view.stop or not reward:
                 stop_for(view, DAMAGED, NEXT, get(origins, index))  # unless there is a stop already
                 return index
@@ -76,6 +92,8 @@ def find_returns(
                     index * width + item,
                     get_f64(sums, index * width + item) + term if position else term,
                 )
+            is_whole &= not word or is_unchanged(pointer, word)
+        index += is_whole  # or else a reward was updated while it was read, and the window is summed again
     return count
 
 

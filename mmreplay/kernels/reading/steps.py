@@ -2,10 +2,10 @@
 
 from mmreplay.kernels.addresses import NULL, Address
 from mmreplay.kernels.compiling import inline, inner
-from mmreplay.kernels.native import get, load_i32, load_u8, load_u32
+from mmreplay.kernels.native import get, load, load_i32, load_u8, load_u32
 from mmreplay.kernels.reading.live import PART_BYTES, PartState, ViewState, part_at
 from mmreplay.kernels.tables import DAMAGED, locate, stop_for
-from mmreplay.layout.rows import FLAGS, NEXT, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, WRITTEN
+from mmreplay.layout.rows import EPISODE, FLAGS, NEXT, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, WRITTEN
 
 
 @inner
@@ -38,6 +38,31 @@ def row_of(view: ViewState, step: int) -> Address:
         stop_for(view, DAMAGED, STEPS, step)
         return NULL
     return row
+
+
+@inner
+def _after_splits(part: PartState, episode: int, step: int) -> int:
+    low, high = 0, part.split_count
+    while low < high:
+        middle = (low + high) >> 1
+        other = get(part.splits, 3 * middle)
+        if other < episode or (other == episode and get(part.splits, 3 * middle + 1) <= step):
+            low = middle + 1
+        else:
+            high = middle
+    return get(part.splits, 3 * low - 1) if low and get(part.splits, 3 * low - 3) == episode else episode
+
+
+@inline
+def episode_of(view: ViewState, step: int, row: Address) -> int:
+    """The id of a step's episode. Its row has the one from before any deletion cut that in two."""
+    part, episode = (
+        part_at(view.parts + (step >> PARTITION_SHIFT) * PART_BYTES),
+        load(row + EPISODE) & STEP_MASK,
+    )
+    return step & ~STEP_MASK | (
+        _after_splits(part, episode, step & STEP_MASK) if part.split_count else episode
+    )
 
 
 @inner

@@ -1,5 +1,6 @@
 """A commit: all that must be known to read a partition, and its form in the journal."""
 
+import functools
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import PRIORITY, STEP_MASK
 from mmreplay.schema.fields import MAX_STREAMS
+from mmreplay.storage.format.deletions import Deletions
 from mmreplay.storage.format.journal import Entry, Journal, SavedEntry, decoding
-from mmreplay.storage.ranges import Ranges, without
+from mmreplay.storage.ranges import Ranges, joined, without
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,16 @@ class Commit:
     closed: bool = True  # no writer is at work, and the Zarr metadata is up to date
     resumes: bool = False  # the next writer continues the open episodes
     rollbacks: tuple[tuple[int, int], ...] = ()  # from which step and episode on ids were issued again
-    holes: tuple[tuple[int, int], ...] = ()  # ranges of steps that a repair gave up
+    lost: tuple[tuple[int, int], ...] = ()  # ranges of steps that a repair gave up
     home: int = 0  # the inode of the journal's folder, which tells a copy from the original
     running_sum: int | None = 0  # of all bytes that its writer had written; None in older stores
     clears: int = 0  # how often it was cleared, each of which voids the priorities until then
+    deletions: Deletions = field(default_factory=Deletions)
+
+    @functools.cached_property
+    def holes(self) -> np.ndarray:
+        """The ranges of steps that were lost or deleted."""
+        return joined(self.lost, self.deletions.steps)
 
     @property
     def live(self) -> Ranges:
@@ -65,7 +73,10 @@ class Commit:
 
 
 def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry:
-    """A commit as an entry. With `since`, it holds only the checksums that changed after that commit."""
+    """A commit as an entry. With `since`, it holds only the checksums that changed after that commit.
+
+    Only an entry without `since` has the deletions.
+    """
     extents, blob = [], [np.ascontiguousarray(commit.newest)]
     for number, (column, extent) in enumerate(zip(layout.columns, commit.extents, strict=True)):
         unchanged = since.extents[number].settled // column.span - extent.first_sum if since else 0
@@ -76,13 +87,17 @@ def encode(commit: Commit, layout: Layout, since: Commit | None = None) -> Entry
         blob.append(sums)
     body = {
         **{part.name: getattr(commit.head, part.name) for part in fields(Head)},
-        **{name: getattr(commit, name) for name in ("closed", "resumes", "rollbacks", "holes", "home")},
+        **{name: getattr(commit, name) for name in ("closed", "resumes", "rollbacks", "home")},
+        "holes": commit.lost,
         "clears": commit.clears,
         "sum": commit.running_sum,
         "extents": extents,
         "open": [[extent.unfilled, extent.open_sums] for extent in commit.extents],
         "tails": len(commit.newest),  # the format's name for the streams' newest steps
     }
+    if since is None and commit.deletions.count:
+        body["deletions"] = commit.deletions.sizes()
+        blob += [commit.deletions.steps, commit.deletions.splits]
     return Entry(body, blob, sum(piece.nbytes for piece in blob))
 
 
@@ -103,19 +118,21 @@ def replay(journal: Journal, entries: list[SavedEntry], layout: Layout) -> Commi
                 known[4 * (count - given) :] = entry.blob[offset : offset + 4 * given].tobytes()
                 sums[number], offset = (first_sum, known), offset + 4 * given
         commit = _decode(entries[-1], [np.frombuffer(known, np.uint32) for _, known in sums])
+        if sizes := entries[0].body.get("deletions"):
+            commit = replace(commit, deletions=Deletions.decode(sizes, entries[0].blob))
         _check(commit, layout)
         return replace(commit, newest=commit.newest[commit.newest[:, 1] >= commit.head.first])
 
 
 def read_alone(journal: Journal, entry: SavedEntry, layout: Layout, earlier: Commit) -> Commit:
-    """The commit of an entry whose forerunners are lost. It has only the checksums of an `earlier` one."""
+    """The commit of an entry whose forerunners are lost. It has the sums and deletions of `earlier`."""
     with decoding(journal.path):
         commit = _decode(entry, [extent.sums for extent in earlier.extents])
         pairs = zip(commit.extents, earlier.extents, strict=True)
         extents = tuple(
             Extent(new.first, new.end, old.settled, old.first_sum, old.sums) for new, old in pairs
         )
-        commit = replace(commit, extents=extents)
+        commit = replace(commit, extents=extents, deletions=earlier.deletions)
         _check(commit, layout)
         return commit
 
@@ -170,7 +187,7 @@ def _count(value: Any) -> int:
 
 def _check(commit: Commit, layout: Layout) -> None:
     head, streams, steps = commit.head, commit.newest[:, 0], commit.newest[:, 1]
-    edges = [edge for hole in commit.holes for edge in hole]
+    edges = [edge for hole in commit.lost for edge in hole]
     sound = (
         head.first <= head.end == commit.extents[0].end
         and head.priorities_from <= head.end

@@ -94,19 +94,20 @@ class Control:
         """Gives a word of the header a new value, which tells every reader to look again."""
         self.words[word] = int.from_bytes(os.urandom(7))
 
-    def _signature(self, manifest: Manifest) -> int:
+    def signature(self, manifest: Manifest) -> int:
+        """A word that only this host, in this boot, writes to this very file."""
         return _digest(boot_id(), self._identity, manifest.store_id, manifest.generation)
 
     def sign(self, manifest: Manifest, partition: int) -> None:
         """Marks the partition's head as one that this host's page cache vouches for."""
-        self.head_words(partition)[HOST] = self._signature(manifest)
+        self.head_words(partition)[HOST] = self.signature(manifest)
 
     def revoke(self, partition: int) -> None:
         self.head_words(partition)[HOST] = 0
 
     def is_signed(self, manifest: Manifest, partition: int) -> bool:
         """Whether the head was written on this host, since it booted, and in this very file."""
-        return bool(self.head_words(partition)[HOST] == self._signature(manifest))
+        return bool(self.head_words(partition)[HOST] == self.signature(manifest))
 
 
 def _digest(*parts: object) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Container
 from typing import Any
 
 from mmreplay.errors import SchemaError
@@ -133,14 +134,10 @@ class Infos:
             self._new_info, self._new_episodes = {}, {}
             self._journal, self._status, self._has_written = journal, journal.status(), True
 
-    def folded(self, manifest: Manifest, oldest_episodes: list[int]) -> Entry:
-        """All the infos, without those of episodes below each partition's oldest."""
+    def folded(self, manifest: Manifest, live: Container[int] | None = None) -> Entry:
+        """All the infos, or of the episodes' only those of the `live` ones."""
         info = self.info(manifest)
-        episodes = {
-            key: saved
-            for key, saved in self._episodes.items()
-            if key & STEP_MASK >= oldest_episodes[key >> PARTITION_SHIFT]
-        }
+        episodes = {key: saved for key, saved in self._episodes.items() if live is None or key in live}
         return _entry(dict(info), episodes)
 
 

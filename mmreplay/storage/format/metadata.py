@@ -1,7 +1,6 @@
 """The `zarr.json` files below the root. They are for Zarr's readers: mmreplay itself goes by the journal."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from mmreplay.layout import codecs
 from mmreplay.layout.columns import KINDS, Column
 from mmreplay.storage.format.manifest import METADATA
+from mmreplay.storage.ranges import AnyRanges
 from mmreplay.system import disk
 
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
@@ -17,9 +17,9 @@ _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
 
 
-def array(column: Column, first: int, end: int, holes: Sequence[tuple[int, int]] = ()) -> dict[str, Any]:
+def array(column: Column, first: int, end: int, holes: AnyRanges = ()) -> dict[str, Any]:
     """The metadata of a column that has the rows from `first` to `end`."""
-    lost = {"holes": [list(hole) for hole in holes]} if holes and column.name == "steps" else {}
+    lost = {"holes": np.asarray(holes).tolist()} if len(holes) and column.name == "steps" else {}
     return {
         "zarr_format": 3,
         "node_type": "array",

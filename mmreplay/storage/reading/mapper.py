@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay.errors import CorruptError
 from mmreplay.kernels.control import FRAMES
-from mmreplay.kernels.mapping import Mapping
+from mmreplay.kernels.mapping import MOST_MAPS, Mapping, Zeros
 from mmreplay.kernels.tables import FileTable
 from mmreplay.storage.format import sealed
 from mmreplay.storage.format.commits import Extent, column_ranges
@@ -15,8 +15,10 @@ from mmreplay.storage.format.control import read_head
 from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.ranges import Ranges
 from mmreplay.storage.reading.files import ADVICE, Files, has_sound_rows
+from mmreplay.storage.updates.files import UpdateFiles
+from mmreplay.storage.updates.overlay import Overlay
+from mmreplay.storage.updates.saved import Place
 
-MOST_MAPS = 48_000  # in a process; Linux allows 65,530 by default
 FEWEST_MAPS = 2048  # that a reader may keep, however many others have
 _CHECKED_BYTES = 16 << 30  # that stay mapped while copying, when each file is needed only for a while
 
@@ -31,22 +33,54 @@ class Remote(Protocol):
 
 
 class Mapper:
-    """Opens the files that kernels stop for. A `column` is numbered through all partitions."""
+    """Opens the files that kernels stop for. A `column` is numbered through all partitions.
+
+    After a partition's own columns come two for each updated field: its pointers and its slots.
+    """
 
     def __init__(self, manifest: Manifest, remote: Remote | None, *, checks: bool) -> None:
         """With `checks`, a file must pass its checksums before it is read."""
         self._manifest, self._remote, self.checks = manifest, remote, checks
         self._most_bytes = remote.most_bytes if remote else _CHECKED_BYTES if checks else None
-        self._columns = manifest.layout.columns
-        self.table = FileTable(manifest.layout, manifest.settings.writers)
+        layout, self.updated = manifest.layout, manifest.updated
+        files = [UpdateFiles(manifest, field) for field in manifest.updated]
+        self._columns = layout.columns + [column for own in files for column in (own.pointers, own.slots)]
+        self.table = FileTable(self._columns, manifest.settings.writers, layout.placements)
+        for position, field in enumerate(manifest.updated):
+            self.table.fields[field].pointers = len(layout.columns) + 2 * position
+        self._no_pointers = Zeros(files[0].pointers.file_bytes) if files else None
+        self._overlaid: set[tuple[int, int]] = set()
         self._files: dict[int, Files] = {}
-        self._raw: set[tuple[int, int]] = set()  # files that will be deleted once they are sealed
+        self._passing: set[tuple[int, int]] = set()  # raw files, and zeros for pointers that do not exist yet
         self._oldest: dict[int, int] = {}  # for each column, a chunk below which none is mapped
 
     def _files_of(self, partition: int) -> Files:
         if partition not in self._files:
             self._files[partition] = Files(self._manifest, partition)
         return self._files[partition]
+
+    def split(self, column: int) -> tuple[int, int]:
+        """Its partition, and its number there."""
+        return divmod(column, len(self._columns))
+
+    def open_update(self, column: int, chunk: int, overlay: Overlay) -> Mapping | None:
+        """A file of pointers or of slots, or None if the column is one of the partition's own."""
+        partition, number = self.split(column)
+        position, is_slots = divmod(number - len(self._manifest.layout.columns), 2)
+        if position < 0:
+            return None
+        if self.checks:
+            overlay.check()
+        field = self.updated[position]
+        self._overlaid.add((column, chunk))
+        if is_slots:
+            return overlay.files[field].map_slots(chunk)
+        return overlay.pointers(Place(field, partition, chunk)) or self._no_pointers
+
+    def drop_updates(self) -> None:
+        for key in self._overlaid:
+            self.table.drop(*key)
+        self._overlaid.clear()
 
     def name(self, column: int, chunk: int, *, is_sealed: bool = True) -> str:
         """A file's path or address, for messages."""
@@ -84,16 +118,18 @@ class Mapper:
                 key, oldest = next(iter(held.items()))
                 excess -= oldest.size
                 self.table.drop(*key)
-        if self._columns[column % len(self._columns)].is_compressed and not is_sealed:
-            self._raw.add((column, chunk))
-        self._oldest[column] = min(chunk, self._oldest.get(column, chunk))
+        number = self.split(column)[1]
+        if mapping is self._no_pointers or (self._columns[number].is_compressed and not is_sealed):
+            self._passing.add((column, chunk))
+        if number < len(self._manifest.layout.columns):
+            self._oldest[column] = min(chunk, self._oldest.get(column, chunk))
         self.table.put(column, chunk, mapping, sealed=is_sealed)
 
     def drop_dead_files(self, heads: list[np.ndarray]) -> None:
         """Unmaps what may have been deleted, since a map keeps a file's blocks on disk."""
-        for key in self._raw:
+        for key in self._passing:
             self.table.drop(*key)
-        self._raw.clear()
+        self._passing.clear()
         ranges: dict[int, Ranges] = {}
         for column, oldest in self._oldest.items():
             partition, number = divmod(column, len(self._columns))

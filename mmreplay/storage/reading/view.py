@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmreplay.errors import CorruptError, NotAStoreError
-from mmreplay.kernels.control import FILES, GENERATION, WRITERS
+from mmreplay.kernels.control import FILES, GENERATION, UPDATE_COUNT, UPDATES, WRITERS
+from mmreplay.kernels.mapping import Mapping
 from mmreplay.kernels.reading.live import LiveSteps
 from mmreplay.kernels.tables import DAMAGED, take_stop
 from mmreplay.layout.rows import STEP_MASK
@@ -17,6 +18,7 @@ from mmreplay.storage.format.control import Control, read_head, write_head
 from mmreplay.storage.format.manifest import METADATA, Manifest
 from mmreplay.storage.reading.mapper import Mapper, Remote
 from mmreplay.storage.recovery.survey import Standing, survey
+from mmreplay.storage.updates.overlay import Overlay
 
 _Result = TypeVar("_Result")
 
@@ -29,15 +31,17 @@ class View(LiveSteps):
     """The live steps and mapped files of one handle. For one thread at a time."""
 
     mapper: Mapper
+    overlay: Overlay
 
     def __init__(self, root: Path, remote: Remote | None = None) -> None:
         super().__init__()
         self.root, self._remote = root, remote
         self.history = 0  # goes up when ids may have changed their meaning or their files
         self.standings: list[Standing] = []
+        self.deletions = 0  # goes up when steps were deleted
         self._checks = False
         self._manifest_status: tuple[int, int] | None = None
-        self._seen_writers = self._seen_files = -1
+        self._seen_writers = self._seen_files = self._seen_updates = -1
         self._progress = self._needed = -1  # where a kernel last stopped, and how many files it needs there
         self._vanished: tuple[int, int] | None = None  # the column and chunk last found missing
         self.manifest = Manifest.read(root)
@@ -61,6 +65,10 @@ class View(LiveSteps):
     def head(self, partition: int) -> Head:
         return read_head(self.heads[partition], self.manifest)
 
+    def updates(self) -> tuple[int, int]:
+        """Changes whenever a value is updated, in any process."""
+        return self.words[UPDATES], self.words[UPDATE_COUNT]
+
     def check_reads(self) -> None:
         """From now on each file must pass its checksums. Otherwise uncompressed ones are trusted."""
         if not self._checks:
@@ -73,6 +81,7 @@ class View(LiveSteps):
     def close(self) -> None:
         """Unmaps every file. A later read maps what it needs again."""
         self.mapper.table.drop_all()
+        self.overlay, self._seen_writers = self.overlay.renewed(), -1  # it holds maps too
 
     def _follow(self) -> None:
         """Catches up with what the control file has announced."""
@@ -107,7 +116,7 @@ class View(LiveSteps):
             if manifest.store_id != self.manifest.store_id:
                 raise NotAStoreError(f"{self.root} was replaced by another store; open it again")
             shared = Control(manifest, writable=False)
-            seen = shared.words[[WRITERS, FILES]].tolist()
+            seen = shared.words[[WRITERS, FILES, UPDATES]].tolist()
             try:
                 standings = [survey(manifest, shared, number) for number in manifest.partitions]
                 break
@@ -116,17 +125,25 @@ class View(LiveSteps):
                     raise
         is_void = self._voids(manifest, standings)
         self.history += is_void
-        if is_void or self._checks != self.mapper.checks:
+        if is_void or (self._checks, manifest.updated) != (self.mapper.checks, self.mapper.updated):
             self.mapper = Mapper(manifest, self._remote, checks=self._checks)
+        commits = [standing.commit for standing in standings]
+        self.mapper.drop_updates()
+        ends = [STEP_MASK if standing.is_live else standing.head.end for standing in standings]
+        self.overlay = Overlay(manifest, shared, commits, ends)
+        is_void |= seen[2] != self._seen_updates
+        self.deletions = sum(commit.deletions.count for commit in commits)
         heads = [_head_words(manifest, shared, number, own) for number, own in enumerate(standings)]
-        holes = [np.array(standing.commit.holes, np.int64) for standing in standings]
-        self.attach(self.mapper.table, heads, holes, manifest.settings.partition_capacity or STEP_MASK)
+        holes, splits = [commit.holes for commit in commits], [commit.deletions.splits for commit in commits]
+        self.attach(
+            self.mapper.table, heads, holes, splits, manifest.settings.partition_capacity or STEP_MASK
+        )
         self.shared, self.words = shared, shared.words.data
         self.manifest, self.standings, self._manifest_status = manifest, standings, status
         # In these two cases no word will announce the next manifest, so each read must look for it.
         self._is_in_doubt = not shared.is_shared or bool(shared.words[GENERATION] > manifest.generation)
         self.drop_dead_files()
-        self._seen_writers, self._seen_files = seen
+        self._seen_writers, self._seen_files, self._seen_updates = seen
         return is_void
 
     def _voids(self, manifest: Manifest, standings: list[Standing]) -> bool:
@@ -153,7 +170,7 @@ class View(LiveSteps):
                 f"{self.mapper.name(column, chunk)} is damaged; `mmreplay verify` names the steps"
             )
         try:
-            mapping, is_sealed = self.mapper.open(column, chunk, self._extent(column))
+            mapping, is_sealed = self._open(column, chunk)
         except FileNotFoundError:
             if self._reload() or self._was_evicted(column, chunk):
                 raise _Stale from None
@@ -163,15 +180,24 @@ class View(LiveSteps):
         self._needed, self._progress = self._needed + 1 if progress == self._progress else 0, progress
         self.mapper.keep(column, chunk, mapping, is_sealed, self._needed)
 
+    def _open(self, column: int, chunk: int) -> tuple[Mapping, bool]:
+        try:
+            mapping = self.mapper.open_update(column, chunk, self.overlay)
+        except (CorruptError, FileNotFoundError) as error:
+            if self._reload():
+                raise _Stale from None
+            raise CorruptError(str(error)) from None
+        return (mapping, False) if mapping else self.mapper.open(column, chunk, self._extent(column))
+
     def _extent(self, column: int) -> Extent:
-        partition, number = divmod(column, len(self.manifest.layout.columns))
+        partition, number = self.mapper.split(column)
         return self.standings[partition].commit.extents[number]
 
     def _was_evicted(self, column: int, chunk: int) -> bool:
         # If a second try wants the same file, a live step refers to it after all.
         is_new, self._vanished = (column, chunk) != self._vanished, (column, chunk)
         columns = self.manifest.layout.columns
-        return is_new and chunk < self._extent(column).first // columns[column % len(columns)].rows
+        return is_new and chunk < self._extent(column).first // columns[self.mapper.split(column)[1]].rows
 
 
 def _head_words(manifest: Manifest, shared: Control, partition: int, standing: Standing) -> np.ndarray:

@@ -1,12 +1,12 @@
 """Finds what is damaged in one partition, and which steps that costs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from mmreplay.errors import CorruptError
+from mmreplay.errors import CorruptError, NotAStoreError, SchemaError
 from mmreplay.layout.rows import CUT, FLAGS, NEXT, PREVIOUS, STEPS, WRITTEN
 from mmreplay.storage.format import commits, metadata, sealed
 from mmreplay.storage.format.commits import Commit
@@ -43,9 +43,19 @@ def check_shared_files(manifest: Manifest) -> list[Fault]:
             faults.append(Fault.of(manifest.journal(name).path, error))
     if not metadata.matches(manifest.root / JOURNAL, metadata.JOURNAL_FOLDER):
         faults.append(Fault(manifest.root / JOURNAL / METADATA, "is missing or damaged"))
-    if not manifest.spare_path.is_file() or manifest.spare_path.read_bytes() != manifest.encode():
+    if not _has_spare(manifest):
         faults.append(Fault(manifest.spare_path, "is missing or damaged"))
     return faults
+
+
+def _has_spare(manifest: Manifest) -> bool:
+    """The spare may be the first to name a new feature."""
+    try:
+        spare = Manifest.read(manifest.root, manifest.spare_path)
+    except (CorruptError, NotAStoreError, SchemaError):
+        return False
+    amended = replace(manifest, updated=spare.updated, has_deletions=spare.has_deletions)
+    return manifest.spare_path.read_bytes() == amended.encode()
 
 
 class Examination:
@@ -94,6 +104,7 @@ class Examination:
             return faults
         now = self._newest()
         has_moved = now.head != self._commit.head or now.closed != self._commit.closed
+        has_moved |= now.deletions.count != self._commit.deletions.count
         return [
             fault
             for fault in faults

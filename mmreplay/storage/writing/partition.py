@@ -11,6 +11,7 @@ from mmreplay.kernels.checksums import continue_sums
 from mmreplay.layout.rows import CUT, NEXT, PRIORITY, STEP_MASK, STEPS, STREAM_SHIFT, WRITTEN
 from mmreplay.storage.format import commits, metadata, sealed
 from mmreplay.storage.format.commits import Commit, Extent, Head, column_ranges
+from mmreplay.storage.format.deletions import Deletions
 from mmreplay.storage.format.journal import Journal
 from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.ranges import Ranges
@@ -28,6 +29,7 @@ class Progress:
     touched: int = STEP_MASK  # the oldest step whose `next` changed since the last commit
     running_sum: int = 0  # see `uncommitted`
     clears: int = 0  # how often the partition was cleared, if that has gone up
+    deletions: Deletions | None = None  # if there are new ones
 
 
 class Partition:
@@ -154,7 +156,15 @@ class Partition:
         """
         old, head = self.committed, progress.head
         ranges = column_ranges(self._layout, head, self._first_frames(head))
-        extents, holes = [], tuple(hole for hole in old.holes if hole[1] > head.first)
+        folds, deletions = (
+            whole or self.journal.is_due() or bool(progress.deletions),
+            progress.deletions or old.deletions,
+        )
+        lost = tuple(hole for hole in old.lost if hole[1] > head.first)
+        new, extents = (
+            replace(old, lost=lost, deletions=deletions.since(head.first) if folds else deletions),
+            [],
+        )
         for number, (first, end) in enumerate(ranges):
             is_final = self._layout.columns[number].kind.is_final
             changed = min(old.extents[number].settled, STEP_MASK if is_final else progress.touched)
@@ -163,21 +173,20 @@ class Partition:
             if closed:
                 self._remove_strays(number, 0, end)
                 metadata.write(
-                    self.files.folders[number], metadata.array(self.files.columns[number], first, end, holes)
+                    self.files.folders[number],
+                    metadata.array(self.files.columns[number], first, end, new.holes),
                 )
         home = self.journal.path.parent.stat().st_ino
         new = replace(
-            old,
+            new,
             head=head,
             extents=tuple(extents),
             newest=progress.newest,
             closed=closed,
             home=home,
-            holes=holes,
             running_sum=progress.running_sum,
             clears=max(old.clears, progress.clears),
         )
-        folds = whole or self.journal.is_due()
         self.journal.write(commits.encode(new, self._layout, None if folds else old), whole=folds)
         self.committed = new
         for number, column in enumerate(self._layout.columns):

@@ -1,7 +1,6 @@
 """Keeps the files mapped that the append kernel writes into, and makes the next ones ahead of need."""
 
 import contextlib
-import mmap
 
 import numpy as np
 
@@ -83,8 +82,7 @@ class Room:
             raise CorruptError(f"{path} is missing or cut short")
         disk.allocate(path, column.file_bytes)  # an old file too: a copy of it may have holes
         mapping = Mapping(path, column.file_bytes, writable=True)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            mapping.advise(mmap.MADV_HUGEPAGE)  # one page fault for each 2 MiB, where the file system can
+        mapping.prefer_huge_pages()
         return mapping
 
     def prepare(self) -> None:

@@ -17,10 +17,11 @@ from mmreplay.storage.writing.partition import Partition, Progress
 from mmreplay.system.locks import Lock
 
 
-def take_over(
-    manifest: Manifest, shared: Control, number: int, *, to_add: bool
-) -> tuple[Partition, Progress]:
-    """Recovers a partition whose lock the caller holds. It is the caller's to commit or close."""
+def take_over(manifest: Manifest, shared: Control, number: int, *, cuts: bool) -> tuple[Partition, Progress]:
+    """Recovers a partition whose lock the caller holds. It is the caller's to commit or close.
+
+    With `cuts`, its open episodes end, unless it was restored.
+    """
     standing = survey(manifest, shared, number)
     commit, head = standing.commit, standing.head
     shared.revoke(number)
@@ -31,13 +32,13 @@ def take_over(
         commit = replace(commit, rollbacks=(*commit.rollbacks, (head.end, head.episodes)))
     check_open_files(Files(manifest, number), commit)
     partition = Partition(manifest, number, standing.journal, commit)
-    return partition, partition.recover(head, cut=to_add and not commit.resumes)
+    return partition, partition.recover(head, cut=cuts and not commit.resumes)
 
 
 def close_abandoned(manifest: Manifest, shared: Control, number: int) -> None:
     """Finishes what a dead writer left. The caller holds the partition's lock."""
     if not commits.read(manifest.journal("commits", number), manifest.layout).closed:
-        partition, progress = take_over(manifest, shared, number, to_add=False)
+        partition, progress = take_over(manifest, shared, number, cuts=False)
         # Closing rewrites the arrays' metadata, so a power cut must not bring back an older, closed commit.
         partition.commit(progress, whole=True)
         partition.close(progress)

@@ -5,7 +5,7 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +13,12 @@ import numpy as np
 
 from mmreplay.kernels.adding.append import MOSTLY_CUT, STALE_STARTS, STOPPED
 from mmreplay.kernels.adding.appender import Appender, Rows, Step
-from mmreplay.kernels.control import END, FILES, FLOOR, FRAMES, GENERATION, TOP_PRIORITY, WRITERS
+from mmreplay.kernels.control import END, EPISODES, FILES, FLOOR, FRAMES, GENERATION, TOP_PRIORITY, WRITERS
 from mmreplay.layout.rows import CUT, PARTITION_SHIFT, STEP_MASK
+from mmreplay.schema.fields import Schema
 from mmreplay.storage.format.commits import Head
 from mmreplay.storage.format.control import Control, read_head, write_head
+from mmreplay.storage.format.deletions import Deletions
 from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.locking import (
     check_not_barred,
@@ -26,6 +28,7 @@ from mmreplay.storage.locking import (
     remove_other_generations,
     settle,
 )
+from mmreplay.storage.ranges import Ranges, within
 from mmreplay.storage.writing.encoder import Encoder
 from mmreplay.storage.writing.failure import Failure
 from mmreplay.storage.writing.partition import Progress
@@ -56,11 +59,12 @@ class Writer:
         *,
         to_add: bool,
         has_barrier: bool = False,
+        resumes: bool = False,
     ) -> None:
         """Takes and recovers the first of the partitions that is free.
 
         Unless it is `to_add`, it only evicts, and leaves open episodes as they are. With `has_barrier`, the
-        caller is inside `barring_writers`.
+        caller is inside `barring_writers`. With `resumes`, open episodes go on, as after a restore.
         """
         self.ask_for_commit: Callable[[], None] = lambda: None
         self.before_commit: Callable[[], None] = lambda: None
@@ -75,19 +79,22 @@ class Writer:
                 self._manifest = Manifest.read(root)
                 settle(root)
                 remove_other_generations(self._manifest)
-                self._take_over(to_add)
+                self._take_over(to_add, resumes)
             self._start_appending()
         except BaseException:
             self.locks.close()
             raise
 
-    def _take_over(self, to_add: bool) -> None:
+    def _take_over(self, to_add: bool, resumes: bool) -> None:
         manifest, number = self._manifest, self.number
         self._shared = shared = Control(manifest, writable=True)
         self._head_words = shared.head_words(number)
-        self._partition, progress = take_over(manifest, shared, number, to_add=to_add)
-        # The newest step of each stream whose episode is to go on, as it is after a restore.
-        self.resumable = progress.newest[: None if to_add and self._partition.committed.resumes else 0]
+        self._partition, progress = take_over(manifest, shared, number, cuts=to_add and not resumes)
+        # The newest step of each stream whose episode is to go on.
+        newest, commit = progress.newest, self._partition.committed
+        self.resumable = newest[
+            ~within(newest[:, 1], commit.holes) & (to_add and (resumes or commit.resumes))
+        ]
         if to_add:
             self._partition.committed = replace(self._partition.committed, resumes=False)
         # The sum starts at random, so that no sum of an earlier writer can match it.
@@ -116,6 +123,7 @@ class Writer:
         # The kernel's `touched` starts anew at each `progress`, and ours only once a commit has succeeded.
         state.touched = self._touched = STEP_MASK
         self._clears = commit.clears
+        self._deletions: Deletions | None = None  # for the next commit
         self._room = Room(layout, self._partition.files, self.appender, self._head_words)
         self._row_bytes = sum(column.row_bytes for column in layout.columns if not column.is_compressed)
         self._finished = self._room.finished_files()
@@ -204,6 +212,32 @@ class Writer:
         self._head_words.view(np.float64)[TOP_PRIORITY] = 1.0
         self._clears += 1
 
+    def new_episodes(self, count: int) -> np.ndarray:
+        """Numbers that no other episode will get."""
+        state = self.appender.state
+        self._head_words[EPISODES] = state.episodes = state.episodes + count
+        return np.arange(state.episodes - count, state.episodes)
+
+    @contextlib.contextmanager
+    def deleting(self, steps: Ranges, splits: np.ndarray) -> Iterator[None]:
+        """A commit inside the block deletes the steps. A stream that loses its newest step is cut."""
+        streams = self.appender.streams()
+        for number in streams["number"][within(streams["step"], steps)].tolist():
+            self.cut(number)
+        try:
+            self._deletions = self.deletions.after(steps, splits)
+            yield
+        finally:
+            self._deletions = None
+
+    @property
+    def deletions(self) -> Deletions:
+        return self._partition.committed.deletions
+
+    @property
+    def schema(self) -> Schema:
+        return self._manifest.layout.schema
+
     def head(self) -> Head:
         return read_head(self._head_words, self._manifest)
 
@@ -219,7 +253,9 @@ class Writer:
         head, streams = self.head(), appender.streams()
         newest = np.stack([streams["number"], streams["step"]], axis=1)[streams["step"] >= head.first]
         self._touched, state.touched = min(self._touched, state.touched), STEP_MASK
-        return Progress(head, newest, unfilled, self._touched, state.running_sum, self._clears)
+        return Progress(
+            head, newest, unfilled, self._touched, state.running_sum, self._clears, self._deletions
+        )
 
     # Making the steps durable. Another thread may add more meanwhile.
 
@@ -241,12 +277,13 @@ class Writer:
         """Makes durable what `progress` covers, unless that is nothing new."""
         self._failure.check()
         old = self._partition.committed
-        if (progress.head, progress.touched, progress.clears) != (old.head, STEP_MASK, old.clears):
+        has_removed = progress.clears != old.clears or progress.deletions is not None
+        if has_removed or (progress.head, progress.touched) != (old.head, STEP_MASK):
             self.before_commit()
             self._partition.commit(progress)
             self._touched = STEP_MASK
             self._announce_commit()
-        if progress.clears != old.clears:
+        if has_removed:
             self._shared.announce(WRITERS)  # so that readers look at the commit
 
     def _announce_commit(self) -> None:

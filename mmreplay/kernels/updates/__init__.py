@@ -1,0 +1,1 @@
+"""Values that `update` has replaced. Each step has a pointer to the slot with its newest value."""
