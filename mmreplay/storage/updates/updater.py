@@ -43,7 +43,7 @@ class Updater:
             locks.pop_all()
 
     def _take_over(self) -> None:
-        self._look()
+        self._view.read(self._look)
         self.manifest = manifest = self._view.manifest
         self._shared, folder = Control(manifest, writable=True), folder_of(manifest)
         self._announce()
@@ -63,9 +63,8 @@ class Updater:
         self._shared.words[UPDATE_HOST] = self._shared.signature(manifest)
 
     def _look(self) -> None:
-        """Notes which steps the ids name now."""
+        """Notes which steps the ids named at the last read, and so at the last update."""
         view = self._view
-        view.read(view.count)
         self._commits, self._ends = [own.commit for own in view.standings], view.parts["end"].tolist()
 
     def _announce(self) -> None:
