@@ -1,6 +1,7 @@
 """What the writers share: the description for an import, and the wording of what is refused or lost."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from gymnasium import spaces
 from mmreplay.errors import DatasetError
 from mmreplay.formats.columns import Column
 from mmreplay.formats.stored import Stored
+from mmreplay.schema.trees import Batch
 
 
 def description(stored: Stored, chosen: Iterable[Column]) -> dict[str, Any]:
@@ -36,3 +38,15 @@ def note_infos(stored: Stored) -> None:
     infos = (stored.info(number) for number in np.flatnonzero(stored.has_info() & (stored.runs["t"] == 0)))
     stored.note(sum(info != {} for info in infos), "left out the infos of {} episodes")
     stored.note(np.count_nonzero(stored.runs["t"]), "{} episodes lack their start, which the store had lost")
+
+
+def segments(
+    stored: Stored, batches: Iterable[tuple[slice, Batch]]
+) -> Iterator[tuple[int, int, Batch, slice]]:
+    """Each run's rows in each batch, after the run's number and how many of its steps came before."""
+    for _, batch in batches:
+        numbers = batch["episode"]
+        edges = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]
+        for first, end in itertools.pairwise(edges):
+            number = int(numbers[first])
+            yield number, int(batch["t"][first] - stored.runs["t"][number]), batch, slice(first, end)

@@ -1,6 +1,5 @@
 """A Minari dataset in HDF5: a group for each episode, with one more observation than it has steps."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +12,10 @@ from mmreplay.errors import DatasetError
 from mmreplay.formats.columns import FLAG, OWN, Column, checked, columns
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.writers import hdf5, minari_metadata
-from mmreplay.formats.writers.common import description, need
+from mmreplay.formats.writers.common import description, need, segments
 from mmreplay.formats.writing import Progress
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
-from mmreplay.schema.trees import Batch
 from mmreplay.system.optional import require
 
 _NAMES = {
@@ -48,7 +46,7 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     unfit = set[str]()
     (draft / "data").mkdir(parents=True)
     with require("h5py", "hdf5").File(draft / "data" / "main_data.hdf5", "x", track_order=True) as file:
-        for number, start, batch, rows in _segments(stored, progress):
+        for number, start, batch, rows in segments(stored, stored.batches(progress=progress)):
             length, is_end = int(runs["length"][number]), batch["is_end"][rows.stop - 1]
             if not start:
                 group = file.create_group(f"episode_{number}", track_order=True)  # allows large attributes
@@ -121,13 +119,3 @@ def _follows(stored: Stored, column: Column, twin: Column) -> bool:
             return False
         held, was_end = following[-1:], batch["is_end"][-1:]
     return True
-
-
-def _segments(stored: Stored, progress: Progress) -> Iterator[tuple[int, int, Batch, slice]]:
-    """Each run's rows in each batch, after the run's number and how many of its steps came before."""
-    for _, batch in stored.batches(progress=progress):
-        numbers = batch["episode"]
-        edges = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]
-        for first, end in itertools.pairwise(edges):
-            number = int(numbers[first])
-            yield number, int(batch["t"][first] - stored.runs["t"][number]), batch, slice(first, end)

@@ -17,17 +17,18 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     arrow, parquet = require("pyarrow", "arrow"), require("pyarrow.parquet", "arrow")
     chosen = step_columns(stored.spaces)
     schema = arrow.schema(
-        (column.name, _array(arrow, column, np.zeros((0, *column.shape), column.dtype)).type)
+        (column.name, arrow_array(column, np.zeros((0, *column.shape), column.dtype)).type)
         for column in chosen
     ).with_metadata({OWN: json.dumps(description(stored, chosen))})
     with parquet.ParquetWriter(str(draft), schema, compression="zstd") as writer:
         for _, batch in stored.batches(progress=progress):
-            arrays = [_array(arrow, column, column.values(batch)) for column in chosen]
+            arrays = [arrow_array(column, column.values(batch)) for column in chosen]
             writer.write_table(arrow.Table.from_arrays(arrays, schema=schema))
     note_infos(stored)
 
 
-def _array(arrow: Any, column: Column, values: np.ndarray) -> Any:
+def arrow_array(column: Column, values: np.ndarray) -> Any:
+    arrow = require("pyarrow", "arrow")
     if column.is_text:
         return arrow.array(values.tolist(), arrow.string())
     array = arrow.array(values.reshape(-1))
