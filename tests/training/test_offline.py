@@ -1,5 +1,6 @@
 """Statistics, returns-to-go, mixing and hindsight goals, each against a slow and obvious twin."""
 
+import pickle
 import statistics as exact
 import tracemalloc
 from collections import Counter
@@ -11,7 +12,7 @@ from gymnasium import spaces
 import mmreplay
 from mmreplay import NotEnoughData, SchemaError
 from mmreplay.offline import hindsight, mix, returns_to_go
-from mmreplay.training.moments import statistics
+from mmreplay.training.moments import Moments, statistics
 
 
 def box(*shape, dtype=np.float64):
@@ -82,6 +83,84 @@ def test_statistics_of_real_frames_take_less_memory_than_the_frames(make, atari_
     np.testing.assert_allclose(found.mean, frames.mean(0), rtol=1e-12)
     np.testing.assert_allclose(found.std, frames.std(0), rtol=1e-10)
     np.testing.assert_array_equal(found.max, frames.max(0))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.int16, bool])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((40, 48, 3), (1, 2)), ((2, 3, 16, 20), (3, 4)), ((16, 20, 20), (2, 3)), ((5,), ())]
+)
+def test_per_channel_statistics_equal_numpys_over_all_pixels(make, dtype, shape, axes):
+    rng, fractions = np.random.default_rng(0), [0, 0.01, 0.5, 1]
+    rows = (rng.integers(0, 4, (8, *shape)) * rng.integers(0, 85, shape)).astype(dtype)
+    rows[..., 0] = 7
+    buffer = make(spaces.Box(0, 1, shape, dtype), None, reward_space=None)
+    buffer.extend(rows, None, None, None, np.zeros(8, bool), np.zeros(8, bool))
+    found = statistics(buffer, fields=["obs"], quantiles=fractions, per_channel=True)["obs"]
+    for name in ("mean", "std", "min", "max"):
+        expected = getattr(np, name)(rows.astype(float), (0, *axes), keepdims=True)[0]
+        np.testing.assert_allclose(getattr(found, name), expected, rtol=1e-12, strict=True)
+    expected = np.quantile(rows.astype(float), fractions, (0, *axes), keepdims=True)[:, 0]
+    np.testing.assert_allclose(found.quantiles, expected, rtol=1e-12, strict=True)
+    assert found.count.sum() == rows.size and not found.non_finite.any()
+
+
+def test_pooled_pixels_leave_out_what_is_not_finite(make):
+    rows = np.random.default_rng(0).normal(size=(4, 16, 16, 3)) * [1, 1e300, 1]
+    rows[:, :3], rows[0, 5, 5], rows[..., 2] = np.nan, np.inf, np.nan
+    with np.errstate(over="raise", invalid="raise", divide="raise"):
+        found = statistics(store_rows(make, rows), quantiles=[0.5], per_channel=True)["obs"]
+    for channel in range(2):
+        values = rows[..., channel][np.isfinite(rows[..., channel])].tolist()
+        figures = [figure.ravel()[channel] for figure in (found.mean, found.std, found.quantiles)]
+        assert figures == pytest.approx([exact.mean(values), exact.pstdev(values), exact.median(values)])
+    assert found.non_finite.ravel().tolist() == [193, 193, 1024] and np.isnan(found.quantiles[..., 2]).all()
+
+
+@pytest.mark.parametrize("piece", [1_001, 70_000])
+def test_quantiles_are_within_a_thousandth_in_rank_in_bounded_memory(piece):
+    count, rng, fractions = 700_000, np.random.default_rng(0), np.linspace(0, 1, 201)
+    rising = np.arange(count, dtype=float)
+    rare = np.where(rng.random(count) < 0.03, rng.standard_cauchy(count), np.nan)
+    rows = np.stack([rising, -rising, rng.permutation(rising), rising % 2**14 + rising / count, rare], 1)
+    moments = Moments((5,), fractions)
+    tracemalloc.start()
+    for start in range(0, count, piece):
+        moments.add(rows[start : start + piece])
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < rows.nbytes / 8
+    for column, found in zip(rows.T, moments.result().quantiles.T, strict=True):
+        values = np.sort(column[np.isfinite(column)])
+        np.testing.assert_allclose(values.searchsorted(found) / len(values), fractions, atol=0.001)
+        assert (found[0], found[-1]) == (values[0], values[-1])
+
+
+def test_sums_of_many_bytes_do_not_overflow():
+    moments, rows = Moments(()), np.r_[np.full(200_000, 255, np.uint8), np.uint8(254)]
+    moments.add(rows)
+    assert (moments.result().mean, moments.result().std) == pytest.approx(
+        (rows.mean(), rows.std()), rel=1e-12
+    )
+
+
+def test_quantiles_that_are_wrong_or_too_many_are_refused(make):
+    buffer = make(spaces.Box(0, 255, (480, 640, 3), np.uint8))
+    for quantiles, cause in (
+        ([0.5], "mostly for obs; give per_channel"),
+        ([99], "from 0 to 1"),
+        (0.5, "a list"),
+    ):
+        with pytest.raises(SchemaError, match=cause):
+            statistics(buffer, quantiles=quantiles)
+    found = statistics(buffer, quantiles=[0.5], per_channel=True)["obs"]
+    assert found.quantiles.shape == (1, 1, 1, 3) and np.isnan(found.quantiles).all()
+
+
+def test_statistics_that_were_pickled_without_quantiles_load(make):
+    found = statistics(store_rows(make, np.arange(3.0)))["obs"]
+    del vars(found)["quantiles"]
+    loaded = pickle.loads(pickle.dumps(found))
+    assert (loaded.mean, loaded.quantiles) == (1, None)
 
 
 # Returns-to-go
