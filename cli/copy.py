@@ -36,7 +36,7 @@ from .output import print_json, progress_bar, say, steps_in_episodes
     help="How many of the episodes go there.  [default: 0.1]",
 )
 @click.option("--seed", type=SEED, default=0, show_default=True, help="Seed the split.")
-@click.option("--compression", type=COMPRESSION, help="The codec.  [default: the first source's]")
+@click.option("--compression", type=COMPRESSION, help="The codecs.  [default: keep them]")
 @json_option
 def copy(sources: tuple[str, ...], dest: str, as_json: bool, **options: Any) -> None:
     """Merge, filter and split stores by episode.

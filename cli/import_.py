@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Any
 
 import click
@@ -13,6 +14,7 @@ from .options import COMPRESSION, COUNT, choice_options, json_option, path_argum
 from .output import print_json, progress_bar, say, steps_in_episodes
 
 FORMATS = [*formats.FORMATS, *formats.ALIASES]
+_FEW_FRAMES = 8  # from one key frame to the next
 
 
 def _columns(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> Any:
@@ -89,5 +91,12 @@ def import_(source: str, path: str, as_json: bool, **options: Any) -> None:
         print_json(report)
         return
     say(f"{path}: {steps_in_episodes(report)}, from {report['format']}")
+    for camera in report.get("cameras", ()):
+        keys = f", a key frame in {camera['key_interval']}" if camera["key_interval"] > 1 else ""
+        cost = f"a frame takes {camera['milliseconds']:.1f} ms of a core to read"
+        say(f"{camera['field']}: {camera['codec']}{keys}; {cost}")
+    if any(camera["key_interval"] > _FEW_FRAMES for camera in report.get("cameras", ())):
+        command = shlex.join(["mmreplay", "compact", path, "--compression", "jpeg"])
+        say(f"Key frames are rare, so random reads are slow. For a larger, faster and lossy store: {command}")
     for note in report["notes"]:
         say(f"note: {note}")

@@ -13,6 +13,22 @@ SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 MOST_EPISODES = 10**7  # that ranges may spell out, so that a slip of the finger does not fill the memory
 
 
+class Compression(click.ParamType):
+    """A codec, or several with commas between, each of which may have `FIELD=` before it."""
+
+    name = "[field=]codec,..."
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        parts = [part.rpartition("=") for part in value.split(",")]
+        table = {field.strip(): codec.strip() for field, _, codec in parts}
+        for codec in table.values():
+            if not re.fullmatch("auto|lz4|zstd|none|kept|jpeg(:([1-9][0-9]?|100))?", codec):
+                self.fail(
+                    f"{codec!r} is not one of auto, lz4, zstd, none, jpeg, and jpeg:1 to jpeg:100", param, ctx
+                )
+        return table[""] if list(table) == [""] else table
+
+
 class Count(click.ParamType):
     """A positive whole number, typed as 1000000, 1_000_000, 1e6 or 1M."""
 
@@ -61,7 +77,7 @@ class EpisodeList(Ranges):
 
 COUNT = Count()
 EPISODES = EpisodeList("episodes")
-COMPRESSION = click.Choice(["auto", "lz4", "zstd", "none"])
+COMPRESSION = Compression()
 SEED = click.IntRange(min=0)
 
 # Whether the path is a usable store is the library's to say, and a fault rather than wrong usage.

@@ -106,7 +106,7 @@ def _open_store(
             raise click.ClickException(f"{path} has capacity {buffer.capacity}, not {capacity}")
         if compression not in (None, "auto"):
             stored = mmreplay.inspect(path)["compression"]
-            if compression != stored:
+            if compression not in (stored, f"{stored}:90"):
                 raise click.ClickException(f"{path} has compression {stored}, not {compression}")
         on_error.pop_all()
     return buffer

@@ -9,6 +9,7 @@ import numpy as np
 from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.errors import CorruptError, DatasetError, GoneError
 from mmreplay.sampling.requests import Fields
+from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch
 from mmreplay.storage.reading.files import ADVICE
 
@@ -43,6 +44,10 @@ class Checked:
     def get(self, ids: np.ndarray, fields: Fields) -> Batch:
         with self.reading():
             return self._buffer.get(ids, fields=fields)
+
+    def frames(self, ids: np.ndarray, path: FieldPath) -> np.ndarray:
+        with self.reading():
+            return self._engine.frames(ids, path)
 
     def follow(self, first: Any, length: int, last: Any) -> np.ndarray:
         """The ids of `length` steps from `first` on, in an episode that is known to go on as far as `last`.

@@ -17,7 +17,8 @@ from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
 from mmreplay.formats.stored import Stored
 from mmreplay.formats.writing import Progress, write
-from mmreplay.layout.codecs import COMPRESSIONS
+from mmreplay.layout import choices
+from mmreplay.layout.choices import Compression
 from mmreplay.schema import arguments
 from mmreplay.system.drafts import drafting
 
@@ -39,7 +40,7 @@ def copy(
     validation: _Path | None = None,
     validation_fraction: float | None = None,
     seed: int = 0,
-    compression: str | None = None,
+    compression: Compression | None = None,
     progress: Progress = None,
 ) -> dict[str, Any]:
     """Merges, filters and splits stores by episode. A new store appears whole or not at all.
@@ -54,7 +55,7 @@ def copy(
             `max_length`, it leaves out episodes that lack their start or end.
         validation: A second new store, which gets `validation_fraction` of the episodes, by default 0.1.
         seed: Decides that split.
-        compression: The codec, by default the first source's.
+        compression: As for `create`. By default fields keep their codecs, and nothing is encoded again.
         progress: Is called with the steps done and their total.
 
     Returns:
@@ -77,7 +78,7 @@ def copy(
     fraction = 0.1 if validation_fraction is None else _fraction("validation_fraction", validation_fraction)
     seed = arguments.whole("seed", seed, 0, (1 << 128) - 1)
     if compression is not None:
-        arguments.one_of("compression", compression, COMPRESSIONS)
+        choices.checked(compression)
     with contextlib.ExitStack() as stack:
         buffers = [stack.enter_context(opening.open(path)) for path in paths]
         drafts = [stack.enter_context(drafting(path)) for path in dests]
@@ -191,7 +192,7 @@ def _notes(stores: list[Stored], is_kept: np.ndarray) -> list[str]:
 
 
 def _write(
-    stores: list[Stored], draft: Path, merge: Merge, compression: str | None, progress: Progress
+    stores: list[Stored], draft: Path, merge: Merge, compression: Compression | None, progress: Progress
 ) -> dict[str, int]:
     priorities: list[tuple[int, np.ndarray]] = []
 
@@ -211,7 +212,7 @@ def _write(
     obs, action, reward, extras = merge.spaces.values()
     total = sum(map(len, stores))
     source = Source(obs, action, reward, steps(), extras, total, stores[0].frame_stack, merge.info)
-    compression = compression or stores[0].engine.manifest.compression
+    source.codecs = merge.codecs()
     report = write(source, draft, progress, compression=compression, alpha=first.alpha)
     if priorities:
         with opening.open(draft, "a") as buffer:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mmreplay.errors import DatasetError, Error, SchemaError
-from mmreplay.formats import ALIASES, FORMATS
+from mmreplay.formats import ALIASES, FORMATS, costs
 from mmreplay.formats.choice import Choice
 from mmreplay.formats.chosen import chosen
 from mmreplay.formats.containers import folders
@@ -21,6 +21,9 @@ from mmreplay.formats.own import exported
 from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps, with_hidden_rewards_noted, with_reasons
 from mmreplay.formats.writing import Progress, write
+from mmreplay.layout import choices
+from mmreplay.layout.choices import Compression
+from mmreplay.media.decoding import Undecodable
 from mmreplay.schema import arguments
 from mmreplay.storage.format import manifest
 from mmreplay.system.drafts import drafting
@@ -35,7 +38,7 @@ def import_dataset(
     path: str | os.PathLike[str],
     *,
     format: str | None = None,
-    compression: str = "auto",
+    compression: Compression = "auto",
     frame_stack: int | None = None,
     episodes: Iterable[int] | None = None,
     drop: str | Iterable[str] | None = None,
@@ -49,7 +52,7 @@ def import_dataset(
         source: The dataset's file or folder.
         path: Where to make the store. Nothing is overwritten.
         format: Such as "minari", "d4rl", "lerobot", "rlds" or "csv". By default, it is detected.
-        compression: The store's codec, as for `create`.
+        compression: As for `create`. "auto" keeps video and image files as they are, byte for byte.
         frame_stack: As for `create`. By default, the format or the data tell.
         episodes: Import only these, counted from 0 in the source's order, or by LeRobot's `episode_index`.
         drop: Fields to leave out, such as "obs/wrist".
@@ -59,6 +62,7 @@ def import_dataset(
 
     Returns:
         The `format`, the numbers of `steps` and `episodes`, and `notes` on what was skipped or assumed.
+        If the store has encoded pictures, `cameras` says what a frame of each costs to read.
 
     Raises:
         DatasetError: The dataset is damaged or ambiguous. The message names the cause.
@@ -70,6 +74,7 @@ def import_dataset(
     """
     arguments.local_path(source)
     source, choice = Path(source).expanduser(), Choice(episodes, drop, rename)
+    choices.checked(compression)
     if not source.exists():
         raise FileNotFoundError(errno.ENOENT, "there is no such dataset", str(source))
     if format is not None:
@@ -90,7 +95,13 @@ def import_dataset(
         info = {**dataset.info, "imported": {"format": format, "source": source.absolute().name}}
         dataset = replace(dataset, steps=ahead, info=info, frame_stack=frame_stack or dataset.frame_stack)
         info["imported"]["notes"] = dataset.notes
-        return {"format": format, **write(dataset, draft, progress, compression=compression)}
+        try:
+            report = {"format": format, **write(dataset, draft, progress, compression=compression)}
+            return report | ({"cameras": cameras} if (cameras := costs.of_cameras(draft)) else {})
+        except Undecodable as error:
+            raise DatasetError(
+                f"{source}: {error.group and error.group.origin or 'a video'} is damaged: {error}"
+            ) from error
 
 
 def _module(format: str) -> Any:

@@ -11,6 +11,9 @@ from mmreplay.errors import SchemaError
 from mmreplay.formats.columns import filled
 from mmreplay.formats.reading import as_space, option, text_space
 from mmreplay.formats.stored import Stored
+from mmreplay.layout.codecs import KEPT, is_encoding
+from mmreplay.media.decoding import decoded
+from mmreplay.media.groups import holds_frames
 from mmreplay.schema import spaces, trees
 from mmreplay.schema.fields import GROUPS, FieldPath
 from mmreplay.schema.trees import Batch, look_up
@@ -48,6 +51,15 @@ class Merge:
             self.notes.append(
                 f"the sources' info differs in {', '.join(sorted(differing))}; the earliest is kept"
             )
+
+    def codecs(self) -> dict[str, str]:
+        """The first store's. Where encodings differ, each store's frames stay as they are."""
+        table = {"": self._stores[0].engine.manifest.compression}
+        for path, _ in trees.items(self.spaces):
+            own = [stored.codec(path) for stored in self._stores]
+            if codec := KEPT if len(set(own)) > 1 and any(map(is_encoding, own)) else own[0]:
+                table[trees.name(path)] = codec
+        return table
 
     def _texts_in_infos(self, stored: Stored) -> dict[str, list[str]]:
         """Each episode's text, for the extras that only other stores have.
@@ -136,6 +148,9 @@ class Merge:
                     # An unknown next_obs holds a zero, which need not be a task.
                     changed[path] = news[np.searchsorted(olds, values).clip(0, len(olds) - 1)]
                 elif isinstance(space := self._widened.get(field), Box):
+                    if holds_frames(values):
+                        own = look_up(stored.spaces, field)
+                        values = decoded(values, own.shape, own.dtype)
                     changed[path] = _exactly(
                         values, space.dtype, f"{trees.name(path)} of {stored.buffer.path}"
                     )

@@ -14,6 +14,8 @@ from mmreplay.schema import arguments, trees
 class Steps:
     """Consecutive steps, as for `ReplayBuffer.extend`: part of an episode, or several episodes.
 
+    An array of pictures may hold frames, which are still encoded.
+
     Flags that are None are false, but `is_last` then is `terminated or truncated`, and `has_next_obs` is
     whether `next_obs` is given. An episode that ends for an unknown reason has `is_last` alone.
     """
@@ -63,6 +65,7 @@ class Source:
     frame_stack: int | None = None
     info: dict[str, Any] = field(default_factory=dict)  # the dataset's own metadata, as JSON
     notes: list[str] = field(default_factory=list)  # what was skipped or assumed; may grow during `steps`
+    codecs: dict[str, str] = field(default_factory=dict)  # those that its fields had in a store
     ending: str | None = "unknown"  # for `with_reasons`, which by default has nothing to do
     is_chosen: bool = False  # the reader has itself left out the episodes that a `Choice` lacks
     is_export: bool = False  # it is a store of ours, of which there is nothing new to say

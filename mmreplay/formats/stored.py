@@ -15,6 +15,7 @@ from mmreplay.formats.columns import FLAGS, filled, spaces_of
 from mmreplay.formats.sorted_steps import as_steps, without_start
 from mmreplay.formats.source import Steps
 from mmreplay.formats.writing import Progress
+from mmreplay.layout.codecs import is_encoding
 from mmreplay.sampling.requests import Fields
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
@@ -87,6 +88,15 @@ class Stored:
     def __len__(self) -> int:
         return int(self.runs["length"].sum())
 
+    def codec(self, path: FieldPath) -> str:
+        """That of what is now at a path of a batch, or "" if it has a row for each step."""
+        group, *keys = self.moves.origin(path)
+        old = (str(group).removeprefix("next_"), *keys)
+        framed = self.engine.reader.view.manifest.layout.framed
+        return next(
+            (placement.geometry.compression for placement in framed if placement.field.path == old), ""
+        )
+
     def note(self, count: Any, text: str) -> None:
         """Adds a note if `count` is not 0. It takes the place of `{}`."""
         if count:
@@ -115,10 +125,15 @@ class Stored:
         """The steps that have a flag."""
         return sum(int(np.count_nonzero(batch[flag])) for _, batch in self.batches((flag,)))
 
-    def batches(self, fields: Fields = None, progress: Progress = None) -> Iterator[tuple[slice, Batch]]:
-        """Pieces of bounded size, with their rows. Each has `episode`, its run's number, and `is_end`."""
+    def batches(
+        self, fields: Fields = None, progress: Progress = None, encoded: bool = False
+    ) -> Iterator[tuple[slice, Batch]]:
+        """Pieces of bounded size, with their rows. Each has `episode`, its run's number, and `is_end`.
+
+        With `encoded`, the fields that are stored so come as frames.
+        """
         names = (*self.spaces, *FLAGS, "t") if fields is None else tuple(fields)
-        total, (get, row_bytes) = len(self), self._getter(names)
+        total, (get, row_bytes) = len(self), self._getter(names, encoded)
         for rows, ids, added in self._pieces(row_bytes):
             yield rows, get(ids) | added
             if progress:
@@ -130,7 +145,9 @@ class Stored:
         for rows in reading.slices(len(self.runs), row_bytes):
             yield rows, get(self.runs["last"][rows])
 
-    def _getter(self, names: tuple[Any, ...]) -> tuple[Callable[[np.ndarray], Batch], int]:
+    def _getter(
+        self, names: tuple[Any, ...], encoded: bool = False
+    ) -> tuple[Callable[[np.ndarray], Batch], int]:
         """What reads the fields that now have these keys or paths, and how many bytes a step that takes."""
         paths = [name if isinstance(name, tuple) else (name,) for name in names]
         nest = {key: self.spaces.get(key, True) for key, *_ in paths}
@@ -140,9 +157,14 @@ class Stored:
         }
         fields = tuple(old if old[1:] else old[0] for old in olds.values() if old)
 
+        kept = {leaf: old for leaf, old in olds.items() if encoded and old and is_encoding(self.codec(leaf))}
+        plain = {leaf: old for leaf, old in olds.items() if leaf not in kept}
+        plain_fields = tuple(old if old[1:] else old[0] for old in plain.values() if old)
+
         def get(ids: np.ndarray) -> Batch:
-            batch = self._checked.get(ids, fields)
-            return filled(nest, {leaf: old and look_up(batch, old) for leaf, old in olds.items()})
+            batch = self._checked.get(ids, plain_fields or ("id",))
+            frames = {leaf: self._checked.frames(ids, old) for leaf, old in kept.items()}
+            return filled(nest, {leaf: old and look_up(batch, old) for leaf, old in plain.items()} | frames)
 
         return get, self.engine.plan(fields, ()).row_bytes
 
@@ -176,6 +198,6 @@ class Stored:
     def steps(self, translate: Callable[[Batch], Batch]) -> Iterator[Steps]:
         """An episode that is still open is cut."""
         has_info = self.has_info()
-        for _, batch in self.batches():
+        for _, batch in self.batches(encoded=True):
             rows = np.flatnonzero(batch["is_end"] & has_info[batch["episode"]]).tolist()
             yield from as_steps(translate(batch), {row: self.info(batch["episode"][row]) for row in rows})

@@ -50,7 +50,7 @@ def _geometry(
     field: Field, codec: str | None, step_rows: int, capacity: int | None, frame_stack: int | None
 ) -> Geometry:
     if codec and is_encoding(codec):
-        return _for_groups(field, codec, capacity)
+        return _for_groups(field.size, codec, capacity)
     stack, last_axis = _stack(field, frame_stack)
     frame = field.size // stack
     rows = file_rows(step_rows, frame)
@@ -63,15 +63,20 @@ def _geometry(
     return replace(geometry, rows=rows, block=block)
 
 
-def _for_groups(field: Field, encoding: str, capacity: int | None) -> Geometry:
+def _for_groups(size: int, encoding: str, capacity: int | None) -> Geometry:
     """A group may take a quarter of a file, which must suffice for a value that does not compress at all.
 
     LZ4 only squeezes headers and padding. What counts is that a sealed file has no empty blocks.
     """
-    usual = min(_FILE_BYTES, _most_steps(capacity) * field.size // 8)
-    rows = power_below(max(usual, 16 * field.size, 1 << 17) // GROUP_ROW_BYTES)
+    usual = min(_FILE_BYTES, _most_steps(capacity) * size // 8)
+    rows = power_below(max(usual, 16 * size, 1 << 17) // GROUP_ROW_BYTES)
     block = _GROUP_BLOCK_BYTES // GROUP_ROW_BYTES
     return Geometry(rows, True, block=block, codec="lz4", encoding=encoding)
+
+
+def most_group_bytes(size: int) -> int:
+    """The largest group that a store without a capacity can keep, for values of this size."""
+    return _for_groups(size, KEPT, None).margin // 2 * GROUP_ROW_BYTES
 
 
 def compression_of(layout: Layout, usual: str) -> Table:

@@ -9,7 +9,9 @@ from mmreplay.errors import CorruptError, MissingLibraryError
 from mmreplay.media import images, jpeg, video
 from mmreplay.media.groups import IMAGE, JPEG, RAW, Frame, Group
 from mmreplay.system import threads
+from mmreplay.system.optional import require
 
+_INTRA = 1  # FFmpeg's number for that type of picture
 _Targets = dict[int, list[np.ndarray]]  # by a frame's index, the arrays that are to hold it
 
 
@@ -39,6 +41,15 @@ def decoded(frames: np.ndarray, shape: tuple[int, ...], dtype: Any) -> np.ndarra
     values = np.empty((len(frames), *shape), dtype)
     decode_into(zip(frames, values, strict=True))
     return values
+
+
+def is_intra(frame: Frame) -> bool:
+    """Whether a frame of video decodes, and needs no other."""
+    try:
+        with video.decoder_for(frame.group, frame.index) as decoder:
+            return bool(decoder.frame(frame.group, frame.index).pict_type == _INTRA)
+    except (ValueError, require("av", "video").FFmpegError):
+        return False
 
 
 def _decode(group: Group, targets: _Targets) -> None:

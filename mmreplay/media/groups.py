@@ -4,6 +4,7 @@ import functools
 import struct
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ IMAGE, JPEG, RAW = "image", "jpeg", "raw"
 VIDEO_CODECS = ("av1", "ffv1", "h264", "hevc", "mjpeg", "mpeg4", "vp9")
 
 _START = struct.Struct("<II")  # the CRC-32 of all that follows it, and the group's size
-_HEADER = struct.Struct("<8sIIHH4BBB?x")
+_HEADER = struct.Struct("<8sIIHH4B?B?x")
 _ENTRY = np.dtype([("size", "<u4"), ("order", "<u4")])
 _KEY = 1 << 31
 
@@ -35,13 +36,15 @@ class Settings(NamedTuple):
     width: int = 0
     height: int = 0
     colors: tuple[int, ...] = (0, 0, 0, 0)  # FFmpeg's numbers for the range, matrix, primaries and transfer
-    delay: int = 0  # how many frames a decoder must hold back, to put them in order
+    is_reordered: bool = False  # the video shows frames in another order than it decodes them
     quality: int = 0  # of a JPEG that we made
     is_swapped: bool = False  # an image has its first and third channel the wrong way round
 
 
 class Group:
     """Two are equal if their bytes are."""
+
+    origin = ""  # the dataset's file that it has just come from, for messages
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -103,13 +106,12 @@ class Group:
         return True
 
 
+@dataclass(frozen=True, slots=True)
 class Frame:
     """A value that is still encoded. It is no tuple, so that numpy and nests take it for one thing."""
 
-    __slots__ = ("group", "index")
-
-    def __init__(self, group: Group, index: int = 0) -> None:
-        self.group, self.index = group, index
+    group: Group
+    index: int = 0
 
 
 def of_pixels(pixels: np.ndarray) -> Frame:

@@ -66,6 +66,11 @@ def describe(data: bytes) -> tuple[tuple[int, int, int], np.dtype]:
         return (image.height, image.width, channels), np.dtype(wide.get(image.mode, "uint8"))
 
 
+def kind(data: bytes) -> str:
+    """The name of a file's format, such as "png"."""
+    return "jpegxl" if data.startswith(_JPEG_XL) else str(_open(data).format).lower()
+
+
 def _open(data: bytes) -> Any:
     pillow = require("PIL.Image", "images")
     pillow.init()

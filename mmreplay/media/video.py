@@ -48,9 +48,14 @@ class Decoder:
         self._av = av = require("av", "video")
         self.settings, self._converter = settings, Converter()
         self._context = context = av.CodecContext.create(_DECODERS.get(settings.codec, settings.codec), "r")
-        context.width, context.height, context.reorder_depth = settings.width, settings.height, settings.delay
+        context.width, context.height, context.thread_count = settings.width, settings.height, 1
         context.color_range, context.colorspace, context.color_primaries, context.color_trc = settings.colors
-        context.extradata, context.thread_count, context.options = settings.extradata or None, 1, dict(STRICT)
+        context.extradata, options = settings.extradata or None, dict(STRICT)
+        if settings.codec == "h264":
+            # At a key frame of an open group it misses earlier frames that nothing needs; it still marks the
+            # frames that are damaged. Unless it is strict, it guesses their order, and may drop one.
+            options |= {"err_detect": "crccheck", "strict": str(int(settings.is_reordered))}
+        context.options = options
         self._group: Group | None = None
         self._packets: list[Packet] = []
         self._latest: Any = None
@@ -68,14 +73,16 @@ class Decoder:
             self._group, self._packets, self._latest = group, group.packets, None
         keys = [n for n, packet in enumerate(self._packets) if packet.is_key and packet.order <= index]
         start = max(keys, default=0)
-        if self._latest is None or not self._packets[start].order - 1 <= self._latest.pts <= index:
+        first = self._packets[start].order
+        if self._latest is None or not first - 1 <= self._latest.pts <= index:
             self._frames, self._latest = _decoded(self._av, self._context, self._packets[start:]), None
         while self._latest is None or self._latest.pts < index:
-            self._latest = next(self._frames, None)
-            if self._latest is None or self._latest.pts is None or self._latest.pts > index:
-                raise ValueError("a frame is missing")
-            if self._latest.is_corrupt and self._latest.pts >= self._packets[start].order:
-                raise ValueError("a frame is damaged")
+            expected = first if self._latest is None else self._latest.pts + 1
+            self._latest = next((f for f in self._frames if f.pts is None or f.pts >= expected), None)
+            if self._latest is None or self._latest.pts != expected or self._latest.is_corrupt:
+                raise ValueError("a frame is missing or damaged")
+        if self._latest.pts != index:
+            raise ValueError("a frame is missing")
         return self._latest
 
     def fill(self, group: Group, index: int, out: np.ndarray) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.formats.reading import row_bytes, slices
+from mmreplay.media.groups import holds_frames
 
 _TEXT_BYTES = 4096  # a guess at the size of a value that has no fixed one
 
@@ -46,14 +47,15 @@ class Array:
         self._blocks, self._held = iter(blocks), np.empty(0)
 
     def take(self, count: int) -> np.ndarray:
-        """The next `count` rows."""
+        """The next `count` rows. Pictures may come as frames, which are still encoded."""
         if not count:
             return np.empty((0, *self.shape), self.dtype)
         parts, left = [], count
         while left:
             parts.append(self._some(left))
             left -= len(parts[-1])
-        return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(count, *self.shape)
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return rows if holds_frames(rows) else rows.reshape(count, *self.shape)
 
     def _some(self, most: int) -> np.ndarray:
         """The next rows: at least one, and at most so many."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmreplay.formats.reading import row_bytes
 from mmreplay.media import images
-from mmreplay.media.groups import IMAGE, Frame, Group, Packet, Settings
+from mmreplay.media.groups import IMAGE, Frame, Group, Packet, Settings, as_array
 from mmreplay.media.images import describe
 
 __all__ = ["decode", "describe", "kept"]
@@ -19,7 +19,7 @@ def decode(data: bytes, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return pixels
 
 
-def kept(data: bytes, shape: tuple[int, ...], dtype: Any, is_swapped: bool = False) -> Frame:
-    """It is decoded once, so that damage stops the import and not the training."""
+def kept(data: bytes, shape: tuple[int, ...], dtype: Any, is_swapped: bool = False) -> np.ndarray:
+    """A row of one frame. It is decoded once, so that damage stops the import and not the training."""
     decode(data, shape, dtype)
-    return Frame(Group.of(Settings(IMAGE, is_swapped=is_swapped), [Packet(data)]))
+    return as_array([Frame(Group.of(Settings(IMAGE, is_swapped=is_swapped), [Packet(data)]))])

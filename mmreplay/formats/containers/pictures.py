@@ -17,12 +17,11 @@ def pictures(name: str, rows: int, encoded: Iterable[bytes], first: bytes, is_sw
     """
     with blamed(name):
         shape, dtype = images.describe(first)
-    order = [2, 1, 0, 3][: shape[2]] if is_swapped and shape[2] >= 3 else slice(None)
 
     def frames() -> Iterator[np.ndarray]:
         for row, data in enumerate(encoded):
             with blamed(f"row {row} of {name}"):
-                frame = images.decode(data, shape, dtype)
-            yield frame[None, ..., order]
+                frame = images.kept(data, shape, dtype, is_swapped and shape[2] >= 3)
+            yield frame
 
     return Array(name, rows, shape, dtype, frames())

@@ -22,6 +22,7 @@ from mmreplay.formats.containers import documents, folders, images
 from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.reading import blamed, check_size, option, row_bytes
+from mmreplay.media import groups
 from mmreplay.system.optional import require
 
 _CODECS = (
@@ -65,23 +66,23 @@ class Group:
             return dict(about.get("attributes", dict, {}))
         return about.values if (about := self._document(Path(name, ".zattrs").as_posix())) else {}
 
-    def arrays(self, name: str) -> dict[str, Array]:
-        """All arrays below a group, by their paths from there."""
-        return {each.name.removeprefix(f"{name}/"): each for each in self._walk(name)}
+    def arrays(self, name: str, keeps: bool = False) -> dict[str, Array]:
+        """All arrays below a group, by their paths from there. With `keeps`, pictures come as frames."""
+        return {each.name.removeprefix(f"{name}/"): each for each in self._walk(name, keeps)}
 
-    def _walk(self, name: str) -> Iterator[Array]:
+    def _walk(self, name: str, keeps: bool) -> Iterator[Array]:
         about = self._document(f"{name}/.zarray") or self._document(f"{name}/zarr.json")
         if about and about.values.get("node_type") != "group":
-            yield self._array(name, about)
+            yield self._array(name, about, keeps)
         elif (folder := self._root / name).is_dir():
             for member in sorted(entry.name for entry in folder.iterdir()):
                 if (folder / member).is_dir():
-                    yield from self._walk(f"{name}/{member}")
+                    yield from self._walk(f"{name}/{member}", keeps)
                 elif re.fullmatch(r"[0-9]+(\.[0-9]+)*", member):  # copying by `*` leaves hidden files behind
                     owner = re.sub(r"(/c)?(/[0-9]+)*$", "", name)
                     raise DatasetError(f"{owner} has chunks, but its .zarray is missing, or its zarr.json")
 
-    def _array(self, name: str, about: Document) -> Array:
+    def _array(self, name: str, about: Document, keeps: bool) -> Array:
         import zarr
 
         shape = about.each("shape", int)
@@ -95,6 +96,9 @@ class Group:
         with blamed(f"{about.name} is malformed"):
             array = zarr.Array.from_dict(self._store / name, metadata)
         dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype.newbyteorder("=")
+        is_plain = about.values.get("order", "C") == "C" and not about.values.get("filters")
+        if keeps and codec in _PICTURES and is_plain and array.chunks == (1, *row) and len(row) in (2, 3):
+            return Array(name, rows, row, dtype, self._frames(name, array, dtype))
         blocks = (block.astype(dtype, copy=False) for block in self._blocks(name, array, codec))
         return Array(name, rows, row, dtype, blocks, "text" if array.dtype.kind == "T" else None)
 
@@ -113,6 +117,17 @@ class Group:
             with blamed(f"the chunk {files[0]}{', or one beside it,' * (len(files) > 1)} cannot be decoded"):
                 block = array[first : first + height]
             yield block
+
+    def _frames(self, name: str, array: Any, dtype: np.dtype) -> Iterator[np.ndarray]:
+        for row in range(array.shape[0]):
+            file = f"{name}/{array.metadata.encode_chunk_key((row, *[0] * (array.ndim - 1)))}"
+            self._check_chunk(file, None)
+            with blamed(f"the chunk {file} cannot be decoded"):
+                if self._size(file) is None:
+                    frame = groups.as_array([groups.of_pixels(array[row].astype(dtype))])
+                else:
+                    frame = images.kept((self._root / file).read_bytes(), array.shape[1:], dtype)
+            yield frame
 
     def _check_chunk(self, name: str, codec: str | None) -> None:
         if (size := self._size(name)) is None:

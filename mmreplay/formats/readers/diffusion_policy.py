@@ -66,7 +66,9 @@ def read(
                 notes.append(f"skipped {array.name}: it is not a small, plain value for each episode")
                 del metadata[name]
         roles = Roles(spaces, chosen, lone_done(spaces, chosen), choice)
-        arrays = {name: array for name, array in group.arrays("data").items() if name in roles.needed}
+        arrays = {
+            name: array for name, array in group.arrays("data", keeps=True).items() if name in roles.needed
+        }
         steps = with_next_obs(_steps(arrays, roles, ends, metadata))
         source = roles.source(steps, total=int(ends[-1]), info=group.attributes(), notes=notes)
         yield with_endings(source, ending)

@@ -192,8 +192,8 @@ class _Dataset:
         with contextlib.closing(self._open(camera, str(next(iter(files))))) as video:
             return box(camera, video.shape, video.dtype)
 
-    def _open(self, camera: str, name: str) -> Video:
-        return Video(folders.existing(self._meta.root, name), name, self._meta.is_depth(camera))
+    def _open(self, camera: str, name: str, like: Video | None = None) -> Video:
+        return Video(folders.existing(self._meta.root, name), name, self._meta.is_depth(camera), like)
 
     def _find_episodes(self) -> dict[str, list[_Episode]]:
         """LeRobot's converter to v3 lists some episodes under the wrong file, so the rows decide."""
@@ -277,7 +277,8 @@ class _Dataset:
             seen.see(number, values[name])
 
     def steps(self) -> Iterator[Steps]:
-        size = min(max(1, self.total), piece_rows(self.roles.row_bytes))
+        pixels = sum(map(space_bytes, self._cameras.values()))
+        size = min(max(1, self.total), piece_rows(self.roles.row_bytes - pixels))
         try:
             for name, episodes in self._files.items():
                 with self._meta.opened(name) as file:
@@ -287,7 +288,8 @@ class _Dataset:
                         done = 0
                         while done < episode.rows:
                             batch = batch if len(batch) else next(batches)
-                            rows, batch = batch[: episode.rows - done], batch[episode.rows - done :]
+                            count = min(episode.rows - done, self._most_frames(episode))
+                            rows, batch = batch[:count], batch[count:]
                             if episode.number in self._wanted:
                                 yield self._piece(name, episode, done, rows)
                             done += len(rows)
@@ -295,6 +297,21 @@ class _Dataset:
             for video in self._videos.values():
                 video.close()
         self._notes += episode_notes(self._remarks)
+
+    def _most_frames(self, episode: _Episode) -> int:
+        cameras = self._cameras if episode.number in self._wanted else ()
+        return piece_rows(sum(self._video(camera, episode).frame_bytes for camera in cameras))
+
+    def _video(self, camera: str, episode: _Episode) -> Video:
+        name, video = str(self._meta.video_file(episode.number, camera)), self._videos.get(camera)
+        if video is None or video.name != name:
+            if video is not None:
+                video.close()
+            video = self._videos[camera] = self._open(camera, name, video)
+            found, first = (f"{each.dtype} {each.shape}" for each in (video, self._cameras[camera]))
+            if found != first:
+                raise DatasetError(f"{name} has frames of {found}, not {first}")
+        return video
 
     def _piece(self, file: str, episode: _Episode, done: int, rows: Any) -> Steps:
         with blamed(f"in {file}"):
@@ -327,14 +344,7 @@ class _Dataset:
         self, camera: str, episode: _Episode, places: np.ndarray, stamps: np.ndarray
     ) -> tuple[np.ndarray, float]:
         """The frames, and how much was taken off the timestamps to find them."""
-        name, video = str(self._meta.video_file(episode.number, camera)), self._videos.get(camera)
-        if video is None or video.name != name:
-            if video is not None:
-                video.close()
-            video = self._videos[camera] = self._open(camera, name)
-            found, first = (f"{each.dtype} {each.shape}" for each in (video, self._cameras[camera]))
-            if found != first:
-                raise DatasetError(f"{name} has frames of {found}, not {first}")
+        video = self._video(camera, episode)
         start, end = self._meta.video_span(episode.number, camera)
         tolerance = 0.5 / self._meta.fps
         span = np.searchsorted(video.times, [start - tolerance, math.inf if end is None else end - tolerance])
@@ -347,5 +357,7 @@ class _Dataset:
         # In a shared file, a time beyond the span would quietly find another episode's frame.
         fits = (times >= -tolerance) & (times <= (math.inf if end is None else latest))
         if not fits.all():
-            raise DatasetError(f"{name} has no frame at {stamps[~fits][0]:.3f} s of episode {episode.number}")
+            raise DatasetError(
+                f"{video.name} has no frame at {stamps[~fits][0]:.3f} s of episode {episode.number}"
+            )
         return video.frames(start + times, tolerance), shift

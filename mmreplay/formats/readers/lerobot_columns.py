@@ -1,4 +1,4 @@
-"""A column of LeRobot's frames, as arrays of numbers, texts or decoded pictures."""
+"""A column of LeRobot's frames, as arrays of numbers, texts or frames."""
 
 import math
 from pathlib import Path
@@ -43,7 +43,7 @@ class Column:
             return np.array(values.to_pylist(), object)
         shape, dtype = self.space.shape, self.space.dtype
         if self.kind == "image":
-            return np.stack([images.decode(self._picture(value), shape, dtype) for value in values])
+            return np.concatenate([images.kept(self._picture(value), shape, dtype) for value in values])
         array = values.to_numpy(zero_copy_only=False)
         is_number = arrow.kind_and_dtype(values)[0] == "number"
         if array.dtype != dtype and not (is_number and np.array_equal(array.astype(dtype), array, True)):

@@ -271,5 +271,5 @@ def _jpeg_frames(encoded: Array, shape: tuple[int, ...]) -> Iterator[np.ndarray]
         if not data.startswith(b"\xff\xd8"):
             raise DatasetError(f"{encoded.name} holds neither JPEG images nor arrays of shape {shape}")
         with blamed(encoded.name):
-            frame = images.decode(data, shape, np.uint8)
-        yield frame[None]
+            frame = images.kept(data, shape, np.uint8)
+        yield frame

@@ -271,7 +271,7 @@ class _Dataset:
 
     def _pieces(self, example: Example, rows: int) -> Iterator[tuple[slice, Steps]]:
         readers = {
-            name: self._features[name].reader(example, rows, shape)
+            name: self._features[name].reader(example, rows, shape, keeps=True)
             for name, shape in self._shapes.items()
             if name in self.roles.needed
         }

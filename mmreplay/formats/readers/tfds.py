@@ -64,8 +64,13 @@ class Feature:
         with blamed(f"{self.key} in {example.name}"):
             return {(*inner, *shape) for shape in self._item_shapes(example, rows * math.prod(inner))}
 
-    def reader(self, example: Example, rows: int, shape: Shape) -> Callable[[int], np.ndarray]:
-        """A function that gives the next so many of the record's `rows` rows, each of `shape`."""
+    def reader(
+        self, example: Example, rows: int, shape: Shape, keeps: bool = False
+    ) -> Callable[[int], np.ndarray]:
+        """A function that gives the next so many of the record's `rows` rows, each of `shape`.
+
+        With `keeps`, it gives images as frames.
+        """
         inner = max(0, len(self.lengths) - 1)
         is_whole = self._kind == BYTES and self.encoding != "text"  # one string for a whole tensor
         each = math.prod(shape[:inner] if is_whole else shape)
@@ -74,7 +79,12 @@ class Feature:
                 f"{self.key} has {found:,} values in {example.name}, "
                 f"but by features.json {rows:,} rows need {rows * each:,}"
             )
-        if self._kind == BYTES:
+        keeps = keeps and self.encoding == "image" and self.dtype != np.float32 and not inner
+        if keeps:
+            blocks = (
+                images.kept(bytes(item), shape, self.dtype) for item in example.items(self._values, BYTES)
+            )
+        elif self._kind == BYTES:
             blocks = (self._decode(item, shape[inner:])[None] for item in example.items(self._values, BYTES))
         else:
             blocks = (self._cast(block) for block in example.numbers(self._values, self._kind))
@@ -82,7 +92,7 @@ class Feature:
 
         def rows_of(count: int) -> np.ndarray:
             with blamed(f"{self.key} in {example.name}"):
-                return take(count * each).reshape(count, *shape)
+                return take(count) if keeps else take(count * each).reshape(count, *shape)
 
         return rows_of
 

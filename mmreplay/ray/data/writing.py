@@ -21,7 +21,8 @@ from mmreplay.formats.columns import FLAGS, filled, step_columns
 from mmreplay.formats.sorted_steps import as_steps, with_edges, without_start
 from mmreplay.formats.source import Source, Steps, with_next_obs
 from mmreplay.formats.tables.table_names import listing
-from mmreplay.layout.codecs import COMPRESSIONS
+from mmreplay.layout import choices
+from mmreplay.layout.choices import Compression
 from mmreplay.ray.data.arrow import INFO, is_nested, joined, to_arrow, to_numpy, to_rows
 from mmreplay.ray.data.spaces import Wishes
 from mmreplay.schema import arguments, trees
@@ -43,7 +44,7 @@ def write_dataset(
     reward_space: Any = None,
     extras: Mapping[str, Any] | None = None,
     frame_stack: int | None = None,
-    compression: str = "auto",
+    compression: Compression = "auto",
 ) -> dict[str, Any]:
     """Writes a dataset of steps or episodes, in any order, as a new store on this machine.
 
@@ -63,7 +64,7 @@ def write_dataset(
     """
     if not isinstance(dataset, ray.data.Dataset):
         raise SchemaError(f"dataset must be a ray.data.Dataset, not {type(dataset).__name__}")
-    arguments.one_of("compression", compression, COMPRESSIONS)
+    choices.checked(compression)
     given = {"obs": observation_space, "action": action_space, "reward": reward_space, "extras": extras}
     path, wishes = arguments.local_path(path), Wishes(like, given, frame_stack)
     with drafting(path) as draft, _own_errors(path):

@@ -15,6 +15,8 @@ from mmreplay.buffer import opening
 from mmreplay.buffer.base import Buffer
 from mmreplay.buffer.intake import Intake
 from mmreplay.errors import ClosedError, GoneError, NotAStoreError, SchemaError, StoreExistsError
+from mmreplay.layout import choices
+from mmreplay.layout.choices import Compression
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.ray.sharded import placing, race
 from mmreplay.ray.sharded.calls import Shards
@@ -64,7 +66,7 @@ class ShardedBuffer(Buffer):
         reward_space: Any = opening.FLOAT32_SCALAR,
         extras: Mapping[str, Any] | None = None,
         frame_stack: int | None = None,
-        compression: str = "auto",
+        compression: Compression = "auto",
         alpha: float = 0.6,
         writers: int = 1,
         flush_seconds: float | None = 5.0,
@@ -80,7 +82,9 @@ class ShardedBuffer(Buffer):
         timeout = real("timeout", timeout, 1e-3, 1e9)
         skips = one_of("on_unavailable", on_unavailable, ("raise", "skip")) == "skip"
         # Bad arguments are refused here, before any actor starts.
-        opening.schema_of(observation_space, action_space, reward_space, extras)
+        choices.by_field(
+            opening.schema_of(observation_space, action_space, reward_space, extras).fields, compression
+        )
         Randomness.seeded(seed)
         options: dict[str, Any] = {"capacity": settings.partition_capacity, "extras": extras}
         options |= {"compression": compression, "alpha": alpha, "frame_stack": frame_stack}

@@ -50,12 +50,11 @@ class _Field:
         return [value.frame for value in values]
 
     def _with_unfit_decoded(self, given: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
-        unfit = {(f.group, f.index): f for _, f in given if isinstance(f, Frame) and not self._can_keep(f)}
-        if not unfit:
-            return given
-        values = decoding.decoded(groups.as_array(list(unfit.values())), self._field.shape, self._field.dtype)
-        pixels = dict(zip(unfit, values, strict=True))
-        return [(s, pixels.get((f.group, f.index), f) if isinstance(f, Frame) else f) for s, f in given]
+        unfit = dict.fromkeys(f for _, f in given if isinstance(f, Frame) and not self._can_keep(f))
+        if unfit:
+            values = decoding.decoded(groups.as_array(list(unfit)), self._field.shape, self._field.dtype)
+            unfit = dict(zip(unfit, values, strict=True))
+        return [(stream, unfit.get(f, f) if isinstance(f, Frame) else f) for stream, f in given]
 
     def _can_keep(self, frame: Frame) -> bool:
         is_wanted = not self._quality or jpeg.quality_of(frame.group) <= self._quality

@@ -14,6 +14,7 @@ from PIL import Image
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading
 from mmreplay.formats.containers.video import Video
+from mmreplay.media.decoding import decoded
 
 CAMERA, FPS, LENGTHS, TASKS = "observation.images.top", 10, (5, 1, 7), ("lift", "stack")
 EPISODES = "meta/episodes/chunk-000/file-000.parquet"
@@ -177,7 +178,9 @@ def test_seeking_finds_what_decoding_in_order_does(tmp_path, codec, suffix):
         pytest.skip(f"this PyAV lacks {codec}")
     write_video(path := tmp_path / f"video.{suffix}", 130, codec=codec)
     order, video = np.random.default_rng(0).permutation(130), Video(path, "video")
-    assert_array_equal(video.frames(order / FPS, 0.05), frames(path)[order])
+    assert_array_equal(
+        decoded(video.frames(order / FPS, 0.05), video.shape, video.dtype), frames(path)[order]
+    )
     video.close()
 
 
