@@ -23,6 +23,12 @@ class Video:
     They stay encoded if the packets fall into groups that decode alone. Otherwise they are decoded here.
     """
 
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_kept: bool
+    _has_good_keys: bool
+    _encoding: tuple[groups.Settings, str]
+
     def __init__(self, path: Path, name: str, is_depth: bool = False, like: "Video | None" = None) -> None:
         """`like` is another file of the same camera. If it was encoded alike, no frame need be tried."""
         av = require("av", "video")
@@ -64,13 +70,13 @@ class Video:
         if bits > 16:
             raise DatasetError(f"{self.name} has {first.format.name} pixels, and at most 16 bits can be read")
         is_plane = bits > 8 and not first.format.is_rgb and (is_depth or len(first.format.components) == 1)
-        self.shape: tuple[int, ...] = (first.height, first.width, 1 if is_plane else 3)
-        self.dtype: np.dtype = np.dtype(np.uint8 if bits <= 8 else np.uint16)
+        self.shape = (first.height, first.width, 1 if is_plane else 3)
+        self.dtype = np.dtype(np.uint8 if bits <= 8 else np.uint16)
         pixels, self._near = self._pixels(first), []
-        self.is_kept: bool = self._packets.can_be_kept(pixels.nbytes) and self._decodes_alone(
+        self.is_kept = self._packets.can_be_kept(pixels.nbytes) and self._decodes_alone(
             first.pts, pixels
         )
-        self._has_good_keys: bool = self.is_kept and len(self._packets.keys) > 1
+        self._has_good_keys = self.is_kept and len(self._packets.keys) > 1
 
     def _decodes_alone(self, tick: int, pixels: np.ndarray) -> bool:
         """Whether the first frame comes out as it does from the file, and later key frames are real ones.
