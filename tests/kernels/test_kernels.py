@@ -110,7 +110,7 @@ def test_helpers_and_cold_reads_give_the_same_batches(make, atari_play, monkeypa
     for step in steps:
         buffer.add(*step)
     buffer.close()
-    monkeypatch.setattr("mmreplay.kernels.reading.gatherer._spare_cores", lambda: 3)
+    monkeypatch.setattr("mmreplay.system.threads.usable_cores", lambda: 4)
     monkeypatch.setattr("mmreplay.sampling.warmth.Warmth.count_batch", lambda self, rows: None)
     monkeypatch.setattr(
         "mmreplay.kernels.reading.gatherer._HUGE_BYTES", 1 << 20 if compression != "zstd" else 1 << 30
