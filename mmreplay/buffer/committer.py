@@ -64,6 +64,7 @@ class Committer:
         self._root = reader.view.root
         self.failure = Failure(self._root)
         self.writer: Writer | None = None
+        self._closed_writer: Writer | None = None
         self.priorities_lock: Lock | None = None
         self.updater: Updater | None = None
         self.thread: Background | None = None
@@ -212,12 +213,17 @@ class Committer:
                 settle(self._root)
                 manifest = Manifest.read(self._root)
                 if self.infos.needs_saving(closing=closing):
-                    self.infos.save(manifest, closing=closing)
+                    self.infos.save(manifest, self._find_gone, closing=closing)
                 if random != self._saved_random:
                     manifest.journal("random").write(random.entry(), whole=True)
                     self._saved_random = random
         if unfit_info:
             raise unfit_info
+
+    def _find_gone(self, episodes: list[int]) -> list[int]:
+        """Only a partition's writer knows which of its episodes are still open."""
+        writer = self.writer or self._closed_writer
+        return writer.find_gone(episodes) if writer else []
 
     def _commit_in_background(self) -> None:
         try:
@@ -234,11 +240,14 @@ class Committer:
         """Saves everything and gives up the locks. Raises a failure that the caller has not seen yet."""
         writer, self.writer = self.writer, None
         try:
-            if writer is not None:
-                writer.close()
-            if not self.failure.is_known:
-                self.commit(closing=True)
+            with writer.locks if writer else contextlib.nullcontext():
+                if writer is not None:
+                    writer.finish()
+                if not self.failure.is_known:
+                    self._closed_writer = writer
+                    self.commit(closing=True)
         finally:
+            self._closed_writer = None
             if self.priorities_lock is not None:
                 self.priorities_lock.release()
                 self.priorities_lock = None

@@ -10,6 +10,7 @@ from mmreplay.buffer.replay import ReplayBuffer
 from mmreplay.errors import SchemaError, StoreExistsError
 from mmreplay.layout import planning
 from mmreplay.layout.choices import Compression
+from mmreplay.layout.revising import with_few_files
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.schema import arguments, spaces
 from mmreplay.schema.fields import GROUPS, Schema
@@ -73,6 +74,7 @@ def create(
     settings = Settings.checked(capacity, alpha, writers, frame_stack, compression, flush_seconds)
     schema = schema_of(observation_space, action_space, reward_space, extras)
     planned = planning.plan(schema, settings.partition_capacity, settings.frame_stack, compression)
+    planned = with_few_files(planned, settings.partition_capacity, settings.writers)
     wanted = Manifest(root, uuid.uuid4().hex, 0, settings, settings.compression, planned)
     if not store.create(wanted, Randomness.seeded(seed).entry()):
         stored = Manifest.read(root)

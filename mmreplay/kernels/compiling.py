@@ -8,7 +8,7 @@ import functools
 import hashlib
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -20,10 +20,12 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 from mmreplay.system import forking, interrupts
+from mmreplay.system.locks import Lock
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_PATIENCE = 30.0
 
 # A child that was forked while another thread compiled or loaded a kernel could never compile again.
 forking.last_locks.append(compiler_lock.global_compiler_lock)
@@ -32,9 +34,10 @@ forking.last_locks.append(compiler_lock.global_compiler_lock)
 def kernel(function: _Function) -> _Function:
     """Compiles a function that Python calls. It runs without the GIL, and is cached where possible."""
     compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-    _enable_caching(compiled, function)
-    # An interrupt inside LLVM's callbacks is swallowed, and leaves a kernel without its code.
-    _override(compiled, _compile_for_args=interrupts.postponed()(compiled._compile_for_args))
+    _override(
+        compiled,
+        _compile_for_args=_compiling(_enable_caching(compiled, function))(compiled._compile_for_args),
+    )
     return cast(_Function, compiled)
 
 
@@ -42,10 +45,19 @@ def c_function(function: Callable[..., int]) -> Any:
     """Compiles a function of integers for kernels to `call` at its `address`."""
     signature = (types.int64,) * function.__code__.co_argcount, types.int64
     compiled = ccallback.CFunc(function, signature, {}, dict(_OPTIONS))
-    _enable_caching(compiled, function)
-    with interrupts.postponed():
+    with _compiling(_enable_caching(compiled, function)):
         compiled.compile()
     return compiled
+
+
+@contextlib.contextmanager
+def _compiling(cache: "_Cache | None") -> Iterator[None]:
+    """Of the jobs that start at once, one compiles a kernel, and the others wait to load it."""
+    # An interrupt inside LLVM's callbacks is swallowed, and leaves a kernel without its code.
+    with interrupts.postponed(), contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # the lock is only to save time
+            held.enter_context(Lock(cache.lock_path, "", _PATIENCE) if cache else contextlib.nullcontext())
+        yield
 
 
 def cpu_features() -> list[str]:
@@ -64,12 +76,13 @@ def _override(part: Any, **members: Any) -> None:
         setattr(part, name, value)
 
 
-def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
+def _enable_caching(compiled: Any, function: Callable[..., Any]) -> "_Cache | None":
     try:
         cache = _Cache(function)
     except (RuntimeError, OSError):  # no folder is writable, or the sources are not files
-        return
+        return None
     _override(compiled, _cache=cache)
+    return cache
 
 
 class _Cache:
@@ -85,6 +98,7 @@ class _Cache:
         self.cache_path = self._packer.locator.get_cache_path()
         source = Path(function.__code__.co_filename)
         self._name = f"{source.stem}.{function.__qualname__}"
+        self.lock_path = Path(self.cache_path, f"{self._name}.lock")
         self._sources = _shared_sources() + hashlib.sha256(source.read_bytes()).digest()
 
     def load_overload(self, signature: Any, context: Any) -> Any:

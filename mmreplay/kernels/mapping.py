@@ -73,6 +73,12 @@ class Mapping:
         if hasattr(mmap, "MADV_HUGEPAGE"):
             self.advise(mmap.MADV_HUGEPAGE)
 
+    def free_zeros(self, start: int) -> None:
+        """Gives back the disk's room for the zeros from `start` on, where the file system can do that."""
+        start += -start % mmap.PAGESIZE
+        if hasattr(mmap, "MADV_REMOVE") and start < self.size:
+            self.advise(mmap.MADV_REMOVE, start)
+
     def populate(self) -> None:
         """Takes the page faults of a writable map now. It goes in pieces, as each blocks other mappings."""
         for start in range(0, self.size if sys.platform == "linux" else 0, _PIECE):

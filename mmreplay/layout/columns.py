@@ -40,13 +40,13 @@ KINDS = {
     )
 }
 
-# The features that a store comes to need by being changed.
-CHANGED_EXTRAS, DELETIONS, UPDATES = "changed-extras", "deletions", "updates"
+# The features that a store comes to need after it was created.
+CHANGED_EXTRAS, DELETIONS, UPDATES, REACH = "changed-extras", "deletions", "updates", "reach"
 
 
 def known_features() -> set[str]:
     features = [kind.feature for kind in KINDS.values()] + [codec.feature for codec in codecs.TABLE.values()]
-    return {CHANGED_EXTRAS, DELETIONS, UPDATES, *filter(None, features)}
+    return {CHANGED_EXTRAS, DELETIONS, UPDATES, REACH, *filter(None, features)}
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
-"""The layout of a store after its extras or its capacity have changed."""
+"""The layout of a store with other extras, or for another capacity."""
 
 from dataclasses import replace
 
 from mmreplay.errors import SchemaError
 from mmreplay.layout import planning
-from mmreplay.layout.columns import Geometry, Layout, Revision
+from mmreplay.layout.columns import Geometry, Layout, Revision, power_below
 from mmreplay.schema import spaces
 from mmreplay.schema.fields import Description, Schema
 
 _FEWEST_ROWS = 1 << 16  # files with as many suit any capacity
+_MOST_FILES = 32_000  # a process can map about twice as many
+_MOST_SCALE = 8
 
 
 def with_extras(layout: Layout, added: Description) -> Layout:
@@ -61,11 +63,27 @@ def for_capacity(layout: Layout, capacity: int | None) -> Layout:
     step_rows = planning.rows_of_steps(layout.schema, capacity, bool(layout.encoded))
     if layout.step_rows >= _FEWEST_ROWS or step_rows < 4 * layout.step_rows:
         return layout
-    geometries = [
-        replace(
-            p.geometry,
-            rows=max(p.geometry.rows, planning.file_rows(step_rows, layout.columns[p.column].row_bytes)),
+    return _with_larger_files(layout, step_rows, 1)
+
+
+def with_few_files(layout: Layout, capacity: int | None, partitions: int) -> Layout:
+    """For a new store: with files large enough that a reader can have them all mapped, if that can be."""
+    step_rows, scale = layout.step_rows, 1
+    while capacity and scale < _MOST_SCALE:
+        if partitions * sum(capacity // column.rows + 2 for column in layout.columns) <= _MOST_FILES:
+            break
+        scale *= 2
+        layout = _with_larger_files(
+            layout, max(step_rows, min(step_rows * scale, power_below(capacity), planning.MAX_ROWS)), scale
         )
-        for p in layout.placements
-    ]
+    return layout
+
+
+def _with_larger_files(layout: Layout, step_rows: int, scale: int) -> Layout:
+    """A file may have `scale` times the usual bytes."""
+    geometries = []
+    for placement in layout.placements:
+        geometry, row_bytes = placement.geometry, layout.columns[placement.column].row_bytes
+        rows = min(step_rows, scale * planning.file_rows(step_rows, row_bytes))
+        geometries.append(geometry if geometry.encoding else replace(geometry, rows=max(geometry.rows, rows)))
     return Layout(layout.schema, step_rows, geometries, layout.revision)

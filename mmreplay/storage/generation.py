@@ -15,7 +15,7 @@ from mmreplay.storage import locking, store
 from mmreplay.storage.format.commits import Commit, Head
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SPARE, Manifest
-from mmreplay.storage.ranges import runs
+from mmreplay.storage.ranges import joined, merged, runs
 from mmreplay.storage.writing.partition import Partition
 from mmreplay.system import disk, interrupts
 
@@ -51,9 +51,9 @@ def _publish(manifest: Manifest) -> None:
     locking.remove_other_generations(manifest)
 
 
-def amend(root: Path, change: Callable[[Manifest], Manifest]) -> None:
+def amend(root: Path, change: Callable[[Manifest], Manifest], *, wait: bool = True) -> None:
     """Makes the manifest name a feature before the store comes to need it. The generation stays."""
-    with locking.notes_lock(root):
+    with locking.notes_lock(root, wait=wait):
         locking.settle(root)
         old = Manifest.read(root)
         if (new := change(old)).encode() != old.encode():
@@ -78,15 +78,16 @@ def spare_manifest(root: Path) -> Manifest:
     return max(found, key=lambda manifest: manifest.generation)
 
 
-def write(path: Path, data: np.ndarray | bytes, *, sparse: bool = False) -> None:
+def write(path: Path, data: np.ndarray | bytes, needed: np.ndarray | None = None) -> None:
     """Writes and syncs a file. Its name is synced later, with its folder's metadata or the spare manifest.
 
-    If it is `sparse`, its pages of zeros take no room.
+    `needed` marks the rows that will be read. The others are zeros, and their pages take no room.
     """
-    if sparse:
+    if needed is not None:
         content = np.frombuffer(data, np.uint8)
         disk.write_new(path, [], len(content))
-        for start, end in runs(np.maximum.reduceat(content, np.arange(0, len(content), _PAGE)) > 0, 0, _PAGE):
+        ranges = joined(runs(needed, 0, len(content) // len(needed)))
+        for start, end in merged((ranges + [0, _PAGE - 1]) // _PAGE * _PAGE):
             disk.write_at(path, start, [content[start:end]])
     else:
         disk.write_new(path, [data])

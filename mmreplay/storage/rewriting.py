@@ -76,7 +76,7 @@ class Rewriter:
         generation.finish_partition(self._target, self._partition, commit, replace(head, first=first))
 
     def _write_zeros(self, number: int, extent: Extent) -> None:
-        """A new column. Its full files never change, so they are all one file, which takes no room."""
+        """A new column. Its full files never change, so they are all one file."""
         column = self._new.columns[number]
         span = np.zeros(column.span * column.row_bytes, np.uint8)
         extent.sums[:] = checksum(span)
@@ -87,8 +87,9 @@ class Rewriter:
             if chunks[0] < chunk < extent.end // column.rows:
                 generation.link_or_copy(self._new.path(number, chunks[0]), self._new.path(number, chunk))
             else:
+                zeros, rows = np.zeros(column.file_bytes, np.uint8), np.arange(column.rows)
                 generation.write(
-                    self._new.path(number, chunk), np.zeros(column.file_bytes, np.uint8), sparse=True
+                    self._new.path(number, chunk), zeros, rows < extent.end - chunk * column.rows
                 )
 
     def _carry(self, number: int, chunk: int, extent: Extent, needed: np.ndarray | None) -> None:
@@ -110,7 +111,7 @@ class Rewriter:
             rows[positions] = values
         if needed is not None:
             present &= self._wipe(rows, needed, column)
-        self._write(number, chunk, extent, _encoded(column, rows, present, hard=needed is not None))
+        self._write(number, chunk, extent, _encoded(column, rows, present, hard=needed is not None), needed)
 
     def _tidy(self, number: int, chunk: int, extent: Extent, needed: np.ndarray) -> bool:
         """Writes a file anew if it has rows to wipe or would be smaller, and returns whether it did."""
@@ -123,7 +124,7 @@ class Rewriter:
         # On some frames the encoder that sealed the file beats the thorough one.
         is_smaller = data.nbytes < self._old.path(origin, chunk).stat().st_size
         if is_written := is_smaller or (has_litter and self._commit.deletions.count > 0):
-            self._write(number, chunk, extent, data)
+            self._write(number, chunk, extent, data, needed)
         return is_written
 
     def _wipe(self, rows: np.ndarray, needed: np.ndarray, column: Column) -> np.ndarray:
@@ -132,9 +133,11 @@ class Rewriter:
         rows[~needed] = 0
         return np.asarray(needed.reshape(-1, column.block).any(axis=1))
 
-    def _write(self, number: int, chunk: int, extent: Extent, data: np.ndarray) -> None:
+    def _write(
+        self, number: int, chunk: int, extent: Extent, data: np.ndarray, needed: np.ndarray | None
+    ) -> None:
         column = self._new.columns[number]
-        generation.write(self._new.path(number, chunk), data, sparse=not column.is_compressed)
+        generation.write(self._new.path(number, chunk), data, None if column.is_compressed else needed)
         if column.kind.is_final and not column.is_compressed:
             sums = span_sums(column, data, extent.end - chunk * column.rows)
             extent.sums[chunk * column.rows // column.span - extent.first_sum :][: len(sums)] = sums
@@ -152,11 +155,13 @@ class Rewriter:
         start = chunk * column.rows
         for part in old.chunks(max(start, extent.first), min(start + column.rows, extent.end)):
             path, has_blocks = self._old.path(origin, part), np.ones(old.rows // old.block, bool)
+            if not path.exists():
+                raise damaged(path, "is missing")
             if old.is_compressed:
                 data, has_blocks, is_sound = sealed.decode(old, path)
             else:
-                data = self._old.plain_bytes(origin, part).copy()
-                is_sound = has_sound_rows(old, data, part, extent)
+                data = np.fromfile(path, np.uint8)
+                is_sound = len(data) == old.file_bytes and has_sound_rows(old, data, part, extent)
             if not is_sound:
                 raise damaged(path, "fails its checksums")
             offset = part * old.rows - start

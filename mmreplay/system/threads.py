@@ -1,11 +1,16 @@
 """Spreads work that frees the GIL over the cores."""
 
 import contextlib
+import functools
+import math
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TypeVar
+
+from mmreplay.errors import SchemaError
 
 _Job = TypeVar("_Job")
 
@@ -14,11 +19,32 @@ _BYTES_A_THREAD = 256 << 10  # of pixels; fewer are done before a thread has sta
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_quotas(Path("/"))])
+
+
+@functools.cache
+def _quotas(root: Path) -> list[int]:
+    """The cores' worth of time that a container allows: the process's control groups, and their parents."""
+    quotas, top = [], root / "sys/fs/cgroup"
+    with contextlib.suppress(OSError):
+        groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+        for _, controllers, path in groups:
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            for group in (Path(path[1:]), *Path(path[1:]).parents):
+                with contextlib.suppress(OSError, ValueError):  # it has no limit
+                    texts = [(top / controllers / group / name).read_text() for name in names]
+                    quota, period = map(int, " ".join(texts).split())
+                    quotas += [math.ceil(quota / period)] if quota > 0 else []
+    return quotas
 
 
 def most_threads() -> int:
-    return min(_MOST_THREADS, usable_cores())
+    """How many may work on one call, the caller's included."""
+    setting = os.environ.get("MMREPLAY_THREADS", "").strip()
+    if setting and not (setting.isdecimal() and int(setting) > 0):
+        raise SchemaError(f"MMREPLAY_THREADS must be a whole number from 1 up, not {setting!r}")
+    return min(int(setting or _MOST_THREADS), usable_cores())
 
 
 def do_all(work: Callable[[_Job], None], jobs: Iterable[_Job], pixel_bytes: int) -> None:

@@ -1,6 +1,7 @@
 """The compile cache in every state that a disk can leave it in, and our hold on numba."""
 
 import importlib.util
+import multiprocessing
 import re
 import shutil
 import sys
@@ -135,3 +136,15 @@ def test_a_cache_that_numba_keeps_elsewhere_fails_loudly(load, monkeypatch):
     monkeypatch.setattr(numba, "njit", lambda **options: lambda function: function)
     with pytest.raises(ImportError, match="has no _cache"):
         load()
+
+
+def test_of_jobs_that_start_at_once_only_one_compiles(load):
+    module, context = load(), multiprocessing.get_context("fork")
+    start, results = context.Barrier(4), context.SimpleQueue()
+    jobs = [context.Process(target=lambda: (start.wait(), results.put(hits(module)))) for _ in range(4)]
+    for job in jobs:
+        job.start()
+    for job in jobs:
+        job.join()
+    assert [job.exitcode for job in jobs] == [0] * 4
+    assert sum(results.get() for _ in jobs) == 2 * 3

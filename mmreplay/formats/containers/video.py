@@ -73,9 +73,7 @@ class Video:
         self.shape = (first.height, first.width, 1 if is_plane else 3)
         self.dtype = np.dtype(np.uint8 if bits <= 8 else np.uint16)
         pixels, self._near = self._pixels(first), []
-        self.is_kept = self._packets.can_be_kept(pixels.nbytes) and self._decodes_alone(
-            first.pts, pixels
-        )
+        self.is_kept = self._packets.can_be_kept(pixels.nbytes) and self._decodes_alone(first.pts, pixels)
         self._has_good_keys = self.is_kept and len(self._packets.keys) > 1
 
     def _decodes_alone(self, tick: int, pixels: np.ndarray) -> bool:

@@ -12,18 +12,16 @@ from mmreplay.kernels.mapping import libc_function
 from mmreplay.kernels.reading.frames import DecodedState, WorkspaceState
 from mmreplay.kernels.reading.gather import JobState, tile_function
 from mmreplay.kernels.reading.helpers import resume_job, run_job, serve_jobs
-from mmreplay.kernels.reading.items import MOST_TILE, Items
+from mmreplay.kernels.reading.items import MOST_ITEMS, MOST_TILE, Items
 from mmreplay.kernels.reading.live import LiveSteps, ViewState
 from mmreplay.kernels.reading.selection import Selection
 from mmreplay.layout import codecs
 from mmreplay.layout.columns import Layout
 from mmreplay.system import interrupts, threads
 
-_MOST_HELPERS = 3  # beyond that, memory is the limit
 _BYTES_A_THREAD = 768 << 10  # a smaller share is done before a helper has woken up
 _TILE_BYTES = 128 << 10
 _HUGE_BYTES = 8 << 20  # a larger batch would not stay in the cache anyway
-_DERIVED_ITEMS = 16
 
 
 class _Workspace:
@@ -37,7 +35,7 @@ class _Workspace:
         pointers = np.array(
             [coders[name].pointer if name in coders else 0 for name in codecs.TABLE], np.int64
         )
-        rows = np.empty((2 * len(layout.placements) + _DERIVED_ITEMS, 2 * MOST_TILE), np.int64)
+        rows = np.empty((1 + MOST_ITEMS, 2 * MOST_TILE), np.int64)
         stacks, blocks = np.empty(2 * stack_bytes, np.uint8), np.empty((2, block_bytes), np.uint8)
         self.state = state = WorkspaceState()
         decoded, state.decoded = structs(DecodedState, 2)
@@ -54,7 +52,7 @@ class Gatherer:
     def __init__(self, view: LiveSteps) -> None:
         self._view = view
         self._layout: Layout | None = None
-        self._most_helpers = min(_MOST_HELPERS, threads.usable_cores() - 1)
+        self._most_helpers = threads.most_threads() - 1
         self._helpers: list[tuple[threading.Thread, _Workspace]] = []
         self._pipe: tuple[int, int] | None = None
 
@@ -86,20 +84,21 @@ class Gatherer:
             # From a cold disk, all that counts is to ask for much at once.
             tile = total // (helpers + 1) if self._view.is_cold else _TILE_BYTES // row_bytes
             tile = min(MOST_TILE, tile + 1)
-            if helpers > len(self._helpers):
+            for _ in range(helpers - len(self._helpers)):
                 self._start_helper(layout)
         job, workspace = self._job_pointer, self._workspace.pointer
-        for _, helper in self._helpers:
-            helper.state.unfinished = -1
-        start = run_job(
-            job, workspace, items.pointer, items.count, arrays_of(arrays), windows.origins, windows.outcomes,
-            total, tile, helpers, total * row_bytes > _HUGE_BYTES,
-        )  # fmt: skip
-        if start >= 0:
-            self._finish(start)
-        for _, helper in self._helpers:
-            if helper.state.unfinished >= 0:
-                self._finish(resume_job(job, workspace, helper.state.unfinished))
+        for first, count in items.runs:
+            for _, helper in self._helpers:
+                helper.state.unfinished = -1
+            start = run_job(
+                job, workspace, first, count, arrays_of(arrays), windows.origins, windows.outcomes,
+                total, tile, helpers, total * row_bytes > _HUGE_BYTES,
+            )  # fmt: skip
+            if start >= 0:
+                self._finish(start)
+            for _, helper in self._helpers:
+                if helper.state.unfinished >= 0:
+                    self._finish(resume_job(job, workspace, helper.state.unfinished))
 
     def workspace(self, layout: Layout) -> Pointer[WorkspaceState]:
         """The memory of the caller's thread, for another kernel that decodes blocks."""

@@ -3,6 +3,7 @@
 from mmreplay.kernels.addresses import Struct, struct, structs
 
 MOST_TILE = 256  # the rows that are worked on together
+MOST_ITEMS = 32  # in one run of the kernel, which begins its tile again for each file that must be mapped
 
 # Stored fields. The first four have one row to copy; STACKED ones are put together or decoded.
 OF_ORIGIN, OF_OUTCOME, REFERENCED, NEXT_REFERENCED, STACKED = range(5)
@@ -21,5 +22,9 @@ class ItemState(Struct):
 
 class Items:
     def __init__(self, items: list[tuple[int, ...]]) -> None:
-        self._array, self.pointer = structs(ItemState, len(items))
-        self._array[:], self.count = items, len(items)
+        self._array, first = structs(ItemState, len(items))
+        self._array[:] = items
+        self.runs = [
+            (first + start * ItemState.dtype.itemsize, min(MOST_ITEMS, len(items) - start))
+            for start in range(0, len(items), MOST_ITEMS)
+        ]

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from mmreplay.errors import SchemaError
@@ -119,18 +119,26 @@ class Infos:
         has_changes = self._has_written and self._journal is not None and self._journal.has_changes
         return bool(self._new_info or self._new_episodes or (closing and has_changes))
 
-    def save(self, manifest: Manifest, *, closing: bool) -> None:
-        """Writes the unsaved changes. The caller holds the notes lock."""
+    def save(self, manifest: Manifest, find_gone: Callable[[list[int]], list[int]], *, closing: bool) -> None:
+        """Writes the unsaved changes. The caller holds the notes lock.
+
+        `find_gone` picks from some episodes those that can never have a live step again.
+        """
         with self._guard:
             journal = self._load(manifest)
             # Another handle's last append may be in the page cache alone, so the first write is a new file.
             whole = closing or journal.is_due() or not self._has_written
             info = self.info(manifest) if whole else self._new_info
             episodes = self._episodes | self._new_episodes if whole else self._new_episodes
+            for episode in find_gone(list(episodes)) if whole and episodes else ():
+                del episodes[episode]
             self._journal = None
             journal.write(_entry(dict(info), episodes), whole=whole)
             self._info = _changed(self._info, self._new_info)
-            self._episodes |= self._new_episodes
+            if whole:
+                self._episodes = episodes
+            else:
+                self._episodes |= episodes
             self._new_info, self._new_episodes = {}, {}
             self._journal, self._status, self._has_written = journal, journal.status(), True
 

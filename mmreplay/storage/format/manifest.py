@@ -9,7 +9,7 @@ from typing import Any
 from mmreplay.errors import CorruptError, NotAStoreError, SchemaError
 from mmreplay.layout import choices
 from mmreplay.layout.codecs import COMPRESSIONS
-from mmreplay.layout.columns import DELETIONS, UPDATES, Layout, known_features
+from mmreplay.layout.columns import DELETIONS, REACH, UPDATES, Layout, known_features
 from mmreplay.schema import arguments
 from mmreplay.schema.fields import MAX_WRITERS
 from mmreplay.storage.format.journal import Journal, decoding
@@ -65,13 +65,13 @@ class Manifest:
     updated: tuple[int, ...] = ()  # the fields whose newest values may lie outside their columns
     has_deletions: bool = False
     folds: int = 0  # how often updates were written into the columns
+    reach: int = 1  # how many files back from the end of a column a new step may find its frames
 
     @property
     def features(self) -> list[str]:
         """What a release must know to open the store."""
-        return sorted(
-            self.layout.features + [UPDATES] * bool(self.updated) + [DELETIONS] * self.has_deletions
-        )
+        uses = {UPDATES: self.updated, DELETIONS: self.has_deletions, REACH: self.reach > 1}
+        return sorted(self.layout.features + [feature for feature, is_used in uses.items() if is_used])
 
     @property
     def partitions(self) -> range:
@@ -105,6 +105,7 @@ class Manifest:
             **self.layout.to_json(),
             **({"updated": self.updated} if self.updated else {}),
             **({"folds": self.folds} if self.folds else {}),
+            **({"reach": self.reach} if self.reach > 1 else {}),
         }
         attributes = {"mmreplay": {**content, "checksum": _checksum(content)}}
         return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
@@ -137,6 +138,7 @@ class Manifest:
                 tuple(fields.index(number) for number in content.get("updated", ())),
                 DELETIONS in content["features"],
                 arguments.whole("folds", content.get("folds", 0), 0),
+                arguments.whole("reach", content.get("reach", 1), 1),
             )
             if lacking := sorted(set(manifest.features) - set(content["features"])):
                 raise ValueError(f"it uses the features {lacking} without naming them")

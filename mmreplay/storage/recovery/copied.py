@@ -75,8 +75,8 @@ def _without_evicted(manifest: Manifest, partition: int, commit: Commit) -> Comm
         oldest = max(present[placement.column], linked if placement.link >= 0 else 0)
         first_frames.append(oldest)
         if oldest > commit.extents[placement.column].first:
-            # No step refers more than one file further back than an earlier step does.
-            safe = (-(-oldest // rows) + 1) * rows
+            # No step refers more than `reach` files further back than an earlier step does.
+            safe = (-(-oldest // rows) + manifest.reach) * rows
             pieces = files.pieces(STEPS, first, commit.head.end)
             later = (start + (references(steps, placement) >= safe).nonzero()[0] for start, steps in pieces)
             first = next((int(steps[0]) for steps in later if len(steps)), commit.head.end)

@@ -54,7 +54,7 @@ def _has_spare(manifest: Manifest) -> bool:
         spare = Manifest.read(manifest.root, manifest.spare_path)
     except (CorruptError, NotAStoreError, SchemaError):
         return False
-    amended = replace(manifest, updated=spare.updated, has_deletions=spare.has_deletions)
+    amended = replace(manifest, updated=spare.updated, has_deletions=spare.has_deletions, reach=spare.reach)
     return manifest.spare_path.read_bytes() == amended.encode()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from mmreplay.errors import CorruptError
 from mmreplay.kernels.blocks.coding import Coder
 from mmreplay.kernels.checksums import continue_sums
+from mmreplay.kernels.mapping import Mapping
 from mmreplay.layout.rows import CUT, NEXT, PRIORITY, STEP_MASK, STEPS, STREAM_SHIFT, WRITTEN
 from mmreplay.storage.format import commits, metadata, sealed
 from mmreplay.storage.format.commits import Commit, Extent, Head, column_ranges
@@ -15,7 +16,7 @@ from mmreplay.storage.format.deletions import Deletions
 from mmreplay.storage.format.journal import Journal
 from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.ranges import Ranges
-from mmreplay.storage.reading.files import Files, open_sum, step_rows
+from mmreplay.storage.reading.files import Files, episodes, open_sum, step_rows
 from mmreplay.system import disk
 
 
@@ -103,6 +104,7 @@ class Partition:
         column = self._layout.columns[number]
         for chunk in column.chunks(start, end):
             data, path = self.files.plain_bytes(number, chunk), self.files.path(number, chunk)
+            disk.allocate(path, column.file_bytes)  # on tmpfs, even reading a freed page needs room
             low, high = (max(0, row - chunk * column.rows) * column.row_bytes for row in (start, end))
             disk.write_at(path, low, [data[low:high].copy()])
             if data[high:].any():
@@ -141,12 +143,18 @@ class Partition:
                 self._seal(number, self._sealed[number], STEP_MASK)
 
     def close(self, progress: Progress) -> None:
-        """Seals what is left, and makes the commit that marks the partition as closed."""
+        """Seals what is left, commits the partition as closed, and frees the room beyond its last rows."""
         for position, number in self._compressed.items():
             end = progress.head.frame_ends[position]
             for chunk in range(self._sealed[number], self._layout.columns[number].chunks(0, end).stop):
                 self._seal(number, chunk, end)
         self.commit(replace(progress, unfilled={}), closed=True, whole=True)
+        for number, (column, extent) in enumerate(
+            zip(self._layout.columns, self.committed.extents, strict=True)
+        ):
+            chunk, rows = divmod(extent.end, column.rows)
+            if rows and column.kind.is_final and not column.is_compressed:
+                Mapping(self.files.path(number, chunk), writable=True).free_zeros(rows * column.row_bytes)
 
     def commit(self, progress: Progress, *, closed: bool = False, whole: bool = False) -> None:
         """Syncs the data, then the entry that lists it, and only then deletes what that entry drops.
@@ -201,12 +209,22 @@ class Partition:
         """For each framed field, a row below which no live or future step refers."""
         firsts = []
         for placement, end in zip(self._layout.framed, head.frame_ends, strict=True):
-            # A step refers at most one file back from where the column ended when it was added.
+            # A step refers at most `reach` files back from where the column ended when it was added.
             rows = placement.geometry.rows
             newest = min(end, self.files.reference(placement, head.first)) if head.first < head.end else end
-            chunk = min(newest // rows - 1, self._sealed.get(placement.column, STEP_MASK))
+            chunk = min(newest // rows - self.manifest.reach, self._sealed.get(placement.column, STEP_MASK))
             firsts.append(max(chunk * rows, self.committed.extents[placement.column].first))
         return firsts
+
+    def oldest_episode(self) -> int:
+        """The lowest number among the episodes of the committed steps, or else the next to be given."""
+        commit = self.committed
+        oldest, unseen = commit.head.episodes, commit.newest[:, 0]
+        for _, steps in step_rows(self.files, commit.live):
+            oldest = min(oldest, int(episodes(steps).min()))
+            if not len(unseen := np.setdiff1d(unseen, steps[:, 0] >> STREAM_SHIFT)):
+                break  # a stream's later episodes have higher numbers
+        return oldest
 
     def _sync(self, number: int, start: int, end: int) -> None:
         """Syncs the unsealed files that hold the rows from `start` to `end`."""

@@ -1,6 +1,7 @@
 """Keeps the files mapped that the append kernel writes into, and makes the next ones ahead of need."""
 
 import contextlib
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,16 +10,27 @@ from mmreplay.kernels.adding.appender import Appender
 from mmreplay.kernels.control import PRIORITIES_FROM
 from mmreplay.kernels.mapping import Mapping
 from mmreplay.kernels.tables import take_stop
-from mmreplay.layout.columns import Layout
+from mmreplay.layout.columns import Layout, Placement, power_below
 from mmreplay.layout.rows import NEXT, PRIORITY
 from mmreplay.storage.reading.files import Files
 from mmreplay.system import anchors, disk
+
+_MOST_RAW_BYTES = 4 << 30  # of one field, that wait to be sealed
 
 
 class Room:
     """For one thread at a time, apart from `prepare`."""
 
-    def __init__(self, layout: Layout, files: Files, appender: Appender, head_words: np.ndarray) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        files: Files,
+        appender: Appender,
+        head_words: np.ndarray,
+        allow_reach: Callable[[int], int],
+    ) -> None:
+        """`allow_reach` is given the reach that the streams need, and returns the one that they may have."""
+        self._allow_reach = allow_reach
         self._layout, self._files, self._appender, self._head_words = layout, files, appender, head_words
         self._state, self._table, self._framed = appender.state, appender.table, appender.framed
         self._plain = [
@@ -56,7 +68,7 @@ class Room:
         placement, field = self._layout.framed[number], self._framed[number]
         geometry, end = placement.geometry, field.end
         room = ((end + geometry.margin) // geometry.rows + 1) * geometry.rows
-        floor = max(0, room - 2 * geometry.rows)
+        floor = max(field.floor, room - (1 + self._reach(placement)) * geometry.rows)
         for column, scale in ((placement.column, 1), (placement.link, geometry.lease)):
             if column >= 0:
                 rows = self._layout.columns[column].rows * scale
@@ -66,6 +78,18 @@ class Room:
         self._retire(placement.column, floor // geometry.rows)
         if placement.link >= 0:
             self._retire(placement.link, floor // geometry.lease // self._layout.columns[placement.link].rows)
+
+    def _reach(self, placement: Placement) -> int:
+        """How many files the leases fill that the streams at work need for their stacks."""
+        geometry, column = placement.geometry, self._layout.columns[placement.column]
+        rows = geometry.lease * (1 + -(-(geometry.stack - 1) // geometry.lease))
+        if rows == 1 or rows * self._state.stream_count <= geometry.rows:
+            return 1
+        steps = self._appender.streams()["step"]
+        files = -(-rows * np.count_nonzero(steps >= self._state.end - 2 * len(steps)) // geometry.rows)
+        return self._allow_reach(
+            min(power_below(2 * int(files) - 1), power_below(_MOST_RAW_BYTES // column.file_bytes))
+        )
 
     def _map(self, number: int, chunk: int, *, is_new: bool) -> None:
         if (number, chunk) in self._table.held:

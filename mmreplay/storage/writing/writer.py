@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from mmreplay.errors import LockedError
 from mmreplay.kernels.adding.append import MOSTLY_CUT, STALE_STARTS, STOPPED
 from mmreplay.kernels.adding.appender import Appender, Rows, Step
 from mmreplay.kernels.control import END, EPISODES, FILES, FLOOR, FRAMES, GENERATION, TOP_PRIORITY, WRITERS
 from mmreplay.layout.rows import CUT, PARTITION_SHIFT, STEP_MASK
 from mmreplay.schema.fields import Schema
+from mmreplay.storage import generation
 from mmreplay.storage.format.commits import Head
 from mmreplay.storage.format.control import Control, read_head, write_head
 from mmreplay.storage.format.deletions import Deletions
@@ -34,7 +36,7 @@ from mmreplay.storage.writing.failure import Failure
 from mmreplay.storage.writing.partition import Progress
 from mmreplay.storage.writing.room import Room
 from mmreplay.storage.writing.takeover import take_over
-from mmreplay.system import disk
+from mmreplay.system import disk, interrupts
 from mmreplay.system.background import Background
 
 _MOST_LAG = 2  # files that wait to be sealed, before `add` waits too
@@ -122,9 +124,9 @@ class Writer:
         state.summed = state.end
         # The kernel's `touched` starts anew at each `progress`, and ours only once a commit has succeeded.
         state.touched = self._touched = STEP_MASK
-        self._clears = commit.clears
+        self._clears, self._open_episodes = commit.clears, np.zeros(0, np.int64)
         self._deletions: Deletions | None = None  # for the next commit
-        self._room = Room(layout, self._partition.files, self.appender, self._head_words)
+        self._room = Room(layout, self._partition.files, self.appender, self._head_words, self._allow_reach)
         self._row_bytes = sum(column.row_bytes for column in layout.columns if not column.is_compressed)
         self._finished = self._room.finished_files()
         self._sealer = Background("sealer", self._seal)
@@ -186,6 +188,17 @@ class Writer:
         steps = self.appender.state.end - self._partition.committed.head.end
         if steps * self._row_bytes + self._partition.sealed_bytes - self._committed_bytes > _COMMIT_BYTES:
             self.ask_for_commit()
+
+    def _allow_reach(self, wanted: int) -> int:
+        """The manifest must know first, or the next writer could evict frames that live steps need."""
+        partition = self._partition
+        if wanted > partition.manifest.reach:
+            with contextlib.suppress(LockedError), interrupts.postponed():  # it asks again with the next file
+                generation.amend(
+                    self._manifest.root, lambda old: replace(old, reach=max(old.reach, wanted)), wait=False
+                )
+                partition.manifest = replace(partition.manifest, reach=wanted)
+        return min(wanted, partition.manifest.reach)
 
     def cut(self, number: int) -> None:
         """Ends a stream's open episode."""
@@ -252,6 +265,7 @@ class Writer:
             unfilled[placement.column] = [(start, start + -start % lease) for start in starts.tolist()]
         head, streams = self.head(), appender.streams()
         newest = np.stack([streams["number"], streams["step"]], axis=1)[streams["step"] >= head.first]
+        self._open_episodes = streams["episode"][streams["is_open"] != 0]
         self._touched, state.touched = min(self._touched, state.touched), STEP_MASK
         return Progress(
             head, newest, unfilled, self._touched, state.running_sum, self._clears, self._deletions
@@ -285,6 +299,19 @@ class Writer:
             self._announce_commit()
         if has_removed:
             self._shared.announce(WRITERS)  # so that readers look at the commit
+
+    def find_gone(self, episodes: list[int]) -> list[int]:
+        """Those of the ids whose episodes were evicted as of the last commit, and had ended by then."""
+        if not self._partition.committed.head.first:
+            return []
+        numbers = np.array(episodes, np.int64) - self.first_id
+        stored = self.deletions.stored_episodes(numbers)
+        is_gone = (
+            (numbers >= 0)
+            & (stored < self._partition.oldest_episode())
+            & ~np.isin(stored, self._open_episodes)
+        )
+        return (numbers[is_gone] + self.first_id).tolist()
 
     def _announce_commit(self) -> None:
         """Tells readers which files are gone."""
