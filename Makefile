@@ -5,19 +5,22 @@ BENCH_ARGS ?=
 # pyenv runs only the version that is selected. Elsewhere the variable does nothing.
 PYTHON_oldest ?= PYENV_VERSION=3.11 python3.11
 PYTHON_newest ?= PYENV_VERSION=3.13 python3.13
+PYTHON_lerobot ?= PYENV_VERSION=3.12 python3.12
 RUN := .venv/bin/python
 
 UPSTREAM := $(basename $(notdir $(wildcard tests/upstream/*.txt)))
+DROP_INS := $(filter-out lerobot,$(UPSTREAM))
 # The tests of the core: first those that lean on numba, numcodecs, numpy, zarr and Gymnasium, then the rest.
 LIBRARY_TESTS := kernels layout schema maintenance sampling/test_reading.py buffer/test_lifecycle.py \
 	buffer/test_pitfalls.py storage/test_zarr.py storage/test_uncommitted.py training/test_record.py
 CORE_TESTS := kernels layout schema maintenance sampling buffer storage system mirrors training/test_record.py \
 	training/test_pacing.py training/test_prefetch.py
 core_tests = $(1:%=tests/%) tests/released/test_format_1.py
-in_env = NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
+in_env = HF_HUB_OFFLINE=1 HF_HOME='$(CURDIR)/build/envs/$(1)/hub' \
+	NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
 
 .PHONY: demo check test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
-	bench-datasets bench-ray
+	bench-datasets bench-windows bench-ray
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
@@ -42,11 +45,11 @@ test-cluster: .venv/installed-dev
 test-upstream: $(UPSTREAM:%=test-upstream-%)
 
 test-upstream-%: build/envs/%/installed
-	$(call in_env,$*) -m pytest tests/upstream/test_$*_upstream.py $(PYTEST_ARGS)
+	$(call in_env,$*) -m pytest $(wildcard tests/upstream/test_$**_upstream.py) $(PYTEST_ARGS)
 
 .PRECIOUS: build/envs/%/installed
 build/envs/%/installed: tests/upstream/%.txt pyproject.toml
-	$(PYTHON) -m venv $(@D)
+	$(or $(PYTHON_$*),$(PYTHON)) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable . pytest pytest-timeout -r $<
 	test ! -f tests/upstream/$*.no-deps || $(@D)/bin/pip install --quiet --no-deps -r tests/upstream/$*.no-deps
 	touch $@
@@ -86,9 +89,9 @@ bench-scale: .venv/installed-bench
 	$(RUN) benchmarks/training.py
 	$(RUN) benchmarks/checkpoint.py
 
-bench-compat: .venv/installed-bench $(UPSTREAM:%=build/envs/%/installed)
+bench-compat: .venv/installed-bench $(DROP_INS:%=build/envs/%/installed)
 	$(RUN) benchmarks/data.py
-	$(foreach name,$(UPSTREAM),$(call in_env,$(name)) benchmarks/compat/run.py $(name) &&) true
+	$(foreach name,$(DROP_INS),$(call in_env,$(name)) benchmarks/compat/run.py $(name) &&) true
 	$(RUN) benchmarks/compat/run.py sb3 torchrl mpcrl oakemu
 	$(RUN) benchmarks/compat/memory.py sb3
 	$(RUN) benchmarks/compat/memory.py xuance
@@ -96,6 +99,9 @@ bench-compat: .venv/installed-bench $(UPSTREAM:%=build/envs/%/installed)
 bench-datasets: .venv/installed-bench
 	$(RUN) benchmarks/importing.py
 	$(RUN) benchmarks/datasets.py
+
+bench-windows: build/envs/lerobot/installed
+	$(call in_env,lerobot) benchmarks/windows.py $(BENCH_ARGS)
 
 bench-ray: .venv/installed-bench
 	$(RUN) tests/loopback.py benchmarks/shards.py

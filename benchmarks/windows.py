@@ -1,6 +1,6 @@
 """Batches of 64 with 2 states and 16 actions each, without images, against LeRobot's loader.
 
-LeRobot writes the dataset, and the store is its import. It runs in LeRobot's environment: `make bench-windows`.
+LeRobot writes the dataset, and the store is its import. `make bench-windows` sets up LeRobot and runs it.
 """
 
 from __future__ import annotations

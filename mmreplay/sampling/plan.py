@@ -123,7 +123,7 @@ class Plan:
         infos: Callable[[str, str], Convert] | None = None,
     ) -> None:
         self._memory, self._is_summed = memory, summed
-        self._arguments = fields, added, summed, observations, windows
+        self._arguments = fields, added, summed, observations, windows, infos
         self._spaces = {**stored.schema.spaces, "next_obs": stored.schema.spaces["obs"]}
         absent = ("next_obs", "has_next_obs") if observations else ("has_obs",)
         self._derived = _DERIVED | _OF_OBSERVATIONS if observations else _DERIVED

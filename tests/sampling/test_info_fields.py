@@ -89,6 +89,14 @@ def test_changes_are_followed_here_and_in_other_handles(described, fill):
             np.testing.assert_array_equal(scores(handle), [1, 2, np.nan])
 
 
+def test_both_parts_of_an_episode_keep_it_after_a_deletion(make, fill):
+    fill(buffer := make(), 5)
+    buffer.set_episode_info(0, {"task": "a"})
+    assert buffer.get(0, fields=("info/task",))["info"]["task"] == "a"
+    buffer.delete([2])
+    assert buffer.get([0, 4], fields=("info/task",))["info"]["task"].tolist() == ["a", "a"]
+
+
 def test_each_writers_episodes_have_their_own(make, fill):
     first = make(writers=2)
     with mmreplay.open(first.path, "a") as second:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
-from model import Model, assert_same, map_leaves, play, stack
+from model import DERIVED, Model, Player, assert_same, map_leaves, play, stack
 
 import mmreplay
 
@@ -41,9 +41,8 @@ def slowly(model, ids, windows, n_step=1, gamma=None):
         moves = [[model.shift(anchor, int(offset)) for offset in offsets] for anchor in anchors]
         batch[key] = stack([stack([model.transition(id)[key] for id, _ in row]) for row in moves])
         valid[key] = np.array([[is_exact for _, is_exact in row] for row in moves])
-    return {key: batch[key] for key in batch if key not in ("episode", "stream", "is_first")} | {
-        "valid": valid
-    }
+    keys = batch.keys() - set(DERIVED) | windows.keys()
+    return {key: batch[key] for key in keys} | {"valid": valid}
 
 
 @pytest.fixture
@@ -64,6 +63,24 @@ def test_windows_match_the_twin(make, tiny_files, options, streams, n_step):
     assert expected["valid"]["action"].any(axis=0).all() and not expected["valid"]["obs"].all()
     with mmreplay.open(buffer.path) as reader:  # it has no file mapped yet, so every kernel stops
         assert_same(reader.get(model.ids(), n_step=n_step, gamma=0.5, windows=WINDOWS), expected)
+
+
+@pytest.mark.parametrize("streams", [1, 2])
+def test_windows_stop_at_deleted_steps_and_see_updates(make, streams):
+    buffer, model = make(extras={"value": Box(0, 1, ())}), Model()
+    player = Player(buffer.observation_space, buffer.action_space, buffer.reward_space, buffer.extras)
+    for number in range(60):  # streams that take turns evenly let a move go straight to its target
+        step = player.step(number % streams, ending=0.02) | {"stream": number % streams}
+        assert buffer.add(**step) == model.add(**step)
+    buffer.get(0, windows=WINDOWS)
+    assert buffer.delete([0, 14, 15, 31, 59]) == model.delete([0, 14, 15, 31, 59])
+    buffer.update([13, 33], {"action": [7, 8]})
+    model.update([13, 33], [{"action": np.int64(7)}, {"action": np.int64(8)}])
+    windows = WINDOWS | {"episode": [-3, 3]}
+    expected = slowly(model, model.ids(), windows)
+    assert_same(buffer.get(model.ids(), windows=windows), expected)
+    moves = np.array([[model.shift(id, offset) for offset in (-3, 3)] for id in model.ids()])
+    assert_same(buffer.shift(buffer.ids()[:, None], [-3, 3]), (moves[..., 0], moves[..., 1] == 1))
 
 
 def test_sample_draws_the_same_steps_and_weights_with_windows(played):
