@@ -13,7 +13,7 @@ import numpy as np
 from mmreplay.buffer.committer import Committer, Guards, Options, is_mine
 from mmreplay.buffer.info import Info
 from mmreplay.buffer.intake import Intake
-from mmreplay.errors import ClosedError, GoneError, MovedError, ReadOnlyError, SchemaError
+from mmreplay.errors import ClosedError, Error, GoneError, MovedError, ReadOnlyError, SchemaError
 from mmreplay.kernels.adding.appender import Rows
 from mmreplay.kernels.control import SAMPLED
 from mmreplay.kernels.priorities.tree import SumTree
@@ -227,10 +227,11 @@ class Engine:
         return self.read(self.reader.plan, *keys)
 
     def draw(
-        self, plan: Plan, rule: Rule, gamma: float, count: int, beta: float, out: Batch | None, rng: Any
-    ) -> Batch:
+        self, plan: Plan, rule: Rule, gamma: float, count: int, beta: float, out: Batch | None, rng: Any,
+        reader: Reader | None = None,
+    ) -> Batch:  # fmt: skip
         """Samples a batch. It takes `reading` itself, so that two threads never get the same seed."""
-        reader = self.reader
+        reader = reader or self.reader
         with self.reading:
             self.check_open()
             seed = self.committer.random.seed(rng)
@@ -380,6 +381,8 @@ class Engine:
                 with contextlib.suppress(*ignored):
                     self.committer.close()
                     self._fold()
+                with contextlib.suppress(Error, OSError):  # it is only a cache
+                    self.reader.view.read(self.reader.scope.index.save)
 
     def _fold(self) -> None:
         """Leaves a store that stock Zarr can read, if this is the last handle at work on it."""

@@ -1,14 +1,20 @@
-"""A snapshot of a buffer's episodes, worked out from its live steps."""
+"""A snapshot of a buffer's episodes, as the index has them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from mmreplay.buffer.engine import Engine
-from mmreplay.errors import GoneError
+from mmreplay.errors import GoneError, NotEnoughData
+from mmreplay.kernels.reading.lookups import first_gone
+from mmreplay.kernels.reading.runs import Ranks
+from mmreplay.kernels.reading.shuffling import random_words
 from mmreplay.kernels.reading.windows import LOOKUP, Rule
-from mmreplay.sampling.draw import id_pieces
+from mmreplay.layout.rows import IS_LAST, TERMINATED
+from mmreplay.sampling.reader import Reader
+from mmreplay.sampling.scope import ChosenEpisodes
 from mmreplay.schema import trees
 from mmreplay.schema.trees import Batch
 from mmreplay.system.optional import require
@@ -31,13 +37,11 @@ class Episode:
         """The ids of its steps, in order. It may raise KeyError if some were evicted since the snapshot."""
         if self._last - self._first + 1 == self._length:
             return np.arange(self._first, self._last + 1)
-        engine = self._episodes._engine
-        ids = engine.follow(self._first, self._length)
-        if len(ids) < self._length:  # a repair took steps out of its middle
-            batches = _scan(engine, ("id", "episode"), self._first, self._last)
-            ids = np.concatenate([batch["id"][batch["episode"] == self.id] for batch in batches])
-        if len(ids) < self._length:
-            raise GoneError(f"steps of episode {self.id} were evicted since the snapshot")
+        runs, engine = self._episodes._runs, self._episodes._engine
+        ranks = Ranks(runs[slice(*np.searchsorted(self._episodes._owners, [self.id, self.id + 1]))])
+        ids = engine.read(ranks.ids, engine.reader.view, np.arange(self._length))
+        if engine.read(first_gone, engine.reader.view, ids) is not None:
+            raise GoneError(f"steps of episode {self.id} were evicted or deleted since the snapshot")
         return ids
 
     @property
@@ -52,12 +56,10 @@ class Episode:
 class Episodes(Sequence[Episode]):
     """The episodes that have live steps, in order of id."""
 
-    def __init__(self, buffer: object, engine: Engine) -> None:
+    def __init__(self, buffer: object, engine: Engine, reader: Reader) -> None:
         self._buffer, self._engine = buffer, engine  # the buffer would close if nothing referred to it
-        fields: tuple[str, ...] = ("id", "episode", "t", "terminated", "is_last")
-        fields += ("reward",) if engine.manifest.layout.schema.spaces["reward"] else ()
-        pieces = [_merge(_as_episodes(batch)) for batch in _scan(engine, fields)]
-        self._columns = _merge(trees.map(lambda *arrays: np.concatenate(arrays), *pieces))
+        self._columns, self._runs, self._history = engine.read(_take, reader)
+        self._owners = self._runs["episode"].copy()
 
     def __len__(self) -> int:
         return len(self._columns["id"])
@@ -114,38 +116,66 @@ def spans(episodes: Episodes) -> Batch:
     return {key: episodes._columns[key] for key in ("first", "last", "length")}
 
 
-def _scan(engine: Engine, fields: tuple[str, ...], first: int = 0, last: int = 1 << 62) -> Iterator[Batch]:
-    """The live steps from `first` to `last`. An empty batch comes first, so that there is always one."""
-    reader, plan = engine.reader, engine.plan(fields, ("is_cut",))
-    yield engine.read(reader.get, plan, Rule(LOOKUP), np.zeros(0, np.int64), 1.0, None)
-    for ids in engine.read(id_pieces, reader.view):
-        if ids[-1] >= first and ids[0] <= last:
-            ids = ids[(ids >= first) & (ids <= last)]
-            if batch := engine.read(reader.get_live, plan, Rule(LOOKUP), ids):
-                yield batch
+def chosen_by_id(episodes: Episodes, ids: np.ndarray) -> ChosenEpisodes:
+    """Raises GoneError for an id that none of them has."""
+    known = episodes._columns["id"]
+    if len(unknown := ids[~np.isin(ids, known)]):
+        others = f", nor have {len(unknown) - 1:,} others" if len(unknown) > 1 else ""
+        ends = f"the ids here go from {known[0]} to {known[-1]}" if len(known) else "there are no episodes"
+        raise GoneError(f"episode {unknown[0]} has no step here{others}; {ends}")
+    return _chosen(episodes, np.isin(known, ids))
 
 
-def _as_episodes(batch: Batch) -> Batch:
-    """Each step as an episode of its own, for `_merge` to join."""
-    rewards = batch.get("reward", np.full(len(batch["id"]), np.nan))
-    return {
-        "id": batch["episode"],
-        "first": batch["id"],
-        "last": batch["id"],
-        "length": np.ones_like(batch["id"]),
-        "return": trees.map(lambda array: array.astype(np.float64), rewards),
-        **{key: batch[key] for key in ("t", "terminated", "is_last", "is_cut")},
+def split_in_two(episodes: Episodes, fraction: float, key: int) -> tuple[ChosenEpisodes, ChosenEpisodes]:
+    """An episode's lot comes from its id and the key alone, so few change sides when others come or go."""
+    count = len(episodes)
+    if count < 2:
+        raise NotEnoughData(f"a split needs two episodes, but there is {'only one' if count else 'none'}")
+    lots, second = random_words(key, episodes._columns["id"]), min(max(1, round(fraction * count)), count - 1)
+    is_second = lots < np.partition(lots, second)[second]
+    return _chosen(episodes, ~is_second), _chosen(episodes, is_second)
+
+
+def _chosen(episodes: Episodes, marks: np.ndarray) -> ChosenEpisodes:
+    columns = (episodes._columns[key][marks] for key in ("id", "stream", "first", "last"))
+    return ChosenEpisodes(*columns, *episodes._history)
+
+
+def _take(reader: Reader) -> tuple[Batch, np.ndarray, tuple[int, list[int]]]:
+    """The columns of a reader's episodes, their runs, and the store's count of restores and rollbacks."""
+    view, scope = reader.view, reader.scope
+    scope.follow()
+    runs, returns = scope.runs_and_returns()
+    order = runs["episode"].argsort(kind="stable")
+    runs = runs.take(order)
+    starts = np.flatnonzero(np.diff(runs["episode"], prepend=-1))
+    lasts = runs.take(np.append(starts, len(runs))[1:] - 1)
+    is_last = lasts["flags"] & IS_LAST != 0
+    # A cut is marked in the last step's link, which can change at any time.
+    unended = reader.get_live(reader.plan(("id",), ("is_cut",)), Rule(LOOKUP), lasts["last"][~is_last])
+    columns = {
+        "id": lasts["episode"],
+        "stream": lasts["stream"],
+        "first": runs["first"][starts],
+        "last": lasts["last"],
+        "length": np.add.reduceat(runs["count"], starts),
+        "return": _nested(reader, np.add.reduceat(returns[order], starts)),
+        "t": lasts["time"] + lasts["count"] - 1,
+        "terminated": lasts["flags"] & TERMINATED != 0,
+        "is_last": is_last,
+        "is_cut": np.isin(lasts["last"], unended["id"][unended["is_cut"]] if unended else ()),
     }
+    return columns, runs, (view.manifest.restores, [len(own.commit.rollbacks) for own in view.standings])
 
 
-def _merge(parts: Batch) -> Batch:
-    """Joins the rows of each episode, which must come in the order of their steps."""
-    if not len(parts["id"]):
-        return parts
-    order = np.argsort(parts["id"], kind="stable")
-    starts = np.flatnonzero(np.diff(parts["id"][order], prepend=-1))
-    merged = trees.take(parts, order[np.append(starts[1:], len(order)) - 1])  # as at each one's last step
-    merged["first"] = parts["first"][order[starts]]
-    for key in ("length", "return"):
-        merged[key] = trees.map(lambda values: np.add.reduceat(values[order], starts), parts[key])
-    return merged
+def _nested(reader: Reader, sums: np.ndarray) -> Any:
+    """Nests the numbers of returns as a batch's rewards are."""
+    rewards, parts = reader.scope.index.rewards, {}
+    if not reader.view.manifest.layout.schema.spaces["reward"]:
+        return np.full(len(sums), np.nan)
+    for field in (placement.field for placement in rewards):
+        own, sums = np.split(sums, [math.prod(field.shape)], axis=1)
+        parts[field.path] = own.reshape(len(own), *field.shape)
+    empty = reader.get(reader.plan(("reward",), ()), Rule(LOOKUP), np.zeros(0, np.int64), 1.0, None)
+    ordered = (parts[path] for path, _ in trees.items(empty))
+    return trees.map(lambda _: next(ordered), empty)["reward"]

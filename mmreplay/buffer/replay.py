@@ -37,11 +37,6 @@ class ReplayBuffer(BufferView):
 
     # What it is
 
-    @property
-    def mode(self) -> str:
-        """Either "r", which only reads, or "a", which may add steps and save priorities."""
-        return self._engine.mode
-
     def __repr__(self) -> str:
         state = "closed" if self._engine.is_closed else f"{len(self):,} steps, mode {self.mode!r}"
         return f"<ReplayBuffer at {str(self.path)!r}: {state}>"

@@ -1,24 +1,26 @@
 """The calls that read a store, which a buffer and its views share. Arguments are checked here."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from mmreplay.buffer.base import Buffer
 from mmreplay.buffer.engine import Engine
-from mmreplay.buffer.episodes import Episodes
+from mmreplay.buffer.episodes import Episode, Episodes, chosen_by_id, is_from, split_in_two
 from mmreplay.buffer.info_fields import InfoFields
-from mmreplay.errors import ReadOnlyError, SchemaError
+from mmreplay.errors import ClosedError, GoneError, ReadOnlyError, SchemaError
 from mmreplay.kernels.reading.windows import LOOKUP, TRANSITION
 from mmreplay.layout.rows import STEP_MASK
 from mmreplay.sampling import requests
-from mmreplay.sampling.draw import id_pieces
 from mmreplay.sampling.epoch import in_batches, share_of_ids
 from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
+from mmreplay.sampling.reader import Reader
 from mmreplay.sampling.requests import MOST_ROWS, Fields, Request, Windows
-from mmreplay.schema.arguments import integers, whole
+from mmreplay.sampling.scope import Choice, ChosenEpisodes
+from mmreplay.schema.arguments import integers, real, whole
+from mmreplay.schema.fields import MAX_STREAMS
 from mmreplay.schema.trees import Batch
 from mmreplay.storage.format.manifest import Manifest
 
@@ -26,10 +28,15 @@ from mmreplay.storage.format.manifest import Manifest
 class BufferView(Buffer):
     """Steps of an open store, to read. A `ReplayBuffer` is the view of them all, and can also change them."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(
+        self, engine: Engine, parent: "BufferView | None" = None, choice: Choice | None = None
+    ) -> None:
         super().__init__(engine.manifest)
-        self._engine, self._reader = engine, engine.reader
-        self._info_fields = InfoFields(engine)
+        self._engine, self._parent = engine, parent  # the buffer would close if nothing referred to it
+        self._reader: Reader = (
+            parent._reader.narrowed(choice) if parent is not None and choice else engine.reader
+        )
+        self._info_fields: InfoFields = InfoFields(engine) if parent is None else parent._info_fields
 
     # What it is
 
@@ -37,6 +44,11 @@ class BufferView(Buffer):
     def path(self) -> Any:
         """A Path, or the address of a store in S3 as a string."""
         return self._engine.location
+
+    @property
+    def mode(self) -> str:
+        """Either "r", which only reads, or "a", which may add steps and save priorities. A view has "r"."""
+        return self._engine.mode if self._parent is None else "r"
 
     @property
     def capacity(self) -> int | None:
@@ -50,7 +62,7 @@ class BufferView(Buffer):
 
     def __len__(self) -> int:
         """The number of live steps."""
-        return self._engine.read(self._reader.view.count)
+        return self._engine.read(self._reader.count)
 
     @property
     def total_added(self) -> int:
@@ -78,7 +90,7 @@ class BufferView(Buffer):
         return self._engine.plan(*keys, self._info_fields)
 
     def _draw(self, plan: Plan, request: Request, count: int, beta: float, out: Any, rng: Any) -> Batch:
-        return self._engine.draw(plan, request.rule, request.gamma, count, beta, out, rng)
+        return self._engine.draw(plan, request.rule, request.gamma, count, beta, out, rng, self._reader)
 
     def _update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> int:
         return self._engine.update_priorities(ids, priorities)
@@ -103,8 +115,7 @@ class BufferView(Buffer):
 
     def ids(self) -> np.ndarray:
         """The live ids, oldest first. With several writers, they come a partition at a time."""
-        pieces = self._engine.read(id_pieces, self._reader.view, STEP_MASK)
-        return np.concatenate([np.zeros(0, np.int64), *pieces])
+        return self._engine.read(self._reader.ids)
 
     def get(
         self,
@@ -206,7 +217,7 @@ class BufferView(Buffer):
             order = (
                 (engine.random if seed is None else Randomness.seeded(seed)).seed(rng) if shuffle else None
             )
-            pieces = engine.read(share_of_ids, self._reader.view, order, share)
+            pieces = engine.read(share_of_ids, self._reader.scope, engine.read, order, share)
             if shuffle and seed is None and rng is None:
                 engine.count_draw()
         if kind == TRANSITION:  # before they are cut into batches, so that those are full
@@ -219,8 +230,75 @@ class BufferView(Buffer):
 
     @property
     def episodes(self) -> Episodes:
-        """A snapshot of the episodes, in order of id. Taking it reads every live step's flags and reward."""
-        return Episodes(self, self._engine)
+        """A snapshot of the episodes, in order of id."""
+        return Episodes(self, self._engine, self._reader)
+
+    # Views
+
+    def select(self, *, episodes: Any = None, streams: Any = None, newest: int | None = None) -> "BufferView":
+        """A view of the steps that meet all that is given. It has the reading calls, with the same ids.
+
+        It copies nothing, follows the store, and closes with its buffer.
+
+        Args:
+            episodes: Their ids, or members of `episodes`.
+            streams: Their numbers. They need not have steps yet.
+            newest: A count of steps, of all that are here. Select again for the newest of a selection.
+
+        Raises:
+            KeyError: An episode has no step here.
+            SchemaError: The selection can never have a step.
+        """
+        self._engine.check_open()
+        allowed, chosen = self._reader.scope.streams, None
+        newest = None if newest is None else whole("newest", newest, 1)
+        if streams is not None:
+            streams = np.unique(_listed("streams", streams))
+            for stream in streams[[0, -1]].tolist():
+                whole("a stream", stream, 0, MAX_STREAMS - 1)
+            if allowed is not None and not np.isin(streams, allowed).any():
+                raise SchemaError("the selection is empty: this view has none of those streams")
+        if episodes is not None:
+            chosen = chosen_by_id(self.episodes, self._episode_ids(episodes))
+        among = chosen or self._reader.scope.chosen
+        if among and streams is not None and not np.isin(among.streams, streams).any():
+            raise SchemaError("the selection is empty: none of its episodes is in those streams")
+        return BufferView(self._engine, self, Choice(chosen, streams, newest))
+
+    def _episode_ids(self, episodes: Any) -> np.ndarray:
+        if isinstance(episodes, np.ndarray):
+            return _listed("episodes", self._ids(episodes) if episodes.dtype.kind in "iu" else episodes)
+        members = list(episodes) if isinstance(episodes, Iterable) else [episodes]
+        if any(isinstance(own, Episode) and not is_from(own, self._engine) for own in members):
+            raise SchemaError("one of the episodes belongs to another store")
+        return _listed("episodes", [own.id if isinstance(own, Episode) else own for own in members])
+
+    def split(self, fraction: float, *, seed: int = 0) -> tuple["BufferView", "BufferView"]:
+        """Two views that share out the episodes which are here now. Each gets at least one.
+
+        Args:
+            fraction: The second view's share of the episodes, above 0 and below 1.
+            seed: The same seed and episodes give the same split, in any process.
+
+        Raises:
+            NotEnoughData: There are fewer than two episodes.
+        """
+        if real("fraction", fraction, 0, 1) in (0, 1):
+            raise SchemaError(f"fraction must be above 0 and below 1, or one view is empty; it is {fraction}")
+        key = Randomness.seeded(whole("seed", seed, 0, 1 << 128)).key
+        first, second = split_in_two(self.episodes, float(fraction), key)
+        return BufferView(self._engine, self, Choice(first)), BufferView(self._engine, self, Choice(second))
+
+    def __repr__(self) -> str:
+        try:
+            state = f"{len(self):,} steps"
+        except (ClosedError, GoneError) as error:
+            state = "closed" if isinstance(error, ClosedError) else "outdated"
+        return f"<view of {str(self.path)!r}: {state}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        chosen, streams, newest = self._reader.scope.choice
+        return _select_again, (self._parent, chosen and tuple(chosen), streams, newest)
 
     def close(self) -> None:
         """Does nothing. A view closes with its buffer."""
@@ -229,3 +307,19 @@ class BufferView(Buffer):
 def engine_of(buffer: BufferView) -> Engine:
     """The way in for the rest of the package. The engine closes once nothing refers to its buffer."""
     return buffer._engine
+
+
+def _listed(name: str, values: Any) -> np.ndarray:
+    """One or more integers as a flat array."""
+    is_lazy = isinstance(values, Iterable) and not hasattr(values, "dtype")
+    array = integers(name, list(values) if is_lazy else values).ravel()
+    if not array.size:
+        raise SchemaError(f"the selection is empty, since {name} is")
+    return array
+
+
+def _select_again(
+    parent: BufferView, chosen: Any, streams: np.ndarray | None, newest: int | None
+) -> BufferView:
+    """Pickles name this function."""
+    return BufferView(engine_of(parent), parent, Choice(chosen and ChosenEpisodes(*chosen), streams, newest))

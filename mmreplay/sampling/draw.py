@@ -6,12 +6,15 @@ import numpy as np
 
 from mmreplay.errors import NotEnoughData
 from mmreplay.kernels.priorities.tree import SumTree
-from mmreplay.kernels.reading.selection import Selection
-from mmreplay.kernels.reading.windows import CROSS, TRANSITION, Rule
+from mmreplay.kernels.reading.selection import Selection, Source
+from mmreplay.kernels.reading.windows import CROSS, TRANSITION, WITHIN, Rule
 from mmreplay.layout.rows import PARTITION_SHIFT
+from mmreplay.sampling.scope import Scope
 from mmreplay.storage.reading.view import View
 
 _PIECE = 1 << 16
+# In the time that it takes to follow a link.
+_DRAW_COST, _EPISODE_COST, _LEAST_WASTE = 16, 50, 100_000
 _SEED_MASK = (1 << 63) - 1
 _SEED_STEP = 0x2545F4914F6CDD1D  # far from any small multiple of the generator's own step
 
@@ -26,23 +29,82 @@ def id_pieces(view: View, size: int = _PIECE) -> Iterator[np.ndarray]:
     )
 
 
-def draw(view: View, selection: Selection, rule: Rule, count: int, tree: SumTree | None, seed: int) -> None:
+def draw(scope: Scope, selection: Selection, rule: Rule, count: int, tree: SumTree | None, seed: int) -> None:
     """Fills the selection. Rejected draws are made again, which leaves each eligible window its share."""
-    if not view.total or (view.has_holes and not view.count()):
-        raise NotEnoughData("the buffer is empty")
-    if not rule.could_fit(view.total):
-        raise NotEnoughData(nothing_eligible(rule, view.count()))
+    view = scope.view
+    source: Source = tree
+    if not scope.is_whole or view.has_holes:
+        scope.follow()
+        source, total = _source(scope, tree)
+    else:
+        total = view.total
+    if not total:
+        raise NotEnoughData("the buffer is empty" if scope.is_whole else "the view has no live step")
+    if not rule.could_fit(total):
+        raise _nothing_in(scope, rule)
     selection.begin(rule, count, rule.rows)
-    size, drawn = count, 0
+    size, drawn, may_narrow = count, 0, rule.stride > 1 or _spared(rule) > 0
     # After this many draws, looking at every step is about as cheap as drawing on.
-    while drawn < 4 * count or drawn < view.total // 4:
-        selection.offer_draws(tree, seed, size, not drawn)
+    while drawn < 4 * count or drawn < total // 4:
+        selection.offer_draws(source, seed, size, not drawn)
         if selection.kept == count:
             return
         drawn += size
-        size = min(_PIECE, 16 + (count - selection.kept) * drawn // max(1, selection.kept))
-        seed = (seed + _SEED_STEP) & _SEED_MASK
-    selection.offer(_draw_from_all(view, rule, count - selection.kept, tree, np.random.default_rng(seed)))
+        size = 16 + (count - selection.kept) * drawn // max(1, selection.kept)
+        if may_narrow and _is_wasteful(view, rule, size, count, tree):
+            source, may_narrow = _starts(scope, rule, tree), False
+            size, drawn = count - selection.kept, selection.kept
+        size, seed = min(_PIECE, size), (seed + _SEED_STEP) & _SEED_MASK
+    scope.follow()
+    selection.offer(_draw_from_all(scope, rule, count - selection.kept, tree, np.random.default_rng(seed)))
+
+
+def _source(scope: Scope, tree: SumTree | None) -> tuple[Source, int]:
+    """What to draw a scope's steps from. There are at most so many, and 0 only if there is none."""
+    if tree is None:
+        ranked = scope.ranked()
+        total = ranked.ranks.total + ranked.loose
+        return (
+            None if scope.is_whole and not ranked.ranks.total and total == scope.view.total else ranked,
+            total,
+        )
+    if scope.is_whole:
+        return tree, scope.count()
+    marked = scope.marked(tree)
+    return marked, sum(end - first for first, end in scope.bounds) if marked.total else 0
+
+
+def _spared(rule: Rule) -> int:
+    """How many of an episode's last steps surely start no such window."""
+    return max(0, rule.length - 1 - rule.observations) if rule.kind == WITHIN else 0
+
+
+def _is_wasteful(view: View, rule: Rule, draws: int, count: int, tree: SumTree | None) -> bool:
+    """Whether so many more draws cost more than finding the starts of sequences. Both count steps read.
+
+    It must not ask what is known already, or the same seed would give other batches after reopening.
+    """
+    cost = draws * (_DRAW_COST + _spared(rule) // (2 * rule.stride))
+    if draws < 8 * count or cost < _LEAST_WASTE:
+        return False
+    begun = sum(view.head(partition).episodes for partition in view.manifest.partitions)
+    return tree is not None or cost > _EPISODE_COST * begun * view.total // view.total_added()
+
+
+def _starts(scope: Scope, rule: Rule, tree: SumTree | None) -> Source:
+    """A source that has every start of such a sequence, and little else."""
+    scope.follow()
+    if tree is None:
+        if (ranked := scope.starts(rule.stride, _spared(rule))).ranks.total:
+            return ranked
+    elif (marked := scope.marked(tree, rule.stride, _spared(rule))).total:
+        return marked
+    raise _nothing_in(scope, rule)
+
+
+def _nothing_in(scope: Scope, rule: Rule) -> NotEnoughData:
+    scope.follow()
+    return NotEnoughData(nothing_eligible(rule, scope.count()))
 
 
 def eligible(selection: Selection, rule: Rule, ids: np.ndarray) -> np.ndarray:
@@ -53,18 +115,18 @@ def eligible(selection: Selection, rule: Rule, ids: np.ndarray) -> np.ndarray:
 
 
 def _draw_from_all(
-    view: View, rule: Rule, count: int, tree: SumTree | None, rng: np.random.Generator
+    scope: Scope, rule: Rule, count: int, tree: SumTree | None, rng: np.random.Generator
 ) -> np.ndarray:
     """Looks at every step in one pass. Each piece takes over its share of the draws made so far."""
-    judge, chosen, total = Selection(view), np.empty(count, np.int64), 0.0
-    for ids in id_pieces(view):
+    judge, chosen, total = Selection(scope.view, scope.limits), np.empty(count, np.int64), 0.0
+    for ids in scope.id_pieces():
         if len(starts := eligible(judge, rule, ids)):
             masses = np.ones(len(starts)) if tree is None else tree.masses(starts)
             total += masses.sum()
             taken = rng.random(count) < masses.sum() / total
             chosen[taken] = rng.choice(starts, int(taken.sum()), p=masses / masses.sum())
     if not total:
-        raise NotEnoughData(nothing_eligible(rule, view.count()))
+        raise _nothing_in(scope, rule)
     return chosen
 
 

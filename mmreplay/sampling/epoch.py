@@ -1,25 +1,30 @@
 """Each step once, in a random order that takes no memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from mmreplay.kernels.reading.shuffling import ranks_in_order
-from mmreplay.layout.rows import PARTITION_SHIFT
-from mmreplay.storage.reading.view import View
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
+from mmreplay.sampling.scope import Scope
 
 _GOLDEN = 0x1E3779B97F4A7C15
 
 
-def share_of_ids(view: View, seed: int | None, share: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """The ids that are live now, in pieces, shuffled unless `seed` is None.
+def share_of_ids(
+    scope: Scope, read: Callable[..., np.ndarray], seed: int | None, share: tuple[int, ...]
+) -> Iterator[np.ndarray]:
+    """The ids that a scope has now, in pieces, shuffled unless `seed` is None. Pieces may need `read`.
 
     A step's share depends on its id alone, so shares never overlap, whatever their seeds and start times.
     """
+    scope.follow()
+    if scope.is_filtered:
+        return (ids[_are_dealt(ids, share)] for ids in scope.ids_in_order(read, seed))
     firsts, counts, bases, shares = [], [], [], math.prod(share[1::2])
-    for partition in view.manifest.partitions:
-        for first, end in view.live_ranges(partition):
+    for partition in range(len(scope.bounds)):
+        for first, end in scope.ranges(partition):
             low, high = first // shares, (end - 1) // shares
             oldest, newest = _dealt(np.array([low, high]), share).tolist()
             rounds = range(low + (oldest < first), high + (newest < end))
@@ -49,6 +54,12 @@ def in_batches(pieces: Iterator[np.ndarray], size: int) -> Iterator[np.ndarray]:
             held, count = [ids[full:]], count - full
     if count:
         yield np.concatenate(held)
+
+
+def _are_dealt(ids: np.ndarray, share: tuple[int, ...]) -> np.ndarray:
+    """Whether each id is in the share."""
+    steps = ids & STEP_MASK
+    return np.asarray(_dealt(steps // math.prod(share[1::2]), share) == steps)
 
 
 def _dealt(rounds: np.ndarray, share: tuple[int, ...]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Turns a request into a batch: chooses the windows, then gathers their rows."""
 
+import copy
 from time import perf_counter
 from typing import Any
 
@@ -7,15 +8,19 @@ import numpy as np
 
 from mmreplay.errors import GoneError, NotEnoughData
 from mmreplay.kernels.reading.gatherer import Gatherer
-from mmreplay.kernels.reading.lookups import first_gone, shift
+from mmreplay.kernels.reading.lookups import first_gone
 from mmreplay.kernels.reading.offsets import Neighbours
 from mmreplay.kernels.reading.selection import Selection
 from mmreplay.kernels.reading.windows import CROSS, LOOKUP, PAD, Rule
+from mmreplay.layout.rows import STEP_MASK
 from mmreplay.sampling.draw import draw, eligible
 from mmreplay.sampling.encoded import Encoded
+from mmreplay.sampling.index import Index
 from mmreplay.sampling.memory import BatchMemory
 from mmreplay.sampling.plan import Plan, Window
 from mmreplay.sampling.priorities import Priorities
+from mmreplay.sampling.scope import Choice, Scope
+from mmreplay.sampling.shifting import Shifter
 from mmreplay.sampling.warmth import SLOW_SECONDS, Warmth
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch
@@ -31,10 +36,22 @@ class Reader:
         self.view = view
         self.priorities = Priorities(view)
         self.gatherer = Gatherer(view)
-        self._selection, self._memory = Selection(view), BatchMemory()
-        self._neighbours, self._warmth = Neighbours(view), Warmth(view)
+        self._memory, self._warmth = BatchMemory(), Warmth(view)
+        self._keep_to(Scope(view, Index(view, self._warmth)))
+        self._shifter = Shifter(self.scope)
         self._encoded = Encoded(view, self.gatherer)
         self._plans: dict[tuple[Any, ...], Plan] = {}
+
+    def _keep_to(self, scope: Scope) -> None:
+        self.scope = scope
+        self._selection = Selection(self.view, scope.limits)
+        self._neighbours = Neighbours(self.view, scope.limits)
+
+    def narrowed(self, choice: Choice) -> "Reader":
+        """The same reader over fewer steps. The two share their files, memory and priorities."""
+        reader = copy.copy(self)
+        reader._keep_to(Scope(self.view, self.scope.index, self.scope, choice))
+        return reader
 
     def plan(
         self,
@@ -45,7 +62,7 @@ class Reader:
         *more: Any,
     ) -> Plan:
         """The plan for these arguments of `Plan`, which is made only once."""
-        key = (fields, added, summed, observations, *more)
+        key: tuple[Any, ...] = (fields, added, summed, observations, *more)
         plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
@@ -59,7 +76,7 @@ class Reader:
         """Draws `count` windows, by priority if the plan has a weight."""
         began = perf_counter()
         tree = self.priorities.current() if plan.weight >= 0 else None
-        draw(self.view, self._selection, rule, count, tree, seed)
+        draw(self.scope, self._selection, rule, count, tree, seed)
         arrays = self._fill(plan, rule.shape(count), gamma, out, began)
         if tree is not None:
             self._selection.weigh(tree, beta, arrays[plan.weight])
@@ -114,9 +131,25 @@ class Reader:
 
     def eligible(self, rule: Rule, ids: np.ndarray) -> np.ndarray:
         """Those of the ids at which the rule lets a window start, in their order."""
+        self._follow()
         return eligible(self._selection, rule, ids).copy()
 
+    def count(self) -> int:
+        if self.scope.is_whole:
+            return self.view.count()
+        self.scope.follow()
+        return self.scope.count()
+
+    def ids(self) -> np.ndarray:
+        self.scope.follow()
+        return np.concatenate([np.zeros(0, np.int64), *self.scope.id_pieces(STEP_MASK)])
+
+    def _follow(self) -> None:
+        if not self.scope.is_whole:
+            self.scope.follow()
+
     def _select(self, rule: Rule, ids: np.ndarray) -> int:
+        self._follow()
         self._selection.begin(rule, ids.size, rule.rows)
         self._selection.offer(ids)
         return self._selection.kept
@@ -159,10 +192,14 @@ class Reader:
     def require_live(self, ids: np.ndarray) -> None:
         if (gone := first_gone(self.view, ids)) is not None:
             raise GoneError(f"step {gone} is not in the buffer: it was evicted, or never added")
+        if not self.scope.is_whole:
+            self.scope.follow()
+            if not (are_within := self.scope.limits.are_within(ids)).all():
+                raise GoneError(f"step {ids[~are_within][0]} is in the buffer, but not in this view")
 
     def shift(self, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.require_live(ids)
-        return shift(self.view, ids, offsets)
+        return self._shifter.shift(self.scope.limits, ids, offsets)
 
     def look_up_priorities(self, ids: np.ndarray) -> np.ndarray:
         self.require_live(ids)

@@ -7,7 +7,6 @@ from mmreplay.kernels.compiling import inline, kernel
 from mmreplay.kernels.native import (
     array_data,
     bits_float,
-    copy_bytes,
     float_bits,
     get,
     get_f64,
@@ -19,7 +18,15 @@ from mmreplay.kernels.native import (
     store_f32,
 )
 from mmreplay.kernels.priorities.powers import EPSILON, log2, raise_two, to_masses
-from mmreplay.kernels.priorities.tree import TILE, TreeState, leaf_of, level_of, sum_of_eight, tree_at
+from mmreplay.kernels.priorities.tree import (
+    TILE,
+    TreeState,
+    copy_leaves,
+    leaf_of,
+    level_of,
+    sum_of_eight,
+    tree_at,
+)
 from mmreplay.layout.rows import PARTITION_SHIFT
 
 
@@ -63,7 +70,7 @@ def find_steps(tree_address: Pointer[TreeState], ids: Address, count: int) -> No
         for level in range(tree.levels - 1, -2, -1):
             if level < 0:
                 for row in range(rows):
-                    copy_bytes(tree.scratch + 64 * row, tree.leaves + 64 * get(nodes, row), 64)
+                    copy_leaves(tree, row, get(nodes, row))
                 to_masses(tree.scratch, 8 * rows, tree.alpha)
             children = level_of(tree, level - 1) if level > 0 else tree.leaves
             for row in range(rows):

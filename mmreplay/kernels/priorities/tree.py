@@ -8,12 +8,14 @@ A leaf holds its priority negated. So the sign tells a step from an empty leaf, 
 """
 
 import functools
+import weakref
+from typing import Any
 
 import numpy as np
 
 from mmreplay.kernels.addresses import Address, Pointer, Struct, address, pointer, struct
 from mmreplay.kernels.compiling import inline, inner, kernel
-from mmreplay.kernels.native import accessor, copy_bytes, get, get_f64, put_f64
+from mmreplay.kernels.native import accessor, copy_bytes, get, get_f64, get_u8, put, put_f64
 from mmreplay.kernels.priorities.powers import EPSILON, to_masses
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 
@@ -29,6 +31,7 @@ class TreeState(Struct):
     ring: int
     bounds: Address
     changed: Address
+    marks: Address  # a bit for each leaf that counts, or NULL if all do
     scratch: Address
     alpha: float
     top: float
@@ -40,12 +43,17 @@ tree_at = accessor(TreeState)
 class SumTree:
     """Partition p has the leaves from `p * ring`, and its step s lies at `s % ring` among them."""
 
-    def __init__(self, partitions: int, ring: int, alpha: float, top: float) -> None:
+    def __init__(
+        self, partitions: int, ring: int, alpha: float, top: float, leaves: np.ndarray | None = None
+    ) -> None:
+        """Given the `leaves` of another, it sums just those that are marked."""
         sizes = [-(-partitions * ring // 64) * 8]
         while sizes[-1] > 8:
             sizes.append(-(-sizes[-1] // 64) * 8)
         self.ring, self.alpha = ring, alpha
-        self.leaves, self._nodes = _aligned_zeros(8 * sizes[0]), _aligned_zeros(sum(sizes))
+        self.leaves = _aligned_zeros(8 * sizes[0]) if leaves is None else leaves
+        self._nodes = _aligned_zeros(sum(sizes))
+        self.updates, self.marked = 0, weakref.WeakSet[Any]()  # the trees that share its leaves
         self.changed = np.zeros(sizes[0], np.uint8)  # a bit for each leaf that changed since the last save
         self.bounds = np.zeros((partitions, 2), np.int64)  # the first step and the end of each partition
         self._offsets, self._scratch = np.cumsum([0, *sizes]), np.zeros(10 * TILE)
@@ -53,6 +61,8 @@ class SumTree:
         state.leaves, state.nodes = address(self.leaves), address(self._nodes)
         state.bounds, state.changed = address(self.bounds), address(self.changed)
         state.offsets, state.scratch = address(self._offsets), address(self._scratch)
+        if leaves is not None:  # such a tree is never saved, so those bits are free
+            state.marks = state.changed
         state.levels, state.ring, state.alpha, state.top = len(sizes), ring, alpha, top
         self.pointer = pointer(state)
 
@@ -129,13 +139,23 @@ def leaf_of(tree: TreeState, step: int) -> int:
     return int((step >> PARTITION_SHIFT) * tree.ring + (step & STEP_MASK) % tree.ring)
 
 
+@inline
+def copy_leaves(tree: TreeState, row: int, group: int) -> None:
+    """Copies a group of eight leaves to a row of the scratch memory. Those that do not count are empty."""
+    copy_bytes(tree.scratch + 64 * row, tree.leaves + 64 * group, 64)
+    if tree.marks:
+        marks = get_u8(tree.marks, group)
+        for leaf in range(8):
+            put(tree.scratch, 8 * row + leaf, get(tree.scratch, 8 * row + leaf) & -(marks >> leaf & 1))
+
+
 @inner
 def sum_leaves(tree: TreeState, positions: Address, count: int) -> None:
     """Sums again every node above the leaves at `positions`, level by level so that misses overlap."""
     for start in range(0, count, TILE):
         rows = min(TILE, count - start)
         for row in range(rows):
-            copy_bytes(tree.scratch + 64 * row, tree.leaves + 64 * (get(positions, start + row) >> 3), 64)
+            copy_leaves(tree, row, get(positions, start + row) >> 3)
         to_masses(tree.scratch, 8 * rows, tree.alpha)
         for row in range(rows):
             put_f64(tree.nodes, get(positions, start + row) >> 3, sum_of_eight(tree.scratch, row))
@@ -153,7 +173,8 @@ def sum_steps(tree: TreeState, partition: int, first: int, end: int) -> None:
         count = min(end - first, tree.ring - first % tree.ring, 8 * TILE - 8)
         position = partition * tree.ring + first % tree.ring
         low, high = position >> 3, (position + count - 1) >> 3
-        copy_bytes(tree.scratch, tree.leaves + 64 * low, 64 * (high + 1 - low))
+        for node in range(low, high + 1):
+            copy_leaves(tree, node - low, node)
         to_masses(tree.scratch, 8 * (high + 1 - low), tree.alpha)
         for node in range(low, high + 1):
             put_f64(tree.nodes, node, sum_of_eight(tree.scratch, node - low))

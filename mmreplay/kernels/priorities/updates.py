@@ -142,5 +142,9 @@ def catch_up(view: LiveSteps, tree: SumTree | None) -> int:
 
 def update_leaves(view: LiveSteps, tree: SumTree, ids: np.ndarray, priorities: np.ndarray) -> int:
     """Takes C-ordered int64 and float64. Returns how many ids were skipped because their step is gone."""
-    arrays = (ids, priorities, np.empty(ids.size))
-    return _update(view.pointer, tree.pointer, arrays_of(arrays), ids.size)
+    arrays = (ids, priorities, np.empty(ids.size, np.int64))
+    tree.updates += 1  # first, so that a marked tree which an interrupt makes miss it can tell
+    skipped = _update(view.pointer, tree.pointer, arrays_of(arrays), ids.size)
+    for marked in tree.marked if tree.marked else ():
+        marked.sum_above(arrays[2], np.count_nonzero(ids != -1) - skipped)
+    return skipped

@@ -1,5 +1,6 @@
 """Which steps are live, as the reading kernels see it."""
 
+import bisect
 import mmap
 from collections.abc import Callable
 from typing import Any
@@ -111,15 +112,21 @@ class LiveSteps:
         if not self.has_holes:
             return self.total
         bounds = enumerate(self.parts[["first", "end"]].tolist())
-        return self.total - sum(
-            self._in_holes(p, end) - self._in_holes(p, first) for p, (first, end) in bounds
-        )
+        return sum(self.rank(p, end) - self.rank(p, first) for p, (first, end) in bounds)
 
-    def _in_holes(self, partition: int, step: int) -> int:
-        """How many steps below this one lie in holes."""
+    def rank(self, partition: int, step: int) -> int:
+        """How many steps below this one lie in no hole."""
+        if not self.has_holes:
+            return step
         edges = self._holes[partition].ravel()
         whole, is_inside = divmod(int(edges.searchsorted(step)), 2)
-        return int(self._lost_before[partition][whole] + (step - edges[2 * whole] if is_inside else 0))
+        return int((edges[2 * whole] if is_inside else step) - self._lost_before[partition][whole])
+
+    def step_of(self, partition: int, rank: int) -> int:
+        """The step in no hole that has this rank."""
+        holes, lost = self._holes[partition], self._lost_before[partition]
+        passed = bisect.bisect_right(range(len(holes)), rank, key=lambda hole: holes[hole, 0] - lost[hole])
+        return rank + int(lost[passed])
 
     def total_added(self) -> int:
         return sum(self.parts["end"].tolist())

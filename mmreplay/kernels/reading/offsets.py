@@ -5,6 +5,7 @@ import numpy as np
 from mmreplay.kernels.addresses import Address, Pointer, address
 from mmreplay.kernels.compiling import kernel
 from mmreplay.kernels.native import get, load_u32, put, put_8
+from mmreplay.kernels.reading.limits import LimitsState, floor_of, limits_at
 from mmreplay.kernels.reading.live import ViewState, view_at
 from mmreplay.kernels.reading.lookups import move
 from mmreplay.kernels.reading.selection import Selection
@@ -15,8 +16,8 @@ from mmreplay.layout.rows import TIME
 
 @kernel
 def _find_neighbours(
-    view_address: Pointer[ViewState], steps: Address, offsets: Address, width: int, found: Address,
-    valid: Address, done: int, count: int,
+    view_address: Pointer[ViewState], limits_address: Pointer[LimitsState], steps: Address, offsets: Address,
+    width: int, found: Address, valid: Address, done: int, count: int,
 ) -> int:  # fmt: skip
     """For each of `steps`, writes `width` ids to `found`, and to `valid` whether each was not clamped.
 
@@ -28,10 +29,10 @@ def _find_neighbours(
         row = row_of(view, step)
         if not row:
             return index
-        time = load_u32(row + TIME)
+        time, floor = load_u32(row + TIME), floor_of(limits_at(limits_address), step)
         for place in range(width):
             # Each move starts where the last one ended, so that no stretch is walked for every offset.
-            step, is_exact = move(view, step, row, time + get(offsets, place) - load_u32(row + TIME))
+            step, is_exact = move(view, step, row, time + get(offsets, place) - load_u32(row + TIME), floor)
             row = row_of(view, step)
             if view.stop:
                 return index
@@ -48,6 +49,7 @@ class Neighbours(Selection):
         width = len(offsets)
         valid = np.empty((count, width), bool)
         self.begin(Rule(PAD, width), count, width)
-        self._view.run(_find_neighbours, count, steps, address(offsets), width, self.origins, address(valid))
+        memory = steps, address(offsets), width, self.origins, address(valid)
+        self._view.run(_find_neighbours, count, self._limits.pointer, *memory)
         self.kept, self.outcomes = count, self.origins
         return valid

@@ -1,6 +1,7 @@
 """The windows that were chosen for one batch."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,14 +10,26 @@ from mmreplay.kernels.compiling import kernel
 from mmreplay.kernels.native import below, put, random_bits
 from mmreplay.kernels.priorities.drawing import draw_fractions, find_steps, find_weights
 from mmreplay.kernels.priorities.tree import SumTree
+from mmreplay.kernels.reading.limits import Limits
 from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
 from mmreplay.kernels.reading.returns import find_discounts, find_returns
+from mmreplay.kernels.reading.runs import Ranks
 from mmreplay.kernels.reading.windows import Rule, select_windows
 from mmreplay.layout.columns import Placement
 from mmreplay.layout.rows import PARTITION_SHIFT
 
 _AHEAD = 512  # steps whose rows are asked for at once
 _KEPT_WORDS = 1 << 18  # scratch memory beyond this is given back
+
+
+class Ranked(NamedTuple):
+    """Steps for uniform draws: those that have a rank, and those of so many loose ids that limits admit."""
+
+    ranks: Ranks
+    loose: int
+
+
+Source = SumTree | Ranked | None  # of draws. None stands for all live steps
 
 
 @kernel
@@ -56,8 +69,8 @@ def propose(view: LiveSteps, tree: SumTree | None, seed: int, count: int) -> np.
 class Selection:
     """The windows of one batch, in memory that is used again for the next."""
 
-    def __init__(self, view: LiveSteps) -> None:
-        self._view = view
+    def __init__(self, view: LiveSteps, limits: Limits) -> None:
+        self._view, self._limits = view, limits
         self._ahead = np.empty(_AHEAD, np.int64)
         self._ahead_address = address(self._ahead)
         self._allocate(_KEPT_WORDS >> 6)
@@ -84,19 +97,23 @@ class Selection:
 
     def offer(self, ids: np.ndarray) -> None:
         """Takes the eligible ones of C-ordered ids, in order, until it has enough."""
-        self._take(address(ids), ids.size)
+        self._take(address(ids), ids.size, False)
 
-    def offer_draws(self, tree: SumTree | None, seed: int, count: int, is_stratified: bool) -> None:
-        """Like `offer`, for `count` ids that it draws, by priority if there is a tree."""
+    def offer_draws(self, source: Source, seed: int, count: int, is_stratified: bool) -> None:
+        """Like `offer`, for `count` ids that it draws from a source which keeps to its limits."""
         if count > self._most_drawn:
             self._reserve(count)
-        _propose(self._view, tree, seed, self._drawn_address, count, is_stratified)
-        self._take(self._drawn_address, count)
+        if isinstance(source, Ranked):
+            self._limits.draw(source.ranks, source.loose > 0, seed, self._drawn_address, count)
+        else:
+            _propose(self._view, source, seed, self._drawn_address, count, is_stratified)
+        self._take(self._drawn_address, count, True)
 
-    def _take(self, candidates: Address, count: int) -> None:
+    def _take(self, candidates: Address, count: int, were_drawn: bool) -> None:
+        asked = self._limits.pointer, were_drawn, *self.rule
         view, output = self._view, (self._ahead_address, self._address, self._wanted, self._rows)
         for start in range(0, count, _AHEAD):
-            view.run(select_windows, min(_AHEAD, count - start), *self.rule, candidates + 8 * start, *output)
+            view.run(select_windows, min(_AHEAD, count - start), *asked, candidates + 8 * start, *output)
             self.kept = self._words[0]
             if self.kept == self._wanted:
                 break

@@ -54,3 +54,17 @@ def ranks_in_order(total: int, seed: int | None) -> Iterator[np.ndarray]:
         start, taken = int(ranks[held]), min(count, total - done)
         yield ranks[:taken]
         ranks[: held - taken], held = ranks[taken:held], held - taken
+
+
+@kernel
+def _scramble(seed: int, numbers: Address, count: int) -> None:
+    """Writes over each of `numbers` the generator's output at that place."""
+    for index in range(count):
+        put(numbers, index, random_bits(seed, get(numbers, index)))
+
+
+def random_words(seed: int, numbers: np.ndarray) -> np.ndarray:
+    """A random int64 for each number, which depends on the seed and on it alone. No two numbers share one."""
+    words = np.array(numbers, np.int64, order="C")
+    _scramble(seed, address(words), words.size)
+    return words

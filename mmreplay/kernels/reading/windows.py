@@ -10,6 +10,7 @@ from mmreplay.kernels.addresses import NULL, Address, Pointer
 from mmreplay.kernels.compiling import inner, kernel
 from mmreplay.kernels.native import get, load, load_u8, load_u32, put
 from mmreplay.kernels.reading.ahead import locate_all
+from mmreplay.kernels.reading.limits import LimitsState, admits, floor_of, limits_at
 from mmreplay.kernels.reading.live import ViewState, view_at
 from mmreplay.kernels.reading.steps import is_live, predecessor, row_of, successor
 from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, IS_LAST, STEPS, TERMINATED, TIME
@@ -55,6 +56,7 @@ def _transition(view: ViewState, step: int, row: Address, length: int) -> tuple[
 @inner
 def _sequence(
     view: ViewState,
+    limits: LimitsState,
     step: int,
     row: Address,
     kind: int,
@@ -67,7 +69,7 @@ def _sequence(
     arrival = -1
     if observations and load_u32(row + TIME):
         arrival = predecessor(view, step, row)
-        if arrival < 0:
+        if arrival < floor_of(limits, step):
             return False
     count = 0
     while step >= 0:
@@ -86,7 +88,7 @@ def _sequence(
                 put(origins, count, -1)
                 put(outcomes, count, arrival)
             count += 1
-        if kind != CROSS or count == length:
+        if kind != CROSS or count == length or (step >= 0 and not admits(view, limits, step, row)):
             break
         arrival = -1
     for padding in range(count, length if origins else 0):
@@ -97,15 +99,17 @@ def _sequence(
 
 @kernel
 def select_windows(
-    view_address: Pointer[ViewState], kind: int, length: int, stride: int, observations: int,
-    candidates: Address, ahead: Address, scratch: Address, wanted: int, rows: int, done: int, count: int,
+    view_address: Pointer[ViewState], limits_address: Pointer[LimitsState], were_drawn: bool, kind: int,
+    length: int, stride: int, observations: int, candidates: Address, ahead: Address, scratch: Address,
+    wanted: int, rows: int, done: int, count: int,
 ) -> int:  # fmt: skip
     """Appends the eligible candidates to `scratch`, and returns how many were looked at.
 
     `scratch` holds how many were kept, and then their first ids, their counts of steps, and the origins and
     the outcomes of `rows` rows for each. With no rows, it only finds out which are eligible.
+    Candidates that `were_drawn` are known to be within the limits.
     """
-    view = view_at(view_address)
+    view, limits = view_at(view_address), limits_at(limits_address)
     kept, starts = load(scratch), scratch + 8
     counts, origins = starts + 8 * wanted, starts + 16 * wanted
     outcomes = origins + 8 * wanted * rows
@@ -117,7 +121,7 @@ def select_windows(
     while done < count and kept < wanted and not view.stop:
         step = get(candidates, done)
         row = row_of(view, step) if is_live(view, step) else NULL
-        if not row:
+        if not row or not (were_drawn or admits(view, limits, step, row)):
             is_eligible = False
         elif kind <= TRANSITION:
             outcome, flags, steps = _transition(view, step, row, length)
@@ -130,6 +134,7 @@ def select_windows(
             offset = 8 * kept * rows
             is_eligible = (stride == 1 or load_u32(row + TIME) % stride == 0) and _sequence(
                 view,
+                limits,
                 step,
                 row,
                 kind,

@@ -1,0 +1,267 @@
+"""The index of episodes: the runs in each segment of a partition, which are found once and then kept."""
+
+import contextlib
+import hashlib
+import math
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmreplay.errors import CorruptError
+from mmreplay.kernels.reading.limits import Limits
+from mmreplay.kernels.reading.runs import RUN, RunFinder, with_current_episodes
+from mmreplay.kernels.reading.selection import Selection
+from mmreplay.kernels.reading.windows import LOOKUP, Rule
+from mmreplay.layout.columns import Placement
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK, STEPS
+from mmreplay.sampling.warmth import Warmth
+from mmreplay.storage.format.journal import Entry, Journal, decoding
+from mmreplay.storage.format.manifest import JOURNAL
+from mmreplay.storage.reading.view import View
+from mmreplay.system import disk
+
+# The steps in a segment, which begins at a multiple of its size. The small ones serve the two ends of a
+# partition, so that little is read again when those move.
+SIZES = (1 << 18, 1 << 14, 1 << 10)
+_AT_ONCE = 1 << 14  # steps whose rows stay in the cache
+_STEPS_A_RUN = 32  # with fewer, reading the steps takes little longer than reading their saved runs
+
+Bounds = Sequence[Sequence[int]]  # for each partition, the first step and the end
+
+
+@dataclass(eq=False)
+class Segment:
+    """The runs among the live steps of a range of ids, in order of their first steps."""
+
+    runs: np.ndarray
+    returns: np.ndarray  # for each run, the sums of all the reward's numbers
+    holes: bytes  # a digest of those in its range
+    key: str | None  # a digest of all that it was made from, if a commit has the checksums for that
+    edition: int
+    updates: object
+
+
+class Index:
+    """For one thread at a time. Its methods run inside `view.read`."""
+
+    def __init__(self, view: View, warmth: Warmth) -> None:
+        self._view, self._selection, self._warmth = view, Selection(view, Limits(view)), warmth
+        self._opened = time.monotonic()
+        self._standings: object = None
+        self._history: object = None
+        self._edition = self._reloads = 0
+        self._holes: list[np.ndarray] = []  # for each partition, as of `edition`
+        self._forget()
+
+    def _forget(self) -> None:
+        # A small segment lasts while a caller holds on to it.
+        self._known: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
+        self._large: dict[int, Segment] = {}
+        self._were_split = (
+            False  # then runs that were found earlier may name another episode than their steps
+        )
+        self._saved: dict[str, tuple[np.ndarray, np.ndarray]] | None = None
+
+    def edition(self) -> int:
+        """Goes up with any change to the steps, other than adding and evicting, and any change to ids."""
+        view = self._view
+        if view.standings is not self._standings:
+            holes = [own.commit.holes for own in view.standings]
+            history = view.history, view.mapper.checks
+            if history != self._history:
+                self._forget()
+            if history != self._history or not all(map(np.array_equal, holes, self._holes)):
+                self._edition += 1
+                self._were_split |= self.has_splits
+                self._holes, self._history = holes, history
+            self._standings, self._reloads = view.standings, self._reloads + 1
+        return self._edition
+
+    def segments(self, bounds: Bounds, *, with_returns: bool = False) -> list[Segment]:
+        """Those that cover live ranges, in order. Their `returns` are current only `with_returns`."""
+        firsts = self._view.parts["first"].tolist()
+        for start in [start for start in self._large if start & STEP_MASK < firsts[start >> PARTITION_SHIFT]]:
+            del self._large[start]
+        return [self._segment(start, end, with_returns) for start, end in _cover(bounds)]
+
+    def unread(self, bounds: Bounds) -> int:
+        """How many steps `segments` would have to read."""
+        self.edition()
+        unknown = (place for place in _cover(bounds) if place not in self._known)
+        return sum(end - start for start, end in unknown if self._key(start, end) not in self._load())
+
+    def _segment(self, start: int, end: int, with_returns: bool) -> Segment:
+        view, edition, updates = self._view, self.edition(), self._updates()
+        segment = self._known.get((start, end))
+        if segment and segment.edition == edition and (segment.updates == updates or not with_returns):
+            return segment
+        standings, holes, key = view.standings, self._digest_of_holes(start, end), self._key(start, end)
+        if segment and segment.holes == holes and (segment.updates == updates or not with_returns):
+            runs, returns, key, updates = segment.runs, segment.returns, segment.key, segment.updates
+        elif segment and key and segment.key == key:  # the updates were of other fields
+            runs, returns = segment.runs, segment.returns
+        elif key and key in self._load():
+            runs, returns = self._load()[key]
+        else:
+            runs, returns = self._read(start, end)
+            if view.standings is not standings or updates != self._updates():
+                key = None  # it may have read other steps or rewards than the key says
+        if self._were_split and not (segment and segment.edition == edition):
+            runs = with_current_episodes(view, runs)
+        self._known[start, end] = segment = Segment(runs, returns, holes, key, edition, updates)
+        if end - start == SIZES[0]:
+            self._large[start] = segment
+        return segment
+
+    def _updates(self) -> object:
+        """Changes whenever a reward may have. The first update of a field makes every view reload."""
+        return self._reloads, self._view.updates() if self._has_updated_rewards() else None
+
+    def _has_updated_rewards(self) -> bool:
+        manifest = self._view.manifest
+        return any(manifest.layout.placements[number].field.group == "reward" for number in manifest.updated)
+
+    @property
+    def has_splits(self) -> bool:
+        """Whether a deletion has cut an episode in two."""
+        return bool(self._view.parts["split_count"].any())
+
+    @property
+    def width(self) -> int:
+        """How many numbers a reward has."""
+        return sum(math.prod(placement.field.shape) for placement in self.rewards)
+
+    @property
+    def rewards(self) -> list[Placement]:
+        """The reward's fields, whose numbers follow each other in a segment's `returns`."""
+        return [own for own in self._view.manifest.layout.placements if own.field.group == "reward"]
+
+    def _read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        finder, selection, rewards = RunFinder(self._view, start, end), self._selection, self.rewards
+        widths = [math.prod(placement.field.shape) for placement in rewards]
+        returns = np.zeros((0, sum(widths)))
+        for low in range(start, end, _AT_ONCE):
+            ids = np.arange(low, min(end, low + _AT_ONCE))
+            selection.begin(Rule(LOOKUP), len(ids), 1)
+            selection.offer(ids)
+            numbers = finder.add(selection.start_ids())
+            sums = np.zeros((len(finder.runs), sum(widths)))
+            sums[: len(returns)], column = returns, 0
+            for placement, width in zip(rewards, widths, strict=True):
+                values = np.empty((len(numbers), width))
+                selection.sum_rewards(placement, 1.0, values)
+                for own in values.T:
+                    sums[:, column] += np.bincount(numbers, own, len(sums))
+                    column += 1
+            returns = sums
+            self._warmth.count_batch(len(ids))
+        return finder.runs.copy(), returns
+
+    def _digest_of_holes(self, start: int, end: int) -> bytes:
+        edges, low, high = self._holes[start >> PARTITION_SHIFT].ravel(), start & STEP_MASK, end & STEP_MASK
+        first, last = int(edges.searchsorted(low, "right")), int(edges.searchsorted(high))
+        return hashlib.blake2b(edges[first:last].tobytes() + bytes([first % 2]), digest_size=16).digest()
+
+    def _key(self, start: int, end: int) -> str | None:
+        view = self._view
+        if end - start < SIZES[1] or self._has_updated_rewards():
+            return None
+        digest = hashlib.blake2b(
+            f"{start} {end}".encode() + self._digest_of_holes(start, end), digest_size=16
+        )
+        extents = view.standings[start >> PARTITION_SHIFT].commit.extents
+        low, high = start & STEP_MASK, end & STEP_MASK
+        for number in (STEPS, *(placement.column for placement in self.rewards)):
+            extent, span = extents[number], view.manifest.layout.columns[number].span
+            if low % span or high % span or low // span < extent.first_sum or high > extent.settled:
+                return None
+            digest.update(extent.sums[low // span - extent.first_sum : high // span - extent.first_sum].data)
+        return digest.hexdigest()
+
+    # The saved segments. They are only a cache: one counts if its key is that of the steps as they are now.
+
+    def _journal(self) -> Journal:
+        manifest = self._view.manifest
+        journal = manifest.journal("episodes")
+        journal.path = manifest.root / JOURNAL / "episodes"  # it outlasts a generation
+        return journal
+
+    def _load(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        if self._saved is None:
+            saved, journal = {}, self._journal()
+            with contextlib.suppress(CorruptError, OSError), decoding(journal.path):
+                # Whoever checks each file wants to hear of damage, and so must read the steps themselves.
+                for entry in () if self._view.mapper.checks else journal.read():
+                    blob, width, offset = entry.blob.copy(), self.width, 0
+                    self._were_split |= entry.body["has_splits"]
+                    for key, count in entry.body["segments"]:
+                        runs = np.frombuffer(blob, RUN, count, offset)
+                        returns = np.frombuffer(blob, np.float64, count * width, offset + runs.nbytes)
+                        saved[key] = runs, returns.reshape(count, width)
+                        offset += runs.nbytes + returns.nbytes
+            self._saved = saved
+        return self._saved
+
+    def save(self) -> None:
+        """Spares later handles the reading of a large store's steps. What a short time allows is enough."""
+        view, now = self._view, time.monotonic()
+        if view.total < SIZES[0] or self._has_updated_rewards():
+            return
+        deadline, kept = now + max(1.0, (now - self._opened) / 10), {}
+        self.edition()
+        for start, end in _cover(view.parts[["first", "end"]].tolist()):
+            key = self._key(start, end)
+            if key and (key in self._load() or (start, end) in self._known or time.monotonic() < deadline):
+                segment = self._segment(start, end, True)
+                if segment.key == key and len(segment.runs) * _STEPS_A_RUN <= end - start:
+                    kept[key] = segment
+                elif not kept and end - start == SIZES[0]:
+                    return  # the others would be no use either
+        if kept.keys() != self._load().keys():
+            counts = [(key, len(own.runs)) for key, own in kept.items()]
+            body = {"has_splits": self.has_splits, "segments": counts}
+            blob = [part.ravel().view(np.uint8) for own in kept.values() for part in (own.runs, own.returns)]
+            journal = self._journal()
+            try:
+                journal.stage(Entry(body, blob, sum(map(len, blob))), whole=True)
+                disk.rename(disk.unfinished(journal.path), journal.path)  # a torn cache needs no sync
+            finally:
+                disk.remove(disk.unfinished(journal.path))
+
+
+def _cover(bounds: Bounds) -> Iterator[tuple[int, int]]:
+    """The first id and the end of each segment."""
+    least = SIZES[-1]
+    for partition, (start, end) in enumerate(bounds):
+        while start < end:
+            fitting = (size for size in SIZES if start % size == 0 and start + size <= end)
+            size = next(fitting, min(end - start, least - start % least))
+            yield (partition << PARTITION_SHIFT) + start, (partition << PARTITION_SHIFT) + start + size
+            start += size
+
+
+def all_of(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Arrays of runs as one. numpy would copy them a member at a time."""
+    return np.concatenate([np.zeros(0, np.int64), *(part.view(np.int64) for part in parts)]).view(RUN)
+
+
+def joined(runs: np.ndarray) -> np.ndarray:
+    """The fewest runs that have the same steps, in order of episode and id."""
+    if not len(runs):
+        return runs
+    runs = runs.take(runs["episode"].argsort(kind="stable"))
+    ends = runs["time"] + runs["count"]
+    begins = np.append(True, (np.diff(runs["episode"]) != 0) | (runs["time"][1:] != ends[:-1]))
+    starts, owners = np.flatnonzero(begins), begins.cumsum() - 1
+    whole, lasts = runs.take(starts), np.append(starts[1:], len(runs)) - 1
+    whole["last"], whole["flags"] = runs["last"][lasts], runs["flags"][lasts]
+    whole["count"] = ends[lasts] - whole["time"]
+    strides = np.maximum(1, (whole["last"] - whole["first"]) // np.maximum(1, whole["count"] - 1))
+    stride = strides[owners]
+    is_even = runs["first"] == whole["first"][owners] + (runs["time"] - whole["time"][owners]) * stride
+    is_even &= (runs["count"] == 1) | (runs["stride"] == stride)
+    whole["stride"] = strides * np.logical_and.reduceat(is_even, starts)
+    return whole
