@@ -134,9 +134,7 @@ class Scope:
     def _floor(self, partition: int, count: int) -> int:
         """The step with which its newest `count` in a partition begin."""
         if not self.is_filtered:
-            return self.view.step_of(
-                partition, self.view.rank(partition, self.bounds[partition][1]) - count
-            )
+            return self.view.step_of(partition, self.view.rank(partition, self.bounds[partition][1]) - count)
         (ranks, edges), rank = self.exact(), sum(self._counts()[: partition + 1]) - count
         number = int(edges.searchsorted(rank, "right")) - 1
         runs, listed = self._runs_of(self._held[True][number]), self._listed.get(partition)
