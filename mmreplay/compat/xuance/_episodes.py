@@ -74,22 +74,16 @@ class _StoredEpisode(EpisodeBuffer):
 def read_windows(episodes: Sequence[_StoredEpisode], starts: np.ndarray, width: int) -> tuple[Any, ...]:
     """The four lists of episodes, stacked as numpy would stack them: in a dtype that holds them all."""
     buffer, firsts = episodes[0]._buffer, np.array([episode._first for episode in episodes])
-    ids = (firsts + starts)[:, None] + np.arange(width)
-    steps = buffer.get(ids, fields=("action", "reward", "extras/done"))
-    # Each observation is the `next_obs` of the step before, but for the episode's very first.
-    is_first = starts == 0
-    obs = buffer.get(
-        firsts[:, None] + np.maximum(starts[:, None] + np.arange(-1, width), 0), fields="next_obs"
-    )["next_obs"]
-    initial = buffer.get(firsts[is_first], fields="obs")["obs"]
-    for array, rows in zip(trees.leaves(obs), trees.leaves(initial), strict=True):
-        array[is_first, 0] = rows
+    fields = ("obs", "action", "reward", "extras/done")
+    rows = buffer.get_sequences(firsts + starts, width + 1, layout="observations", fields=fields)
     codes = zip(*{episode._dtypes for episode in episodes}, strict=True)
 
     def restored(array: np.ndarray) -> np.ndarray:
-        return array.astype(np.result_type(*map(chr, next(codes))), copy=False)
+        return array.astype(np.result_type(*map(chr, next(codes))), order="C", copy=False)
 
-    return trees.map(restored, (obs, steps["action"], steps["reward"], steps["extras"]["done"]))
+    # A row has the action that is taken from its observation, and the reward for arriving there.
+    action, done = trees.take((rows["action"], rows["extras"]["done"]), np.s_[:, :-1])
+    return trees.map(restored, (rows["obs"], action, trees.take(rows["reward"], np.s_[:, 1:]), done))
 
 
 class Queue:
