@@ -4,8 +4,9 @@ The leaves' names decide which field each goes to. That affects the size on disk
 the store see, but never what comes back here.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from mmreplay.buffer import opening
 from mmreplay.compat._home import Home, Location, check_matches
 from mmreplay.compat._ring import Ring
-from mmreplay.errors import NotAStoreError, SchemaError
+from mmreplay.errors import NotAStoreError, ReadOnlyError, SchemaError
 from mmreplay.schema.spaces import unbounded
 
 Keys = tuple[str | int, ...]
@@ -34,6 +35,7 @@ _SCALARS: dict[str, list[Keys]] = {  # the first that is there counts
     "truncated": [("next", "truncated"), (*_ENV, "truncation"), ("truncated",)],
 }
 _FLAGS = ("terminated", "truncated")
+_CHANGEABLE = ("action", "reward", "extras")
 _NOT_OBSERVED = ("done", "reward", "action", *_FLAGS)
 
 
@@ -106,10 +108,13 @@ class Table:
 
     # Which leaf goes where
 
+    @functools.cached_property
+    def numbers(self) -> dict[Keys, int]:
+        return {leaf.keys: number for number, leaf in enumerate(self.leaves)}
+
     def _arrange(self, leaves: Sequence[Leaf]) -> None:
         self.leaves = list(leaves)
-        numbers = {leaf.keys: number for number, leaf in enumerate(leaves)}
-        if len(numbers) < len(leaves):
+        if len(self.numbers) < len(leaves):
             raise SchemaError("two leaves of the tree have keys that are written alike")
         # A field has no empty axis, so such leaves get no place, and are made up when read.
         free = {leaf.keys: leaf for leaf in sorted(leaves, key=repr) if 0 not in leaf.shape}
@@ -133,7 +138,7 @@ class Table:
 
         self._has_observation = bool(pairs)
         self._places = [places.get(leaf.keys) for leaf in leaves]
-        self._copied_flags = {flag: numbers[keys] for flag, keys in copied.items()}
+        self._copied_flags = {flag: self.numbers[keys] for flag, keys in copied.items()}
         self._forms = [_form(leaf, place) for leaf, place in zip(leaves, self._places, strict=True)]
 
     def _spaces(self) -> dict[str, Any]:
@@ -164,14 +169,34 @@ class Table:
     def _step(self, arrays: Sequence[np.ndarray]) -> tuple[tuple[Any, ...], Any]:
         count = len(arrays[0])
         step: dict[str, Any] = {flag: arrays[n].reshape(count) != 0 for flag, n in self._copied_flags.items()}
-        for array, place, form in zip(arrays, self._places, self._forms, strict=True):
-            if form:
-                array = np.ascontiguousarray(array).view(form[0]).reshape(count, *form[1])
-            if place:
-                _put(step, place, array)
+        step |= self._fields(enumerate(arrays))
         no = np.zeros(count, bool)
         obs, next_obs, *flags = (step.get(key, no) for key in ("obs", "next_obs", *_FLAGS))
         return (obs, step.get("action"), step.get("reward"), next_obs, *flags), step.get("extras")
+
+    def _fields(self, arrays: Iterable[tuple[int, np.ndarray]]) -> dict[str, Any]:
+        """The arrays of numbered leaves, nested and shaped as the store has them."""
+        fields: dict[str, Any] = {}
+        for number, array in arrays:
+            if form := self._forms[number]:
+                array = np.ascontiguousarray(array).view(form[0]).reshape(len(array), *form[1])
+            if place := self._places[number]:
+                _put(fields, place, array)
+        return fields
+
+    def update(self, ids: np.ndarray, arrays: Mapping[int, np.ndarray]) -> None:
+        """Replaces leaves, by their numbers. Observations and flags may come along if they are unchanged."""
+        changes = []
+        for number, array in arrays.items():
+            leaf, place = self.leaves[number], self._places[number]
+            if number not in self._copied_flags.values() and (not place or place[0] in _CHANGEABLE):
+                changes.append((number, array.reshape(ids.size, *leaf.shape)))
+            elif array.tobytes() != self.read_leaf(number, ids).tobytes():
+                raise ReadOnlyError(
+                    f"{leaf.name} cannot be changed: observations and the flags that end episodes are fixed"
+                )
+        if fields := self._fields(changes):
+            self.ring.buffer.update(ids.reshape(-1), fields)
 
     def read(self, ids: np.ndarray) -> list[np.ndarray]:
         """Fresh arrays, whose leading axes are those of `ids`."""

@@ -22,6 +22,7 @@ from torchrl.data import (
     PrioritizedReplayBuffer,
     PrioritizedSliceSampler,
     ReplayBuffer,
+    RoundRobinWriter,
     SamplerWithoutReplacement,
     SliceSampler,
     TensorDictMaxValueWriter,
@@ -195,10 +196,14 @@ def test_a_list_holds_rows_and_a_batch_may_exceed_the_capacity():
 @pytest.mark.parametrize(
     ("write", "error", "message"),
     [
-        (lambda b: b.__setitem__(1, steps(9)), PermissionError, "cannot be changed"),
-        (lambda b: b.__setitem__("action", torch.arange(3)), PermissionError, "cannot be changed"),
-        (lambda b: b.set_at_("action", torch.tensor(5), 1), PermissionError, "cannot be changed"),
-        (lambda b: b.update_({"action": torch.arange(3)}), PermissionError, "cannot be changed"),
+        (lambda b: b.__setitem__(1, steps(9)), PermissionError, "observation cannot be changed"),
+        (lambda b: b.__setitem__("action", torch.arange(3)), PermissionError, "use `buffer.set_"),
+        (lambda b: b.set_(("next", "truncated"), True), PermissionError, "next.truncated cannot be changed"),
+        (lambda b: b.set_at_("wave", 1j, (0, 1)), PermissionError, "a part of a leaf"),
+        (lambda b: b.set_at_("action", 5, 3), IndexError, "out of bounds for 3 stored rows"),
+        (lambda b: b.update_({"action": 5, "more": 1}), ValueError, "more is not stored"),
+        (lambda b: b.update_({"episode": 5, "action": 0.5}), ValueError, "action is int64"),
+        (lambda b: b.update_({"episode": 5, "action": torch.arange(2)}), ValueError, "action has shape"),
         (lambda b: b.storage.set(0, steps(9)), PermissionError, "only appends"),
         (lambda b: b.add(steps(9).exclude("episode")), ValueError, "episode is int64.*not absent"),
         (lambda b: b.add(steps(9).set("more", torch.zeros(()))), ValueError, "more is absent"),
@@ -213,6 +218,72 @@ def test_a_refused_write_changes_nothing(write, error, message):
         write(buffer)
     assert buffer.add(steps(3)) == 3
     assert_same(buffer[:], steps(range(4)).to("cpu"))
+
+
+def relabelled(rows):
+    rows["next", "reward"] += 100
+    rows["wave"], rows["agents", "half"] = rows["wave"] * 1j, -rows["agents", "half"]
+    return rows
+
+
+EDITS = [
+    lambda b: b.storage.__setitem__(2, relabelled(b.storage[2].clone())),
+    lambda b: b.__setitem__(slice(1, 3), relabelled(b[1:3].clone())),
+    lambda b: b.storage.__setitem__(torch.tensor([4, 0]), b.storage[1:3].select("action", "agents").clone()),
+    lambda b: b.storage.__setitem__(-1, b.storage[0].select("episode") + 77),
+    lambda b: b.set_at_("action", torch.tensor(-5), torch.tensor([1, 3])),
+    lambda b: b.set_at_("agents", b.storage[0]["agents"].clone(), 3),
+    lambda b: b.set_(("next", "reward"), b.storage[:]["next", "reward"] * 3),
+    lambda b: b.update_({"episode": b.storage[:]["action"] + 1}),
+    lambda b: b.update_(relabelled(b.storage[:].clone()), keys_to_update=["wave"]),
+    lambda b: b.write_all(relabelled(b[:].clone())),
+]
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_edits_give_what_they_give_on_lazy_tensor_storage_and_survive(ndim, tmp_path):
+    size, envs = (5, 0) if ndim == 1 else (15, 700 * np.arange(3)[:, None])
+    buffers = [plain(Storage(size, ndim=ndim, path=tmp_path)), plain(LazyTensorStorage(size, ndim=ndim))]
+    both(buffers, lambda b: b.extend(steps(envs + np.arange(4))))
+    for turn, edit in enumerate(EDITS):
+        both(buffers, lambda b, turn=turn: b.extend(steps(envs + np.arange(4, 6) + 2 * turn)))
+        before = buffers[1].storage[:].clone()
+        for buffer in buffers:
+            edit(buffer)
+        assert (both(buffers, lambda b: b.storage[:]) != before).any()
+    buffers[0].storage.close()
+    buffers[0] = plain(Storage(size, ndim=ndim, path=tmp_path))
+    both(buffers, lambda b: b.storage[:])
+
+
+def test_pytrees_are_edited_too():
+    buffers = [plain(kind(4)) for kind in (Storage, LazyTensorStorage)]
+    for buffer in buffers:
+        buffer.extend(pytree(range(4)))
+        buffer[1], buffer[2:] = pytree(9), pytree([20, 21])
+    assert_same(both(buffers, lambda b: b[:]), pytree([0, 9, 20, 21]))
+
+
+def test_conditional_updates_skip_overwritten_and_older_rows_also_after_a_resume(tmp_path):
+    def tracking(storage):
+        return ReplayBuffer(storage=storage, writer=RoundRobinWriter(track_generations=True))
+
+    buffers = [tracking(Storage(6, path=tmp_path)), tracking(LazyTensorStorage(6))]
+    both(buffers, lambda b: b.extend(steps(range(4, 10))))
+    buffers[0].storage.close()
+    buffers[0], index = tracking(Storage(6, path=tmp_path)), torch.tensor([0, 1, 5])
+    for buffer in buffers:
+        generation = buffer.writer.generations_of(index)
+        buffer.add(steps(10))
+        result = buffer.update_if_present(
+            index=index,
+            generation=generation,
+            patch={("next", "reward"): torch.tensor([50.0, 51, 55])},
+            version_key="action",
+            version=7,
+        )
+        assert result.updated.tolist() == [False, True, False]
+    assert both(buffers, lambda b: b[:])["next", "reward"][1] == 51
 
 
 @pytest.mark.parametrize("way", ["state_dict", "dumps", "deepcopy", "pickle"])

@@ -15,7 +15,7 @@ require("torchrl", "torchrl")
 # ruff: noqa: E402
 import numpy as np
 import torch
-from tensordict import is_tensor_collection
+from tensordict import TensorDict, is_tensor_collection
 from torchrl.data import PrioritizedSampler, RoundRobinWriter, TensorStorage
 
 from mmreplay.compat import _loading, _saving, _snapshots
@@ -23,6 +23,7 @@ from mmreplay.compat._home import Location, check_matches
 from mmreplay.compat._leaves import Keys, Leaf, Table, check_leaves, name_of
 from mmreplay.compat.torchrl import _callers as callers
 from mmreplay.compat.torchrl import _trees as trees
+from mmreplay.compat.torchrl._edits import Edits
 from mmreplay.compat.torchrl._indexing import ids_at, slots_of
 from mmreplay.compat.torchrl._priorities import PriorityKeeper
 from mmreplay.errors import ClosedError, NotEnoughData, ReadOnlyError, SchemaError
@@ -31,7 +32,6 @@ from mmreplay.schema.arguments import local_path, whole
 __all__ = ["Storage"]
 
 _DUMP = "mmreplay"  # the folder in a dump, and the key in a state dict
-_UNCHANGEABLE = "stored rows cannot be changed; this storage only appends, oldest out first"
 
 
 class _Unwritten(NotEnoughData, RuntimeError):
@@ -39,7 +39,7 @@ class _Unwritten(NotEnoughData, RuntimeError):
 
 
 class Storage(TensorStorage):  # type: ignore[misc]
-    """Rows are written in first-in, first-out order only. Reads are copies, on `device`.
+    """Rows are added first in, first out. All but observations and flags can be edited. Reads are copies.
 
     Args:
         path: The store, which is resumed if it exists. By default it is a temporary folder.
@@ -47,8 +47,6 @@ class Storage(TensorStorage):  # type: ignore[misc]
     Raises:
         SchemaError: The store at `path` has another `max_size` or `ndim`.
     """
-
-    supports_conditional_update = False
 
     def __init__(self, max_size: int, *, device: Any = "cpu", ndim: int = 1, path: Location = None) -> None:
         self._table: Table | None = None  # made by the first write, which shows what a row is
@@ -116,6 +114,9 @@ class Storage(TensorStorage):  # type: ignore[misc]
                 self._align_writers()
                 for writer in self._writers([buffer]):
                     writer._write_count = max(writer._write_count, self._table.ring.rows)
+                    if writer.tracks_generations and writer._generation is None:
+                        # Or `update_if_present` would pass over the resumed rows, as never written.
+                        writer._bump_generation(torch.arange(self._table.ring.size), None)
                 if self._keep_priorities(buffer):
                     self._restore_priorities_later(buffer)
 
@@ -152,18 +153,21 @@ class Storage(TensorStorage):  # type: ignore[misc]
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         try:
-            self._append(cursor, data, set_cursor)
+            if set_cursor:
+                self._append(cursor, data)
+                self._set_last_cursor(cursor)
+            else:
+                self._edits()[cursor] = data
         except BaseException:
             self._align_writers()  # they move on before they write
             raise
-        self._set_last_cursor(cursor)
         self._bump_mutation_revision()
 
-    def _append(self, cursor: Any, data: Any, set_cursor: bool) -> None:
+    def _append(self, cursor: Any, data: Any) -> None:
         table = self._table
-        slots = slots_of(cursor, table.ring.slots if table else self.max_size) if set_cursor else None
+        slots = slots_of(cursor, table.ring.slots if table else self.max_size)
         if slots is None:
-            raise ReadOnlyError(_UNCHANGEABLE)
+            raise ReadOnlyError("this storage only appends whole slots; `storage[index] = data` edits rows")
         if isinstance(data, list):
             data = trees.stacked(data)
         tensors: dict[Keys, torch.Tensor] = {}
@@ -202,6 +206,15 @@ class Storage(TensorStorage):  # type: ignore[misc]
                 f"this storage only appends, oldest out first: the next slots are {expected}, not {slots}"
             )
 
+    def _edits(self) -> Edits:
+        return Edits(self._written(), self._env_shape)
+
+    def _conditional_patch_leaf(self, key: Any) -> callers.Column:
+        return callers.Column(self._written(), self._env_shape, self.device, key)
+
+    def _apply_conditional_patch(self, index: torch.Tensor, patch: dict[Any, torch.Tensor]) -> None:
+        self[index.unbind(-1) if index.ndim > 1 else index] = TensorDict(patch)
+
     def _empty(self) -> None:
         if self._table:
             self._table.ring.clear()
@@ -235,8 +248,13 @@ class Storage(TensorStorage):  # type: ignore[misc]
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) and index == slice(None):
-            if callers.is_for_writing(caller := sys._getframe(1)):
-                raise ReadOnlyError(_UNCHANGEABLE)
+            if callers.is_for_an_edit(caller := sys._getframe(1)):
+                return self._edits()
+            if callers.is_for_assigning(caller):
+                raise ReadOnlyError(
+                    "rows cannot be changed by `buffer[key] = x` or `buffer[i, j] = x`; "
+                    "use `buffer.set_(key, x)` or `buffer.storage[i, j] = x`"
+                )
             if callers.is_for_a_column(caller):
                 return callers.Boundaries(self._written(), self._env_shape, self.device, caller)
         return self.get(index)

@@ -20,7 +20,7 @@ from mmreplay.compat.torchrl._indexing import ids_at
 
 _PACKAGE = "torchrl.data.replay_buffers"
 _EPISODE_FINDERS = (f"{_PACKAGE}.samplers.slice", f"{_PACKAGE}.samplers._trajectory", f"{_PACKAGE}.her")
-_WRITES = ("__setitem__", "set_", "set_at_", "update_")
+_EDITS = ("set_", "set_at_", "update_")
 
 
 def is_for_a_column(caller: FrameType) -> bool:
@@ -28,10 +28,14 @@ def is_for_a_column(caller: FrameType) -> bool:
     return caller.f_globals.get("__name__") in _EPISODE_FINDERS
 
 
-def is_for_writing(caller: FrameType | None) -> bool:
-    """A buffer that wrote to the copy would lose the write without a word."""
+def is_for_an_edit(caller: FrameType) -> bool:
+    return caller.f_code.co_name in _EDITS and caller.f_globals.get("__name__", "").startswith(_PACKAGE)
+
+
+def is_for_assigning(caller: FrameType | None) -> bool:
+    """For a key or a tuple, `buffer[...] = x` writes to `buffer[:]`. A copy would lose that unnoticed."""
     while caller and caller.f_globals.get("__name__", "").startswith(_PACKAGE):
-        if caller.f_code.co_name in _WRITES:
+        if caller.f_code.co_name == "__setitem__":
             return True
         caller = caller.f_back
     return False
@@ -60,6 +64,20 @@ def rehearse_load(caller: FrameType) -> None:
         _ = state["_batch_size"]
 
 
+class Column:
+    """One leaf of all rows, as far as `update_if_present` uses a tensor. It reads just what is indexed."""
+
+    def __init__(self, table: Table, env_shape: tuple[int, ...], device: torch.device, key: Any) -> None:
+        self._table, self._env_shape, self.device = table, env_shape, device
+        self._number = table.numbers[key if isinstance(key, tuple) else (key,)]
+        self._leaf = table.leaves[self._number]
+        self.shape, self.dtype = (table.ring.slots, *env_shape, *self._leaf.shape), trees.dtype_of(self._leaf)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        ids = np.asarray(ids_at(self._table.ring, self._env_shape, index))
+        return trees.to_torch(self._table.read_leaf(self._number, ids), self._leaf, self.device)
+
+
 class Columns:
     """The filled rows, as far as slice samplers use a TensorDict. It reads just the leaves asked for."""
 
@@ -72,14 +90,10 @@ class Columns:
         return column
 
     def get(self, key: Any, default: Any = None) -> Any:
-        keys, table = key if isinstance(key, tuple) else (key,), self._table
-        if not all(isinstance(part, str) for part in keys):
+        keys = key if isinstance(key, tuple) else (key,)
+        if not all(isinstance(part, str) for part in keys) or keys not in self._table.numbers:
             return default
-        for number, leaf in enumerate(table.leaves):
-            if leaf.keys == keys:
-                ids = np.asarray(ids_at(table.ring, self._env_shape, slice(None)))
-                return trees.to_torch(table.read_leaf(number, ids), leaf, self._device)
-        return default
+        return Column(self._table, self._env_shape, self._device, keys)[:]
 
 
 class Boundaries(Columns):
