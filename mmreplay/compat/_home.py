@@ -70,6 +70,21 @@ class Home:
             close()
 
 
+def check_settings(buffer: ReplayBuffer, capacity: int | None) -> None:
+    """Refuses a store that was resized under a class, or lost an extra that the class keeps its rows in."""
+    manifest = engine_of(buffer).manifest
+    if manifest.settings.capacity != capacity:
+        raise SchemaError(
+            f"{buffer.path} was resized to {manifest.settings.capacity}, but this buffer needs {capacity}"
+        )
+    if (revision := manifest.layout.revision) and revision.created:
+        kept = buffer.extras.keys() - manifest.layout.schema.optional
+        if lost := [name for name, _ in revision.created["members"] if name not in kept]:
+            raise SchemaError(
+                f"the extras {lost} were dropped from {buffer.path}, but this buffer needs them"
+            )
+
+
 def check_matches(
     where: object,
     stored: Mapping[Any, Any],

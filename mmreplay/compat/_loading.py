@@ -6,6 +6,7 @@ one that was saved. Otherwise the steps go on in a temporary copy, with a warnin
 
 import contextlib
 import copy
+import uuid
 import warnings
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,10 @@ def origin_of(ring: Ring) -> Origin | None:
         return None
     rows, store_id = ring.rows, ring.engine.manifest.store_id
     state = [ring.engine.restores(), ring.end, rows]  # the end only grows, except in a restore
-    return {"given": ring.home.given, "path": str(ring.home.path), "id": store_id, "state": state}
+    edits = ring.engine.edits() or [uuid.uuid4().hex]  # while updates are open, no two states count as one
+    changes = [ring.capacity, sorted(ring.buffer.extras), *edits]
+    place = {"given": ring.home.given, "path": str(ring.home.path), "id": store_id}
+    return place | {"state": state, "changes": changes}
 
 
 def find(origin: Origin) -> Path | None:
@@ -46,8 +50,10 @@ def find(origin: Origin) -> Path | None:
 
 def is_unchanged(ring: Ring, origin: Origin | None) -> bool:
     """Whether the ring is the one that was saved, with the steps that it had then."""
-    now = origin_of(ring)
-    return bool(now and origin and all(now[key] == origin[key] for key in ("path", "id", "state")))
+    if not (now := origin_of(ring)) or not origin:
+        return False
+    origin = {"changes": [*now["changes"][:2], 0, 0]} | origin  # older saves are of stores without edits
+    return all(now[key] == origin[key] for key in ("path", "id", "state", "changes"))
 
 
 def detached(ring: Ring, reason: object) -> Ring:
@@ -75,7 +81,7 @@ def replace(target: Ring, source: Ring) -> None:
     The caller has checked that `source` fits and is whole.
     """
     size = source.size  # which also brings the ring up to date
-    first = max(source.start, source.end - source.capacity)
+    first = source.oldest
     with target.undoable():
         target.clear()
         shift = target.end - first

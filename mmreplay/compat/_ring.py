@@ -15,7 +15,7 @@ import numpy as np
 
 from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.compat import _snapshots
-from mmreplay.compat._home import Home, Location
+from mmreplay.compat._home import Home, Location, check_settings
 from mmreplay.errors import LockedError, SchemaError
 from mmreplay.schema import trees
 from mmreplay.schema.arguments import whole
@@ -62,7 +62,7 @@ class Ring:
         self.capacity = buffer.capacity or 0
         self.slots = self.capacity // self.envs
         self._is_counting = False  # whether `end` is kept up here, as it is while this ring is the writer
-        self._seen: tuple[int, int, int] | None = None
+        self.start = -1  # until it has first caught up
         self._is_loading = False
         self.is_resumed = True  # whether the next step is a break
         if buffer.mode == "a":
@@ -78,19 +78,25 @@ class Ring:
             self._catch_up()
 
     def _catch_up(self) -> None:
-        self.end: int = self.buffer.total_added
+        view = self.engine.reader.view
+        self.end: int
+        self.end, ranges = self.engine.read(lambda: (view.total_added(), view.live_ranges(0)))
+        check_settings(self.buffer, self.capacity)
         saved = self.buffer.info[_KEY]
-        live, start = len(self.buffer), saved["start"]
         self.breaks: list[int] = saved.get("breaks", [])
-        if self._seen != (self.end, live, start):
-            self._seen, self.start = (self.end, live, start), int(start)
-            if live < min(self.capacity, self.end - start):
-                self.start = self._start_after_loss()
-
-    def _start_after_loss(self) -> int:
-        """After a trim, a repair or a kill inside `clear`, the ring begins with its newest unbroken rows."""
-        first = self.end - unbroken(self.buffer.ids(), self.end)
-        return min(self.end, first + (self.start - first) % self.envs)
+        first = ranges[-1][0] if ranges and ranges[-1][1] == self.end else self.end
+        start = saved["start"]
+        if first > max(start, self.end - self.capacity):
+            if view.deletions and any(start < end < first for _, end in ranges):
+                raise SchemaError(
+                    f"steps were deleted from {self.home.path}, and this buffer's slots cannot have a gap. "
+                    f"Restore a checkpoint, or keep the steps after the gap with the store's trim({first})"
+                )
+            # A trim, a repair, a resize or a kill inside `clear`: it begins with its newest unbroken rows.
+            start = min(self.end, first + (start - first) % self.envs)
+            if ranges and self.start not in (-1, start):  # samplers keep their priorities by slot
+                raise SchemaError(f"{self.home.path} lost steps while this buffer had it open; make it again")
+        self.start = start
 
     @property
     def rows(self) -> int:
@@ -111,6 +117,11 @@ class Ring:
     def ahead(self) -> int:
         """Environments below this are a slot past `cursor`: a kill or an error cut an `add` short."""
         return (self.end - self.start) % self.envs
+
+    @property
+    def oldest(self) -> int:
+        """The id of the oldest step that has a slot."""
+        return max(self.start, self.end - self.capacity)
 
     def ids(self, slots: Any, envs: Any = 0) -> np.ndarray:
         """The steps in filled slots, as of the last `refresh`, `rows`, `cursor` or `size`. Both broadcast."""
@@ -201,7 +212,7 @@ class Ring:
 
     def clear(self) -> None:
         self.claim()
-        self._is_counting, self._seen = False, None
+        self._is_counting = False
         self.buffer.clear()
         self.end = self.buffer.total_added
         self.move(self.end, [])
@@ -217,7 +228,7 @@ class Ring:
             self.buffer.flush()
             self.buffer.delete_checkpoint(_UNDO)
         finally:
-            self._is_loading, self._is_counting, self._seen, self.is_resumed = False, False, None, True
+            self._is_loading, self._is_counting, self.is_resumed = False, False, True
             self._undo_load()
 
     def _undo_load(self) -> None:
@@ -240,11 +251,6 @@ class Ring:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return _unpickle, (_snapshots.Snapshot(self.buffer),)
-
-
-def unbroken(ids: np.ndarray, end: int) -> int:
-    """How many of the live ids lead up to `end` without a hole, such as a repair can leave."""
-    return int(np.count_nonzero(ids == np.arange(end - len(ids), end)))
 
 
 def _unpickle(packed: _snapshots.Packed) -> Ring:

@@ -376,6 +376,7 @@ def test_recurrent_windows_are_slices_of_the_newest_episodes(tmp_path, monkeypat
         length = rng.integers(1, 15)
         rewards = rng.normal(0, 9, length).astype([int, np.float32, float][number // 14])
         episodes.append(episode_of(rng.random((length + 1, 2)), rng.integers(4, size=length), rewards))
+        episodes[-1].done[length // 2] = True  # as when a life is lost
         buffer.store(episodes[-1])
         np.random.seed(0)
         picks = [episodes[-5:][index] for index in np.random.choice(buffer.size, 4)]

@@ -156,6 +156,8 @@ class PrioritizedExperienceReplayBuffer:
         if not given.keys() <= self._store.columns.keys():
             columns = self._store.columns | {name: list(rows.shape[1:]) for name, rows in given.items()}
             if (needed := sum(map(math.prod, columns.values()))) > self._store.settings.cells:
+                if added := self._store.engine.manifest.layout.schema.optional:
+                    raise SchemaError(f"more metadata needs a new store, which would lose the extras {added}")
                 summary = self._store.summary()
                 wider = dataclasses.replace(summary.settings, cells=2 * needed)
                 pieces = self._store.pieces(summary, self._store.types)

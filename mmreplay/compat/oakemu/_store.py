@@ -17,7 +17,7 @@ import numpy as np
 from mmreplay.buffer import opening
 from mmreplay.buffer.values import convert
 from mmreplay.compat._home import Home
-from mmreplay.compat._ring import Ring, unbroken
+from mmreplay.compat._ring import Ring
 from mmreplay.compat.oakemu._swap import sibling
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.kernels.priorities.powers import EPSILON
@@ -208,7 +208,7 @@ class Store(Ring):
 
     def summary(self) -> Summary:
         written, top = self.written, self.engine.priority_tree().top
-        return Summary(self.settings, unbroken(self.buffer.ids(), self.end), written, top, self.columns)
+        return Summary(self.settings, self.end - self.oldest, written, top, self.columns)
 
     def pieces(self, summary: Summary, names: Iterable[str]) -> Iterator[dict[str, np.ndarray]]:
         """Those arrays of the rows, oldest first, a few megabytes at a time."""

@@ -66,7 +66,8 @@ def path_for(model: Any, path: str | os.PathLike[str]) -> Location:
 
 def checkpoint(ring: Ring, origin: Origin, limit: int) -> str:
     """Names a checkpoint of the steps as they are, and deletes the oldest of its kind beyond `limit`."""
-    buffer, digest = ring.buffer, hashlib.sha256(repr((origin["id"], origin["state"])).encode()).hexdigest()
+    buffer, held = ring.buffer, [origin[key] for key in ("id", "state", "changes")]
+    digest = hashlib.sha256(repr(held).encode()).hexdigest()
     # The digest keeps a pickle from finding other steps under its name, as in a store made anew.
     if (name := f"{_PREFIX}saved-{ring.end}-{digest[:12]}") not in buffer.checkpoints:
         buffer.checkpoint(name)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.buffer.values import convert
 from mmreplay.compat import _snapshots
-from mmreplay.compat._home import Home, Location, check_matches
+from mmreplay.compat._home import Home, Location, check_matches, check_settings
 from mmreplay.compat.xuance._base import each
 from mmreplay.errors import ClosedError, ReadOnlyError, SchemaError
 from mmreplay.schema import trees
@@ -96,7 +96,7 @@ class Queue:
         self._home, self._capacity, self._settings = Home(path), capacity, settings
         self._buffer: ReplayBuffer | None = None
         self._episodes: deque[_StoredEpisode] = deque(maxlen=capacity)
-        self._count = self._end = self._floor = 0
+        self._count = self._end = self._floor = self._steps = 0
         self._is_closed = self._has_written = False
         self._catch_up()
 
@@ -116,11 +116,15 @@ class Queue:
             raise ClosedError(f"the buffer at {self._home.path} is closed")
         if self._buffer is None and (self._home.path / METADATA).exists():
             self._attach(self._home.open())
-        if self._buffer is not None and self._buffer.total_added != self._end:
-            self._scan(self._buffer)
+        if self._buffer is not None:
+            steps, added, _ = engine_of(self._buffer).state()
+            check_settings(self._buffer, None)
+            if (steps, added) != (self._steps, self._end):
+                self._scan(self._buffer)
 
     def _attach(self, buffer: ReplayBuffer) -> None:
-        if buffer.extras.keys() != {"done", "episode", "dtypes"}:
+        check_settings(buffer, None)
+        if not buffer.extras.keys() >= {"done", "episode", "dtypes"}:
             raise SchemaError(f"{buffer.path} was not written by a RecurrentOffPolicyBuffer")
         if _KEY not in buffer.info:
             buffer.info[_KEY] = self._settings
@@ -138,10 +142,10 @@ class Queue:
             lasts, extras["episode"].tolist(), extras["dtypes"], strict=True
         ):
             span = max(length, 1) - 1
-            if last >= span and ids[last] - ids[last - span] == span:  # else a trim or a repair took a part
+            if last >= span and ids[last] - ids[last - span] == span:  # else it has lost a part
                 self._episodes.append(_StoredEpisode(buffer, int(ids[last - span]), length, dtypes.tobytes()))
             self._count = number + 1
-        self._end, self._floor = end, int(ids[0]) if len(ids) else end
+        self._end, self._floor, self._steps = end, int(ids[0]) if len(ids) else end, len(ids)
 
     def append(self, episode: Any) -> None:
         self._catch_up()
@@ -167,6 +171,7 @@ class Queue:
         ids = buffer.extend(*step, terminated, is_last & ~terminated, extras=extras, is_last=is_last)
         self._episodes.append(_StoredEpisode(buffer, int(ids[0]), length, dtypes))
         self._count, self._end, self._has_written = self._count + 1, int(ids[-1]) + 1, True
+        self._steps += rows
         self._trim(max(_LEAST_TRIM, (self._end - self._floor) // 8))
 
     def _create(self, columns: list[Any], length: int) -> ReplayBuffer:
@@ -185,7 +190,7 @@ class Queue:
         if self._buffer is not None and self._has_written and self._episodes:
             if (first := self._episodes[0]._first) - self._floor >= least:
                 self._buffer.trim(first)
-                self._floor = first
+                self._floor, self._steps = first, len(self._buffer)
 
     def clear(self) -> None:
         self._catch_up()

@@ -128,15 +128,14 @@ class PerOffPolicyBuffer(TransitionBuffer):
         ring = self._ring
         # A row that an error cut short counts only where it has replaced steps.
         end = ring.end - ring.ahead if ring.size < ring.slots else ring.end
-        first = max(ring.start, ring.end - ring.capacity)
         is_new = self._start != ring.start
         if is_new:
-            self._trees, self._end = _Trees(self.n_envs, self.n_size), first
+            self._trees, self._end = _Trees(self.n_envs, self.n_size), ring.oldest
             saved = ring.buffer.info.get(_KEY, {})  # it is stale if the ring was cleared since
             self._maxima = (
                 np.array(saved["values"]) if saved.get("start") == ring.start else np.ones(ring.envs)
             )
-        for low in range(max(first, self._end), end, _PIECE):
+        for low in range(max(ring.oldest, self._end), end, _PIECE):
             envs, priorities = self._load(np.arange(low, min(end, low + _PIECE)))
             if is_new:  # a step can survive a kill that the newest maxima did not
                 np.maximum.at(self._maxima, envs, priorities)
