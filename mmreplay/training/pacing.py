@@ -44,8 +44,7 @@ class Pace:
             raise SchemaError(f"buffer must be a ReplayBuffer, not {type(buffer).__name__}")
         self._buffer, self._timeout = buffer, real("timeout", timeout, 0)
         self._min_steps = whole("min_steps", min_steps, 1)
-        if buffer.capacity is not None and self._min_steps > buffer.capacity:
-            raise SchemaError(f"min_steps is {self._min_steps:,}, above the capacity of {buffer.capacity:,}")
+        self._check_capacity()
         self._ratio = self._tolerance = 0.0
         self._history = -1  # the engine's, as of the last look at the balance
         if samples_per_insert is not None:
@@ -69,6 +68,7 @@ class Pace:
         def obstacle() -> str | None:
             steps, balance = self._look()
             if steps < self._min_steps:
+                self._check_capacity()  # it may have been resized
                 return (
                     f"the buffer to hold {self._min_steps:,} steps, and it has {steps:,}; is an actor adding?"
                 )
@@ -96,6 +96,10 @@ class Pace:
             return None
 
         self._wait(obstacle, timeout)
+
+    def _check_capacity(self) -> None:
+        if (capacity := self._buffer.capacity) is not None and self._min_steps > capacity:
+            raise SchemaError(f"min_steps is {self._min_steps:,}, above the capacity of {capacity:,}")
 
     def _check_fits(self, what: str, samples: float) -> None:
         # Then a balance of 0 or more lets any learner go on, and one of 0 or less any actor.

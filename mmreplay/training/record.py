@@ -11,13 +11,11 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 
+from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.buffer.values import on_host
 from mmreplay.errors import SchemaError
 from mmreplay.schema import trees
 from mmreplay.schema.spaces import is_custom_text
-
-if TYPE_CHECKING:
-    from mmreplay.buffer import ReplayBuffer
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 _BATCH_ATTRIBUTES = ("num_envs", "single_observation_space", "single_action_space")
@@ -35,7 +33,7 @@ class Record:
         stream: That of a single env. Sub-environment i of a vector env writes to `stream + i`.
 
     Raises:
-        SchemaError: The spaces are not the store's, the store has extras, or the autoreset mode is unknown.
+        SchemaError: The spaces are not the store's, its steps need extras, or the autoreset mode is unknown.
     """
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Record:
@@ -59,8 +57,11 @@ class Record:
         _check_fit("obs", observation_space, buffer.observation_space)
         if buffer.action_space is not None:
             _check_fit("action", action_space, buffer.action_space)
-        if buffer.extras:
-            raise SchemaError(f"Record has no values for the extras {list(buffer.extras)}; call add yourself")
+        optional = (
+            engine_of(buffer).manifest.layout.schema.optional if isinstance(buffer, ReplayBuffer) else ()
+        )
+        if needed := [name for name in buffer.extras if name not in optional]:
+            raise SchemaError(f"Record has no values for the extras {needed}; call add yourself")
         super().__init__(env)  # type: ignore[call-arg]  # the subclass's Gymnasium wrapper
         self.buffer = buffer
         self._stream = stream

@@ -58,6 +58,20 @@ def test_a_read_only_learner_waits_for_enough_steps_and_writes_nothing(make, fil
         assert fingerprint(buffer.path) == before
 
 
+def test_the_balance_outlasts_changes_and_a_capacity_below_min_steps_is_refused(make, fill):
+    buffer = make(capacity=100)
+    pace = mmreplay.Pace(buffer, min_steps=10, samples_per_insert=1, tolerance=20, timeout=0)
+    fill(buffer, 30)
+    pace.wait_to_sample(20)
+    buffer.delete([3, 4]), buffer.resize(50), buffer.add_extras({"value": buffer.reward_space})
+    pace.wait_to_sample(20)
+    with pytest.raises(TimeoutError, match="add 1 more steps"):
+        pace.wait_to_sample(1)
+    buffer.resize(9)
+    with pytest.raises(mmreplay.SchemaError, match="above the capacity of 9"):
+        pace.wait_to_sample(1)
+
+
 def test_a_wait_ends_when_another_process_has_added_enough(make):
     buffer = make()
     with Actor(buffer.path, 0):

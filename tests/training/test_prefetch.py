@@ -99,3 +99,14 @@ def test_a_forked_child_makes_its_own_batches_and_both_exit_unclosed(run_python)
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises(mmreplay.SchemaError, match=cause):
         mmreplay.prefetch(*arguments)
+
+
+def test_batches_follow_a_store_that_changes_under_the_thread(make, fill):
+    buffer = make()
+    ids = fill(buffer, 40)
+    with mmreplay.prefetch(lambda: buffer.sample(200), depth=2) as batches:
+        buffer.add_extras({"value": buffer.reward_space})
+        buffer.resize(20), buffer.delete(ids[30:]), buffer.update(ids, {"reward": -ids})
+        batch = [next(batches) for _ in range(3)][-1]  # up to `depth` were drawn before
+    assert set(batch["id"]) == set(range(20, 30)) and (batch["reward"] == -batch["id"]).all()
+    assert not batch["extras"]["value"].any()

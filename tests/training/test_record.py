@@ -484,3 +484,19 @@ def test_a_second_reset_of_ales_asynchronous_env_is_refused(store_for):
     envs.reset(seed=0)
     with pytest.raises(mmreplay.SchemaError, match="reset only once"):
         envs.reset()
+
+
+def test_recording_goes_on_while_the_store_changes_and_takes_one_with_added_extras(make):
+    env = gym.make("Pendulum-v1")
+    buffer = make(env.observation_space, env.action_space, capacity=100)
+    recorded = mmreplay.Record(env, buffer)
+    seen = [recorded.reset(seed=0)[0]]
+    changes = [("add_extras", {"value": env.action_space}), ("resize", 50), ("delete", [0]), ("flush",)]
+    for name, *arguments in changes:
+        seen.append(recorded.step(env.action_space.sample())[0])
+        getattr(buffer, name)(*arguments)
+    steps = buffer.get(buffer.ids())
+    assert np.array_equal(steps["obs"], seen[1:-1]) and len(buffer.episodes) == 1
+    recorded = mmreplay.Record(env, buffer)
+    recorded.reset(), recorded.step(env.action_space.sample())
+    assert buffer.get(4)["extras"]["value"] == 0
