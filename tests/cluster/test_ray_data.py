@@ -258,6 +258,24 @@ def test_a_dataset_has_the_steps_of_its_call_or_says_why_not(tmp_path):
             late.take_all()
 
 
+def test_a_dataset_follows_changes_before_its_call_and_never_passes_over_later_ones(make, fill):
+    buffer = make()
+    ids = fill(buffer, 12, 6)
+    early = read_steps(buffer.path, override_num_blocks=1)
+    buffer.add_extras({"value": spaces.Box(0, 9, ())})
+    buffer.update(ids[4:6], {"reward": [-4, -5], "extras": {"value": [1, 2]}})
+    buffer.delete(ids[[3, 11]])
+    with pytest.raises(DatasetError, match="changed or replaced"):
+        early.take_all()
+    rows = sorted(read_episodes(buffer.path, **FEW).take_all(), key=lambda row: row["id"][0])
+    assert [row["reward"].tolist() for row in rows] == [[0, 1, 2], [-4, -5], [6, 7, 8, 9, 10]]
+    assert rows[1]["extras/value"].tolist() == [1, 2]
+    late = read_steps(buffer.path, override_num_blocks=1)
+    buffer.delete([7])
+    with pytest.raises(DatasetError, match="deleted or evicted"):
+        late.take_all()
+
+
 def test_atari_is_read_from_s3_in_bounded_blocks_and_written_back(atari_play, tmp_path, monkeypatch):
     observation_space, action_space, played = atari_play
     with mmreplay.create(tmp_path / "s", observation_space, action_space) as buffer:

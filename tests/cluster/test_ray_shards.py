@@ -50,6 +50,25 @@ def test_shards_lie_on_different_nodes(buffer):
     assert len({ray.get(actor.__ray_call__.remote(node)) for actor in buffer._shards.actors}) == 2
 
 
+def test_update_reaches_the_shards_of_its_ids_and_the_other_changes_are_refused(buffer, monkeypatch):
+    monkeypatch.setattr("mmreplay.ray.sharded.buffer.BATCH_BYTES", 30)
+    gone, first, second = episode(buffer, 200, 0), episode(buffer, 200, 0), episode(buffer, 3, 1)
+    ids = np.array([[first[0], second[1], -1, gone[5]], [second[1], 2 << 48, first[7], first[0]]])
+    rewards = -np.arange(8.0).reshape(2, 4) - 1
+    assert buffer.update(ids, {"reward": rewards, "action": np.ones((2, 4), int)}) == 2
+    assert buffer.update([], {"reward": []}) == 0
+    for values, message in ({"obs": rewards}, "obs cannot"), ({"reward": rewards[0]}, "reward has shape"):
+        with pytest.raises(mmreplay.SchemaError, match=message):
+            buffer.update(ids, values)
+    for call, argument in ("delete", first), ("resize", 9), ("add_extras", {}), ("drop_extras", []):
+        with pytest.raises(mmreplay.SchemaError, match=f"has no {call};"):
+            getattr(buffer, call)(argument)
+    batch = buffer.sample(5000)
+    is_new = batch["reward"] != batch["obs"]
+    changed = dict(zip(batch["id"][is_new], batch["reward"][is_new], strict=True))
+    assert changed == {first[0]: -8, second[1]: -5, first[7]: -7} and batch["action"][is_new].all()
+
+
 def test_ids_and_episodes_name_their_shard_and_streams_come_back(buffer):
     t = np.arange(4)
     ids = buffer.add_vector(t, t % 2, t, t + 1, t < 0, t < 0, streams=[7, 2, 5, 4], mask=t < 3)
@@ -175,6 +194,10 @@ def test_atari_steps_come_back_after_a_resume_and_a_lost_store_is_noticed(cluste
                 ["obs", "action", "reward", "next_obs", "terminated", "truncated"]
             ):
                 assert np.array_equal(batch[key], [steps[t][position] for t in batch["id"] % (1 << 48)])
+    with mmreplay.open(tmp_path / "1", "a") as store:
+        store.add_extras({"value": SPACES[0]})
+    with pytest.raises(mmreplay.SchemaError, match="differ in their extras"):
+        ShardedBuffer(tmp_path, *spaces, shards=2, exist_ok=True)
     shutil.rmtree(tmp_path / "1")
     with pytest.raises(ShardUnavailable, match="shard 1 .* no node"):
         ShardedBuffer(tmp_path, *spaces, shards=2, exist_ok=True)

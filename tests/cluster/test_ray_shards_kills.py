@@ -97,6 +97,18 @@ def test_a_batch_cut_short_by_a_kill_is_stored_once_whatever_others_add(buffer, 
     assert where(buffer, 1)[0] != pid and where(buffer, 1)[1] == node
 
 
+def test_a_killed_shard_has_its_committed_values_and_takes_the_update_that_was_under_way(buffer):
+    ids = extend(buffer, 0, 4, 1)
+    buffer.update(ids[:2], {"reward": [-1, -1]})
+    buffer.flush()
+    buffer.update(ids[1:3], {"reward": [-2, -2]})
+    pid, _ = where(buffer, 1)
+    inside(buffer, 1, lambda shard: setattr(shard._engine, "update", lambda *_: os.kill(pid, signal.SIGKILL)))
+    assert buffer.update(ids[3:], {"reward": [-3]}) == 0 and where(buffer, 1)[0] != pid
+    batch = buffer.sample(200)
+    assert dict(zip(batch["obs"], batch["reward"], strict=True)) == {0: -1, 1: -1, 2: 2, 3: -3}
+
+
 def test_writers_lose_and_repeat_nothing_while_shards_are_killed(buffer, tmp_path):
     @ray.remote
     def write(buffer, stream):

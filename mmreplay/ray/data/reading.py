@@ -38,7 +38,7 @@ def read_steps(
         options: For `ray.data.read_datasource`.
 
     Raises:
-        DatasetError: When Ray reads, if the steps were evicted or the store was restored meanwhile.
+        DatasetError: When Ray reads, if steps have gone meanwhile, or the store was restored or changed.
         CorruptError: When Ray reads, if a file fails its checksums.
     """
     with opening.open(path, checkpoint=checkpoint) as buffer:
@@ -86,13 +86,13 @@ class _Reader:
         with buffer:
             checked = Checked(
                 buffer,
-                f"steps of {self.path} were evicted after the dataset was made, or this node cannot see "
-                "them yet; stop the writer, or make a checkpoint and pass `checkpoint=`",
+                f"steps of {self.path} were deleted or evicted after the dataset was made, or this node "
+                "cannot see them yet; stop the writer, or make a checkpoint and pass `checkpoint=`",
             )
             if engine_of(buffer).identity() != self.identity:
                 raise DatasetError(
-                    f"{self.path} was restored, repaired, compacted or replaced after the dataset was made; "
-                    "read it again"
+                    f"{self.path} was restored, repaired, compacted, changed or replaced after the dataset "
+                    "was made; read it again"
                 )
             yield buffer, checked
 

@@ -6,12 +6,12 @@ import functools
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import ray
 
-from mmreplay.buffer import opening
+from mmreplay.buffer import changes, opening
 from mmreplay.buffer.base import Buffer
 from mmreplay.buffer.intake import Intake
 from mmreplay.errors import ClosedError, GoneError, NotAStoreError, SchemaError, StoreExistsError
@@ -20,12 +20,12 @@ from mmreplay.layout.choices import Compression
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.ray.sharded import placing, race
 from mmreplay.ray.sharded.calls import Shards
-from mmreplay.ray.sharded.outbox import Outbox
+from mmreplay.ray.sharded.outbox import BATCH_BYTES, Outbox
 from mmreplay.sampling.memory import BatchMemory
 from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.requests import Request
-from mmreplay.schema import arguments
+from mmreplay.schema import arguments, trees
 from mmreplay.schema.arguments import one_of, real, whole
 from mmreplay.schema.fields import MAX_STREAMS, MAX_WRITERS
 from mmreplay.schema.trees import Batch
@@ -223,8 +223,7 @@ class ShardedBuffer(Buffer):
         requests = {s: (ids[mask] & STEP_MASK, priorities[mask]) for s, mask in self._homes(ids).items()}
         answers = self._shards.ask("update_priorities", requests)
         self._shards.note_tops({shard: top for shard, (_, top) in answers.items()})
-        strays = np.count_nonzero(ids != -1) - sum(len(steps) for steps, _ in requests.values())
-        return int(strays + sum(skipped for skipped, _ in answers.values()))
+        return self._strays(ids) + sum(skipped for skipped, _ in answers.values())
 
     def priorities(self, ids: Any) -> np.ndarray:
         """The priorities of the steps `ids`. Raises KeyError if one is gone."""
@@ -242,8 +241,49 @@ class ShardedBuffer(Buffer):
         homes = ids >> PARTITION_SHIFT
         return {shard: homes == shard for shard in np.unique(homes).tolist() if 0 <= shard < self.shards}
 
+    def _strays(self, ids: np.ndarray) -> int:
+        """How many ids name no shard, apart from the -1 of padding."""
+        return int(np.count_nonzero((ids < -1) | (ids >> PARTITION_SHIFT >= self.shards)))
+
     def _has_large_ids(self) -> bool:
         return self.shards > 1
+
+    # Changing
+
+    def update(self, ids: Any, values: Any) -> int:
+        """As `ReplayBuffer.update`, from any handle. If it fails on some shard, call it again.
+
+        Args:
+            ids, values: As in `ReplayBuffer.update`.
+        """
+        ids = self._ids(ids)
+        arrays = changes.checked_values(self._manifest.layout, ids.shape, values)
+        rows = {number: array.reshape(ids.size, *array.shape[ids.ndim :]) for number, array in arrays.items()}
+        self._drain(skips=self._skips)
+        size = 1 + BATCH_BYTES * ids.size // max(1, sum(array.nbytes for array in rows.values()))
+        skipped = self._strays(ids := ids.ravel())
+        for start in range(0, len(ids), size):  # in order, so that the last of duplicates wins
+            homes = self._homes(ids[start : start + size])
+            chosen = {shard: start + np.flatnonzero(mask) for shard, mask in homes.items()}
+            requests = {s: (ids[index] & STEP_MASK, trees.take(rows, index)) for s, index in chosen.items()}
+            skipped += sum(self._shards.ask("update", requests).values())
+        return skipped
+
+    def add_extras(self, spaces: Any) -> NoReturn:
+        """Raises SchemaError, whatever the `spaces`: a sharded buffer's extras are fixed."""
+        raise _only_local("add_extras")
+
+    def drop_extras(self, names: Any) -> NoReturn:
+        """Raises SchemaError, whatever the `names`: a sharded buffer's extras are fixed."""
+        raise _only_local("drop_extras")
+
+    def delete(self, ids: Any) -> NoReturn:
+        """Raises SchemaError, whatever the `ids`: a sharded buffer's steps leave only by eviction."""
+        raise _only_local("delete")
+
+    def resize(self, capacity: Any) -> NoReturn:
+        """Raises SchemaError, whatever the `capacity`: that of a sharded buffer is fixed."""
+        raise _only_local("resize")
 
     # Upkeep
 
@@ -304,6 +344,10 @@ class ShardedBuffer(Buffer):
             except Exception as error:
                 error.add_note(f"{len(self._outbox):,} steps were not acknowledged, and may be lost.")
                 raise
+
+
+def _only_local(call: str) -> SchemaError:
+    return SchemaError(f"a ShardedBuffer has no {call}; of the calls that change a store, it has only update")
 
 
 @atexit.register  # after Ray's own, and so it runs first

@@ -20,7 +20,7 @@ from mmreplay.ray.sharded.calls import Call, Shards, ShardUnavailable
 from mmreplay.ray.sharded.wire import pack
 
 _BLOCK_BYTES, _BLOCK_ROWS = 8 << 20, 1024  # of single steps that travel together, before packing
-_BATCH_BYTES = 32 << 20  # a larger call is split, so that it fits any object store
+BATCH_BYTES = 32 << 20  # a larger call is split, so that it fits any object store
 _LINGER = 0.1  # seconds between the sendings of blocks that are not full
 
 
@@ -124,7 +124,7 @@ class Outbox:
 
     def _queue_rows(self, rows: Rows) -> _Parts:
         homes = np.where(rows.flags & SKIPPED, -1, rows.streams % len(self._shards.actors))
-        size, parts = 1 + _BATCH_BYTES // self._row_bytes, []
+        size, parts = 1 + BATCH_BYTES // self._row_bytes, []
         for shard in np.unique(homes[homes >= 0]).tolist():
             self._queue_block(shard)
             chosen = np.flatnonzero(homes == shard)

@@ -43,7 +43,9 @@ def start(
     ]
     shards = Shards(actors, max(timeout, 600.0))  # a first start compiles the kernels
     try:
-        manifest, random = shards.ask("create", shards.each(spaces, options))[0]
+        (manifest, random), *others = shards.ask("create", shards.each(spaces, options)).values()
+        if any(other.layout.schema.spaces != manifest.layout.schema.spaces for other, _ in others):
+            raise SchemaError(f"the shards at {root} differ in their extras; change them all in the same way")
         shards.ask("mark", shards.each(mark))
         shards.level()
     except BaseException:

@@ -95,7 +95,7 @@ class Shard:
         with contextlib.suppress(FileNotFoundError):
             disk.sync(self._ledger_path)
 
-    # Adding
+    # Adding and changing
 
     def add(self, client: str, number: int, *pieces: bytes) -> tuple[np.ndarray, Top] | None:
         """Adds the rows of a batch that have not landed yet. None asks for `raise_top` first."""
@@ -117,6 +117,9 @@ class Shard:
 
     def end_episode(self, stream: int) -> None:
         self._buffer.end_episode(stream)
+
+    def update(self, steps: np.ndarray, values: dict[int, np.ndarray]) -> int:
+        return self._engine.update(steps, values)
 
     # Priorities
 
