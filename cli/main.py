@@ -12,12 +12,14 @@ from .checkpoint import checkpoint
 from .compact import compact
 from .copy import copy
 from .create import create
+from .delete import delete
 from .export import export
 from .import_ import import_
 from .inspect import inspect
 from .output import one_line
 from .record import record
 from .report import report
+from .resize import resize
 from .sync import sync
 from .verify import verify
 
@@ -39,7 +41,21 @@ class Commands(click.Group):
 @click.group(
     "mmreplay",
     cls=Commands,
-    commands=[create, record, inspect, verify, compact, checkpoint, import_, export, copy, sync, report],
+    commands=[
+        create,
+        record,
+        inspect,
+        verify,
+        compact,
+        delete,
+        resize,
+        checkpoint,
+        import_,
+        export,
+        copy,
+        sync,
+        report,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="mmreplay", prog_name="mmreplay")
