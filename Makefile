@@ -20,7 +20,7 @@ in_env = HF_HUB_OFFLINE=1 HF_HOME='$(CURDIR)/build/envs/$(1)/hub' \
 	NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
 
 .PHONY: demo check test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
-	bench-datasets bench-windows bench-ray
+	bench-changes bench-datasets bench-windows bench-ray
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
@@ -88,6 +88,9 @@ bench-scale: .venv/installed-bench
 	$(RUN) benchmarks/stalls.py
 	$(RUN) benchmarks/training.py
 	$(RUN) benchmarks/checkpoint.py
+
+bench-changes: .venv/installed-bench
+	$(RUN) benchmarks/changes.py $(BENCH_ARGS)
 
 bench-compat: .venv/installed-bench $(DROP_INS:%=build/envs/%/installed)
 	$(RUN) benchmarks/data.py
