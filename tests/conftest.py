@@ -19,6 +19,7 @@ def tiny_files(monkeypatch):
     """Four rows a file and two frames a block, so that a few steps cross every boundary."""
     monkeypatch.setattr("mmreplay.layout.planning.MAX_ROWS", 4)
     monkeypatch.setattr("mmreplay.layout.planning.BLOCK_FRAMES", 2)
+    monkeypatch.setattr("mmreplay.layout.planning.GROUP_BLOCK_BYTES", 256)
 
 
 @pytest.fixture

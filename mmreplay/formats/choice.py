@@ -142,11 +142,12 @@ class Moves:
         return self._old.get(path, path)
 
     def info(self, info: Mapping[str, Any]) -> dict[str, Any]:
-        """The store's info, whose `names` follow their fields."""
-        if self._is_idle or not isinstance(names := info.get("names"), dict):
-            return dict(info)
-        pairs = ((trees.name(new), trees.name(old)) for new, old in self._old.items())
-        return {**info, "names": {new: names[old] for new, old in pairs if old in names}}
+        """The store's info, whose `names` and `depth` follow their fields."""
+        pairs, moved = [(trees.name(new), trees.name(old)) for new, old in self._old.items()], dict(info)
+        for key in () if self._is_idle else ("names", "depth"):
+            if isinstance(by_field := info.get(key), dict):
+                moved[key] = {new: by_field[old] for new, old in pairs if old in by_field}
+        return moved
 
     def frame_stack(self, frames: int | None) -> int | None:
         """The setting goes with the last field that it fits."""

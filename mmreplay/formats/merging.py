@@ -47,6 +47,10 @@ class Merge:
             for key, value in stored.store_info.items()
             if repr(value) != repr(self.info[key]) and not (key == "tasks" and self._task_numbers)
         }
+        if "depth" in differing and isinstance(self.info["depth"], dict):
+            raise SchemaError(
+                "the sources differ in info['depth'], so their depth codes mean different distances"
+            )
         if differing:
             self.notes.append(
                 f"the sources' info differs in {', '.join(sorted(differing))}; the earliest is kept"

@@ -14,7 +14,8 @@ MAX_ROWS = 1 << 20  # in any file
 BLOCK_FRAMES = 8  # more would compress better and read slower
 _BLOCK_BYTES = 256 << 10
 _VECTOR_BLOCK_BYTES = 4 << 10
-_GROUP_BLOCK_BYTES = 16 << 10
+GROUP_BLOCK_BYTES = 16 << 10
+_WIDE_BYTES = 256  # of a row
 _FILE_BYTES = 32 << 20
 
 
@@ -23,11 +24,21 @@ def plan(schema: Schema, capacity: int | None, frame_stack: int | None, compress
     if not can_stack(schema, frame_stack):
         raise SchemaError(f"frame_stack={frame_stack} fits no axis of any observation field")
     chosen = choices.by_field(schema.fields, compression)
-    step_rows = rows_of_steps(schema, capacity, any(is_encoding(codec or "") for codec in chosen))
+    has_groups = any(is_encoding(codec or "") for codec in chosen)
+    step_rows = rows_of_steps(schema, capacity, has_groups)
     geometries = [
         _geometry(field, codec, step_rows, capacity, frame_stack)
         for field, codec in zip(schema.fields, chosen, strict=True)
     ]
+    if has_groups:  # the unused end of a wide column would outweigh a good many small frames
+        for number, (field, geometry) in enumerate(zip(schema.fields, geometries, strict=True)):
+            if geometry.codec == "none" and not field.is_image:
+                rows = max(
+                    power_below(step_rows * _WIDE_BYTES // field.size),
+                    2 * power_below(geometry.margin),
+                    geometry.block,
+                )
+                geometries[number] = replace(geometry, rows=min(geometry.rows, rows))
     return Layout(schema, step_rows, geometries)
 
 
@@ -50,7 +61,7 @@ def _geometry(
     field: Field, codec: str | None, step_rows: int, capacity: int | None, frame_stack: int | None
 ) -> Geometry:
     if codec and is_encoding(codec):
-        return _for_groups(field.size, codec, capacity)
+        return for_groups(field.size, codec, capacity)
     stack, last_axis = _stack(field, frame_stack)
     frame = field.size // stack
     rows = file_rows(step_rows, frame)
@@ -63,20 +74,20 @@ def _geometry(
     return replace(geometry, rows=rows, block=block)
 
 
-def _for_groups(size: int, encoding: str, capacity: int | None) -> Geometry:
+def for_groups(size: int, encoding: str, capacity: int | None) -> Geometry:
     """A group may take a quarter of a file, which must suffice for a value that does not compress at all.
 
     LZ4 only squeezes headers and padding. What counts is that a sealed file has no empty blocks.
     """
     usual = min(_FILE_BYTES, _most_steps(capacity) * size // 8)
-    rows = power_below(max(usual, 16 * size, 1 << 17) // GROUP_ROW_BYTES)
-    block = _GROUP_BLOCK_BYTES // GROUP_ROW_BYTES
+    rows = power_below(max(usual, 16 * size, 8 * GROUP_BLOCK_BYTES) // GROUP_ROW_BYTES)
+    block = GROUP_BLOCK_BYTES // GROUP_ROW_BYTES
     return Geometry(rows, True, block=block, codec="lz4", encoding=encoding)
 
 
 def most_group_bytes(size: int) -> int:
     """The largest group that a store without a capacity can keep, for values of this size."""
-    return _for_groups(size, KEPT, None).margin // 2 * GROUP_ROW_BYTES
+    return for_groups(size, KEPT, None).margin // 2 * GROUP_ROW_BYTES
 
 
 def compression_of(layout: Layout, usual: str) -> Table:
@@ -119,7 +130,10 @@ def with_compression(layout: Layout, table: Table, capacity: int | None, frame_s
         elif not geometry.encoding:
             geometry = replace(geometry, codec=_codec(field, codec))
         geometries.append(geometry)
-    return Layout(layout.schema, layout.step_rows, geometries, layout.revision)
+    revision = layout.revision
+    if revision and [own.encoding for own in geometries] != [p.geometry.encoding for p in layout.placements]:
+        revision = replace(revision, unused=())  # `steps` is written anew, with other references
+    return Layout(layout.schema, layout.step_rows, geometries, revision)
 
 
 def _codec(field: Field, codec: str | None) -> str:

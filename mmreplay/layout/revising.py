@@ -63,7 +63,7 @@ def for_capacity(layout: Layout, capacity: int | None) -> Layout:
     step_rows = planning.rows_of_steps(layout.schema, capacity, bool(layout.encoded))
     if layout.step_rows >= _FEWEST_ROWS or step_rows < 4 * layout.step_rows:
         return layout
-    return _with_larger_files(layout, step_rows, 1)
+    return _with_larger_files(layout, step_rows, 1, capacity)
 
 
 def with_few_files(layout: Layout, capacity: int | None, partitions: int) -> Layout:
@@ -74,16 +74,21 @@ def with_few_files(layout: Layout, capacity: int | None, partitions: int) -> Lay
             break
         scale *= 2
         layout = _with_larger_files(
-            layout, max(step_rows, min(step_rows * scale, power_below(capacity), planning.MAX_ROWS)), scale
+            layout,
+            max(step_rows, min(step_rows * scale, power_below(capacity), planning.MAX_ROWS)),
+            scale,
+            capacity,
         )
     return layout
 
 
-def _with_larger_files(layout: Layout, step_rows: int, scale: int) -> Layout:
+def _with_larger_files(layout: Layout, step_rows: int, scale: int, capacity: int | None) -> Layout:
     """A file may have `scale` times the usual bytes."""
     geometries = []
     for placement in layout.placements:
         geometry, row_bytes = placement.geometry, layout.columns[placement.column].row_bytes
         rows = min(step_rows, scale * planning.file_rows(step_rows, row_bytes))
-        geometries.append(geometry if geometry.encoding else replace(geometry, rows=max(geometry.rows, rows)))
+        if geometry.encoding:
+            rows = planning.for_groups(placement.field.size, geometry.encoding, capacity).rows
+        geometries.append(replace(geometry, rows=max(geometry.rows, rows)))
     return Layout(layout.schema, step_rows, geometries, layout.revision)

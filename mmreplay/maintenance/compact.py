@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.errors import SchemaError
 from mmreplay.layout import choices, planning
 from mmreplay.layout.choices import Compression
 from mmreplay.layout.rows import PARTITION_SHIFT
+from mmreplay.maintenance import recoding
 from mmreplay.maintenance.inspect import bytes_on_disk, unshared_bytes
 from mmreplay.maintenance.verify import Counter, Progress
 from mmreplay.sampling import saved_priorities
 from mmreplay.sampling.priorities import Priorities
+from mmreplay.sampling.reader import Reader
 from mmreplay.schema.arguments import local_path
 from mmreplay.storage import generation, locking, revising
 from mmreplay.storage.format.commits import Commit
@@ -46,7 +47,8 @@ def compact(
 
     Args:
         path: The store's folder.
-        compression: As in `create`. None keeps the store's.
+        compression: As in `create`. None keeps the store's, and a dict those of the fields that it
+            does not name. "auto" leaves encoded pictures as they are.
         progress: Called as `progress(done, total)`.
 
     Returns:
@@ -71,22 +73,24 @@ def compact(
             old.layout, table, settings.partition_capacity, settings.frame_stack
         )
         wanted = replace(revising.folded(old), compression=table[""], layout=layout)
-        if [p.geometry.encoding for p in layout.framed] != [p.geometry.encoding for p in old.layout.framed]:
-            raise SchemaError("only `copy` changes between encoded pictures and others")
-        is_same = (wanted.compression, layout.columns) == (old.compression, old.layout.columns)
-        with contextlib.suppress(_NoGain), generation.building(wanted) as new:
+        is_same = planning.compression_of(layout, wanted.compression) == had
+        reader, size = Reader(view), recoding.piece_steps(old.layout, layout)
+        pieces = view.count() // size if recoding.changed(old.layout, layout) else 0
+        view.check_reads()
+        with contextlib.suppress(_NoGain), generation.building(wanted) as new, contextlib.closing(reader):
             examinations = [Examination(old, p, commit) for p, commit in enumerate(last)]
-            counter = Counter(progress, 2 * sum(len(examination.chunks) for examination in examinations))
+            counter = Counter(
+                progress, pieces + 2 * sum(len(examination.chunks) for examination in examinations)
+            )
             for examination in examinations:
                 # Rows that are written again get new checksums, which would hide their damage for good.
                 for fault in examination.faults(counter.advance):
                     raise damaged(fault.path, fault.problem)
             overlay = revising.checked_overlay(old, last)
-            results = [_rewrite(old, new, p, commit, overlay, counter) for p, commit in enumerate(last)]
+            results = [_rewrite(reader, new, p, commit, overlay, counter) for p, commit in enumerate(last)]
             live = {episode for own, _ in results for episode in own}
             new.journal("notes").write(Infos().folded(old, live), whole=True)
             new.journal("priorities").write(_folded_priorities(view), whole=True)
-            view.close()  # NFS could not remove what it maps
             generation.copy_journal(old, new, "random")
             is_due = not is_same or old.updated or any(has_wiped for _, has_wiped in results)
             if not is_due and _growth(old, new) > -_LEAST_GAIN * len(old.partitions):
@@ -115,15 +119,17 @@ def _folded_priorities(view: View) -> Entry:
 
 
 def _rewrite(
-    old: Manifest, new: Manifest, partition: int, commit: Commit, overlay: Overlay, counter: Counter
+    reader: Reader, new: Manifest, partition: int, commit: Commit, overlay: Overlay, counter: Counter
 ) -> tuple[list[int], bool]:
     """Writes a partition anew. Returns its live episodes, and whether deleted values were wiped."""
-    frames, stored = _in_use(old, Files(old, partition), commit)
+    old, given = reader.view.manifest, recoding.recode(reader, new, partition, commit, counter.advance)
+    found, stored = _in_use(old, Files(old, partition), commit)
     commit = replace(commit, deletions=commit.deletions.of_episodes(stored))
-    firsts, columns = {}, new.layout.columns
-    for number, ranges in frames.items():
-        first = int(ranges[0, 0]) if len(ranges) else commit.extents[number].end
-        firsts[number] = first - first % columns[number].block
+    frames, firsts, columns = {}, {}, new.layout.columns
+    for was, now in zip(old.layout.framed, new.layout.framed, strict=True):
+        frames[now.column] = ranges = found[was.column]
+        first = int(ranges[0, 0]) if len(ranges) else commit.extents[was.column].end
+        firsts[now.column] = first - first % columns[now.column].block
     plain = [p.column for p in new.layout.placements if not p.geometry.framed and len(commit.holes)]
     in_use = frames | dict.fromkeys(plain, joined(commit.live))
 
@@ -132,7 +138,7 @@ def _rewrite(
         return within(rows, in_use[number]) if number in in_use else None
 
     rewriter = Rewriter(old, new, partition, commit, overlay)
-    rewriter.run(needed, firsts, counter.advance)
+    rewriter.run(needed, firsts, counter.advance, given)
     live = np.append(stored, commit.deletions.splits[:, 2]) + (partition << PARTITION_SHIFT)
     return live.tolist(), rewriter.has_wiped
 

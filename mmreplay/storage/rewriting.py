@@ -51,10 +51,17 @@ class Rewriter:
         needed: Needed | None = None,
         firsts: dict[int, int] | None = None,
         advance: Callable[[], None] = lambda: None,
+        given: dict[int, Extent] | None = None,
     ) -> None:
-        """With `needed`, it wipes the other rows and compresses harder. `firsts` shortens some columns."""
+        """With `needed`, it wipes the other rows and compresses harder. `firsts` shortens some columns.
+
+        The files of the `given` columns are in place already.
+        """
         head, extents = self._commit.head, []
         for number, column in enumerate(self._new.columns):
+            if given and number in given:
+                extents.append(given[number])
+                continue
             origin = self._origins.get(number)
             old = Extent(head.first, head.end) if origin is None else self._commit.extents[origin]
             extent = _fitted(

@@ -63,8 +63,9 @@ def seconds_for(job, *arguments, **options):
         ("vector", {"capacity": 101, "flush_seconds": 0.005}),
         ("frames", {"capacity": 50, "flush_seconds": None, "compression": "lz4"}),
         ("frames", {"capacity": 101, "flush_seconds": 0.005, "compression": "zstd"}),
+        ("frames", {"capacity": 50, "flush_seconds": 0.02, "compression": "kept"}),
     ],
-    ids=["vector", "vector-committing", "lz4-frames", "zstd-frames-committing"],
+    ids=["vector", "vector-committing", "lz4-frames", "zstd-frames-committing", "groups"],
 )
 def test_a_killed_writer_loses_no_acknowledged_step(kill, tmp_path, no_syncs, kind, options):
     path = tmp_path / "store"
@@ -160,7 +161,7 @@ def test_a_killed_compaction_loses_nothing(kill, tmp_path, no_syncs, disk_bytes,
     write(lambda *_: None, path, kind, {"capacity": 50}, steps=100)
     before, whole = contents(path), seconds_for(compact, path, "zstd")
     tidy, kills = disk_bytes(path), 0
-    for attempt, compression in enumerate(itertools.cycle(["lz4", "none", "zstd"])):
+    for attempt, compression in enumerate(itertools.cycle(["lz4", "kept", "none", "zstd"])):
         kills += kill(whole, compact, path, compression).exit == -signal.SIGKILL
         assert contents(path, "a" if attempt % 4 == 0 else "r") == before
         assert mmreplay.verify(path)["faults"] == []

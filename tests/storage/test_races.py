@@ -78,7 +78,7 @@ def in_threads(*functions):
         return [future.result() for future in [pool.submit(function) for function in functions]]
 
 
-@pytest.mark.parametrize(("compression", "writers"), [("lz4", 1), ("none", 1), ("zstd", 2)])
+@pytest.mark.parametrize(("compression", "writers"), [("lz4", 1), ("none", 1), ("zstd", 2), ("kept", 1)])
 def test_readers_never_see_a_mixed_row_while_writers_wrap_seal_and_delete(tmp_path, compression, writers):
     path = tmp_path / "store"
     create(path, "frames", capacity=16 * writers, compression=compression, writers=writers).close()
@@ -109,7 +109,7 @@ def test_readers_never_see_a_mixed_row_while_writers_wrap_seal_and_delete(tmp_pa
         assert all(actor.is_running() for actor in actors)
 
 
-@pytest.mark.parametrize("compression", ["lz4", "none"])
+@pytest.mark.parametrize("compression", ["lz4", "none", "kept"])
 def test_a_reader_that_is_lapped_at_any_file_gives_whole_rows(tmp_path, monkeypatch, compression):
     """A read stops to map each file, with part of its batch filled. There the writer overtakes it."""
     resolve, stops = View.resolve, []
@@ -179,7 +179,7 @@ def test_a_reader_follows_compactions_and_restores(tmp_path):
     with Child(keep_reading) as reader:
         reader.wait_for("total")
         for turn in range(5 * LONGER):
-            mmreplay.compact(path, ("none", "zstd", "lz4")[turn % 3])
+            mmreplay.compact(path, ("none", "kept", "zstd", "lz4")[turn % 4])
             with mmreplay.open(path, "a") as buffer:
                 buffer.restore(names[turn % 2])
                 add_steps(buffer, 3)

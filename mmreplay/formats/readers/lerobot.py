@@ -43,6 +43,8 @@ def read(
     dataset = _Dataset(meta, columns, notes, choice)
     if names := dataset.names():
         info["names"] = names
+    if depth := dataset.depth():
+        info["depth"] = depth
     with contextlib.closing(dataset.steps()) as steps:  # type: ignore[type-var]
         source = dataset.roles.source(
             with_next_obs(steps), total=dataset.total, info=info, notes=notes, is_chosen=True
@@ -117,6 +119,10 @@ class _Dataset:
         spaces: dict[str, Any] = {k: each.space for k, each in self._columns.items() if each.kind == "number"}
         found = {name: self._meta.names(name) for name, space in spaces.items() if len(space.shape) < 2}
         return self.roles.by_field({k: v for k, v in found.items() if len(v) == math.prod(spaces[k].shape)})
+
+    def depth(self) -> dict[str, Any]:
+        cameras = (name for name, space in self._cameras.items() if space.shape[2] == 1)
+        return self.roles.by_field({c: self._meta.depth_scale(c) for c in cameras if self._meta.is_depth(c)})
 
     def _usual(self, names: list[str], cameras: list[str]) -> dict[str, list[str]]:
         pictures = [name for name, column in self._columns.items() if column.kind == "image"]

@@ -10,6 +10,8 @@ from mmreplay.formats.containers import arrow, documents, folders
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.reading import as_json, check_size
 
+_DEPTH = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
+
 
 class Meta:
     def __init__(self, root: Path) -> None:
@@ -107,6 +109,12 @@ class Meta:
         return any(
             about.get(key) is True for about in groups for key in ("is_depth_map", "video.is_depth_map")
         )
+
+    def depth_scale(self, camera: str) -> dict[str, Any]:
+        """What turns a depth video's codes into metres. LeRobot has defaults for what is not given."""
+        about = self.features[camera].get("info", dict, {})
+        given = {key: about.get(f"video.{key}") for key in _DEPTH}
+        return {key: _DEPTH[key] if value is None else value for key, value in given.items()}
 
     def length(self, episode: int) -> int | None:
         length: int | None = self.episodes[episode].get("length", int, None)

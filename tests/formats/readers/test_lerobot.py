@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
+import mmreplay
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading
 from mmreplay.formats.containers.video import Video
@@ -122,6 +123,8 @@ def test_nvidias_dataset_equals_its_tables_and_videos(real_data, imported):
         assert_array_equal(batch["reward"], rows["next.reward"].to_numpy(), strict=True)
         assert np.array_equal(batch["obs"]["observation.images.ego_view"], frames(video))
         assert episode.info["task"] == episode.info["tasks"][0]
+    size = mmreplay.inspect(buffer.path)["bytes"]["columns"]["obs-1-observation_images_ego_view"]
+    assert size < 1.01 * sum(video.stat().st_size for video in videos)
     drawn = buffer.sample(50_000, fields=("id", "reward"), rng=np.random.default_rng(0))
     assert len(set(drawn["id"][drawn["reward"] == 1])) == 5
 
@@ -258,7 +261,10 @@ def test_with_a_frame_for_each_row_the_clock_has_no_say(tmp_path, imported, vers
 
 @pytest.mark.parametrize("pixels", ["gray10le", "gray12le", "gray16le", "yuv420p12le"])
 def test_depth_keeps_its_bits(tmp_path, imported, pixels):
-    feature = {"dtype": "video", "info": {"video.is_depth_map": pixels.startswith("yuv")}}
+    feature = {
+        "dtype": "video",
+        "info": {"video.is_depth_map": pixels.startswith("yuv"), "video.depth_max": 4},
+    }
     write(root := tmp_path / "set", "v3.0", features={CAMERA: feature})
     bits = av.VideoFormat(pixels).components[0].bits
     depths = np.random.default_rng(0).integers(0, 2**bits, (95, 6, 10), np.uint16)
@@ -273,8 +279,12 @@ def test_depth_keeps_its_bits(tmp_path, imported, pixels):
             )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-    found = imported(root)[1].get(np.arange(13))["obs"][CAMERA]
-    assert_array_equal(found, depths[np.r_[90:95, 3:11], ..., None], strict=True)
+    buffer = imported(root, rename={CAMERA: "range"}, compression="jpeg")[1]
+    assert_array_equal(
+        buffer.get(np.arange(13))["obs"]["range"], depths[np.r_[90:95, 3:11], ..., None], strict=True
+    )
+    scale = {"depth_min": 0.01, "depth_max": 4, "shift": 3.5, "use_log": True}
+    assert buffer.info.get("depth") == ({"obs/range": scale} if pixels.startswith("yuv") else None)
 
 
 @pytest.mark.parametrize("listed", [[0, 1, 1], [0, 0, 0], [0, 0, 5], [1, 1, 0]])
