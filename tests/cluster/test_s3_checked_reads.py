@@ -33,6 +33,15 @@ def test_the_mirror_of_a_ring_with_a_live_writer_passes_its_checksums(client, ma
     assert_same(joined(tmp_path / "far"), joined(tmp_path / "near"))
 
 
+def test_encoded_pictures_are_read_and_copied_from_afar(client, make, tmp_path):
+    source = play(make(PICTURE, capacity=70, compression="jpeg"), 150)
+    mmreplay.sync(source, "s3://checked/jpeg")
+    mmreplay.copy("s3://checked/jpeg", tmp_path / "far")
+    with mmreplay.open("s3://checked/jpeg", cache_bytes=0) as far, mmreplay.open(source) as near:
+        assert_same(far.get(far.ids()), near.get(near.ids()))
+    assert_same(joined(tmp_path / "far"), joined(source))
+
+
 def test_damage_that_another_tool_uploaded_is_not_passed_on(client, make, tmp_path):
     """Such a mirror has no index, so only the store's own checksums can tell."""
 

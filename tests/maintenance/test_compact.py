@@ -67,7 +67,9 @@ def test_a_function_that_numcodecs_lacks_is_named_and_the_store_stays(played, mo
 
 
 def test_the_commands_offer_every_codec():
-    assert list(COMPRESSION.choices) == ["auto", *codecs.TABLE, "none"]
+    for codec in (*codecs.COMPRESSIONS, "kept", "jpeg", "jpeg:100"):
+        assert COMPRESSION.convert(codec, None, None) == codec
+    assert COMPRESSION.convert("zstd, obs/a=jpeg:5", None, None) == {"": "zstd", "obs/a": "jpeg:5"}
 
 
 @pytest.mark.parametrize("compression", codecs.TABLE)

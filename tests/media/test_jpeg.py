@@ -87,6 +87,7 @@ def test_greys_planes_and_stacks_come_back_in_their_places(make, shape):
     assert 0 < np.abs(batch["next_obs"].astype(int) - (255 - value)).mean() < 5
 
 
+@pytest.mark.filterwarnings("ignore:episodes keep starting")
 def test_masked_rows_unknown_observations_and_cuts_are_as_without_it(make, tiny_files):
     rng, buffers = (
         np.random.default_rng(0),

@@ -95,6 +95,9 @@ def test_aloha_gives_what_its_own_loader_gives(tmp_path, imported, storage):
     assert buffer.episodes[10].info == {"name": "episode_10", "sim": False}
     red, _, blue = got["obs"]["images"]["cam_high"].mean((0, 1, 2))
     assert red > 200 > 50 > blue
+    assert {camera["codec"] for camera in report.get("cameras", ())} == (
+        set() if storage == "raw" else {"jpeg"}
+    )
 
 
 def test_aloha_keeps_a_rate_and_the_action_of_a_base(tmp_path, imported):

@@ -11,6 +11,7 @@ import zarr
 from numpy.testing import assert_array_equal
 from PIL import Image
 
+from mmreplay.buffer import engine_of
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading
 from mmreplay.formats.readers import diffusion_policy
@@ -130,6 +131,20 @@ def test_chunks_that_are_images_are_decoded(root, load, codec):
         (root / "data/camera0_rgb/9.0.0.0").write_bytes(encode(wrong))
         with pytest.raises(DatasetError, match=r"9\.0\.0\.0 cannot be decoded"):
             load(root)
+
+
+def test_jpeg_xl_chunks_are_kept_beside_a_missing_one(root, imported):
+    frames = FRAMES.repeat(2, axis=1).repeat(2, axis=2)
+    files = [pytest.importorskip("imagecodecs").jpegxl_encode(frame, lossless=True) for frame in frames[:9]]
+    add(root, "data/camera0_rgb", frames, (1, 16, 24, 3))
+    change(root, "data/camera0_rgb", compressor={"id": "imagecodecs_jpegxl"})
+    for number, data in enumerate(files):
+        (root / f"data/camera0_rgb/{number}.0.0.0").write_bytes(data)
+    (root / "data/camera0_rgb/9.0.0.0").unlink()
+    frames[9], buffer = 0, imported(root, missing_chunks="fill")[1]
+    assert_array_equal(buffer.get(np.arange(10))["obs"]["camera0_rgb"], frames)
+    kept = engine_of(buffer).frames(np.arange(9), ("obs", "camera0_rgb"))
+    assert [frame.group.packets[0].data for frame in kept] == files
 
 
 def test_a_missing_chunk_is_filled_only_on_request(root, load):

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from numpy.testing import assert_array_equal
 from PIL import Image
 
+from mmreplay.buffer import engine_of
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading
 from mmreplay.formats.readers import rlds
@@ -122,7 +123,7 @@ def load(imported):
     return load
 
 
-def test_bridge_data_equals_its_reading_by_protobuf(real_data, load):
+def test_bridge_data_equals_its_reading_by_protobuf(real_data, load, imported):
     batch, infos, notes = load(real_data / "rlds")
     data, at, lists = next(real_data.glob("rlds/*/*/*.tfrecord-*")).read_bytes(), 0, {}
     while at < len(data):
@@ -141,6 +142,9 @@ def test_bridge_data_equals_its_reading_by_protobuf(real_data, load):
     for camera in ("image_0", "image_1", "image_2", "image_3"):
         frames = [np.asarray(Image.open(io.BytesIO(jpeg))) for jpeg in lists[f"steps/observation/{camera}"]]
         assert_array_equal(batch["obs"][camera], frames)
+    with imported(real_data / "rlds")[1] as buffer:
+        kept = engine_of(buffer).frames(buffer.ids(), ("obs", "image_0"))
+    assert [frame.group.packets[0].data for frame in kept] == lists["steps/observation/image_0"]
     assert [i["language_instruction"].encode() for i in infos] == lists["steps/language_instruction"][::10]
     assert [i["episode_id"] for i in infos] == lists["episode_metadata/episode_id"]
     assert_array_equal(batch["has_next_obs"], np.arange(250) % 10 != 9)
