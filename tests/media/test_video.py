@@ -4,9 +4,11 @@ import json
 import multiprocessing
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from click.testing import CliRunner
 from footage import ENCODERS, packets, write_dataset
 from numpy.testing import assert_array_equal
@@ -94,6 +96,17 @@ def test_groups_too_large_to_keep_are_decoded(kind, tmp_path, monkeypatch):
     assert mmreplay.import_dataset(tmp_path / "set", tmp_path / "store")["cameras"][0]["codec"] == "raw"
     with mmreplay.open(tmp_path / "store") as buffer:
         assert_shows(buffer, frames)
+
+
+@pytest.mark.parametrize("kind", ["h264-open", "av1", "mpeg4"])
+def test_the_description_of_the_format_decodes_a_frame(kind, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/format.md").read_text()
+    names = {"np": np, "zarr": zarr}
+    exec(page[page.index("import io") : page.index("space = gym.spaces.Box(0, 255, (84")], names)
+    frames = write_dataset(tmp_path / "set", {"top": kind}, SPANS)
+    mmreplay.import_dataset(tmp_path / "set", tmp_path / "store", drop="observation.state")
+    for id in (0, 7, 30):
+        assert_array_equal(names["picture"](tmp_path / "store", id), frames["top"][id])
 
 
 def test_every_way_to_read_decodes(store, frames, monkeypatch):
