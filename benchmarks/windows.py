@@ -8,12 +8,14 @@ from __future__ import annotations
 import argparse
 import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before the imports, which read it
+sys.path.append(sys.path.pop(0))  # or datasets.py here would hide the library that LeRobot needs
 
 import numpy as np
 import timing
