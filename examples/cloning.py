@@ -31,7 +31,7 @@ def demonstrate(log: Path, episodes: int = 100) -> None:
     for episode in range(episodes):
         place, goal, speed = *rng.uniform(-1, 1, (2, 2)), np.zeros(2)
         for _ in range(rng.integers(30, 50)):
-            push = 0.05 * (goal - place) - 0.2 * speed + rng.normal(0, 0.001, 2)
+            push = 0.15 * (goal - place) - 0.15 * speed + rng.normal(0, 0.001, 2)
             rows.append([episode, *place, *goal, *push])
             speed = speed + push
             place = place + speed
@@ -42,11 +42,9 @@ def demonstrate(log: Path, episodes: int = 100) -> None:
 def load(path: Path, state: str) -> tuple[DataLoader, DataLoader, dict[str, Any]]:
     """The whole data side: loaders for training and validation, and the training set's statistics."""
     train, validation = mmreplay.open(path).split(0.1, seed=0)
-    windows = {state: HISTORY, "action": CHUNK}
-    training = DataLoader(Dataset(train, 64, fields=[state, "action"], windows=windows), batch_size=None)
-    held_out = DataLoader(
-        Dataset(validation, 512, fields=[state, "action"], windows=windows), batch_size=None
-    )
+    options = {"fields": [state, "action"], "windows": {state: HISTORY, "action": CHUNK}}
+    training = DataLoader(Dataset(train, 64, **options), batch_size=None)
+    held_out = DataLoader(Dataset(validation, 512, **options), batch_size=None)
     return training, held_out, offline.statistics(train, fields=[state, "action"])
 
 

@@ -35,15 +35,17 @@ class _Column:
         self._engine, self._key = engine, key
         self._parsed: dict[int, tuple[str, Any]] = {}  # by episode, its info's JSON and the key's value
         self._lacking: np.ndarray | None = None  # stands in for a value, and has the dtype and shape of all
-        episodes = engine.committer.infos.described(engine.reader.view.manifest)
-        self._look_up(episodes)
+        manifest = engine.reader.view.manifest
+        self._path = manifest.journal("notes").path
+        self._look_up(engine.committer.infos.described(manifest))
         if self._lacking is None:
             keys = {name for text, _ in self._parsed.values() for name in self._parse(text)} - {key}
             others = f"there are {', '.join(map(repr, sorted(keys))):.400}" if keys else "none has any"
             raise SchemaError(f"no episode's info has a value for the key {key!r}; {others}")
 
     def _parse(self, text: str) -> dict[str, Any]:
-        info = json.loads(text)
+        with decoding(self._path):
+            info = json.loads(text)
         return info if isinstance(info, dict) else {}
 
     def _look_up(self, episodes: list[int]) -> list[Any]:
@@ -51,13 +53,12 @@ class _Column:
         view, values = self._engine.reader.view, []
         commits = [standing.commit for standing in view.standings]
         texts = self._engine.committer.infos.texts(view.manifest, commits, episodes)
-        with decoding(view.manifest.journal("notes").path):
-            for episode, text in zip(episodes, texts, strict=True):
-                known, value = self._parsed.get(episode, (None, None))
-                if text and text != known:
-                    value = self._admit(self._parse(text).get(self._key))
-                    self._parsed[episode] = text, value
-                values.append(value if text else None)
+        for episode, text in zip(episodes, texts, strict=True):
+            known, value = self._parsed.get(episode, (None, None))
+            if text and text != known:
+                value = self._admit(self._parse(text).get(self._key))
+                self._parsed[episode] = text, value
+            values.append(value if text else None)
         return values
 
     def _admit(self, value: Any) -> Any:
@@ -80,17 +81,18 @@ class _Column:
         return array if array.ndim else value
 
     def values(self, episodes: np.ndarray) -> np.ndarray:
-        distinct, rows = np.unique(episodes.ravel(), return_inverse=True)
-        found, lacking = self._look_up(distinct.tolist()), self._lacking
+        places: dict[int, int] = {}
+        rows = [places.setdefault(episode, len(places)) for episode in episodes.ravel().tolist()]
+        found, lacking = self._look_up(list(places)), self._lacking
         assert lacking is not None
         filler = lacking[()]
         found = [filler if value is None else value for value in found]
-        if lacking.dtype == object:  # copies, since the caller may change a list or a dict
+        if filler is None:  # copies, since the caller may change a list or a dict
             plain = (v.tolist() if isinstance(v, np.ndarray) else copy.deepcopy(v) for v in found)
             table = np.fromiter(plain, object, len(found))
         else:
             table = np.array(found, lacking.dtype)
-        return table[rows].reshape(episodes.shape + lacking.shape)
+        return table.take(np.array(rows, np.intp), 0).reshape(episodes.shape + lacking.shape)
 
     def presence(self, episodes: np.ndarray) -> np.ndarray:
         found = self._look_up(episodes.ravel().tolist())

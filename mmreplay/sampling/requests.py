@@ -8,7 +8,7 @@ import numpy as np
 from mmreplay.errors import SchemaError
 from mmreplay.kernels.reading.windows import CROSS, PAD, WITHIN, Rule
 from mmreplay.layout.rows import STEP_MASK
-from mmreplay.schema.arguments import as_array, integers, one_of, real, whole
+from mmreplay.schema.arguments import one_of, real, whole
 
 Fields = Iterable[str | tuple[str | int, ...]] | None
 Windows = Mapping[Any, Iterable[int]] | None
@@ -48,15 +48,22 @@ def sequences(
 def _windows(windows: Any) -> tuple[tuple[Any, tuple[int, ...]], ...]:
     if not isinstance(windows, Mapping):
         raise SchemaError(f"windows must be a dict such as {{'obs': [-1, 0]}}, not {windows!r:.80}")
-    return tuple((name, _offsets(f"the window of {name!r}", given)) for name, given in windows.items())
+    return tuple([(name, _offsets(name, given)) for name, given in windows.items()])
 
 
-def _offsets(name: str, given: Any) -> tuple[int, ...]:
-    array = as_array(name, given[: _MOST_OFFSETS + 1] if isinstance(given, range) else given)
-    if array.ndim != 1 or not 1 <= array.size <= _MOST_OFFSETS:
-        raise SchemaError(f"{name} must be a list of 1 to {_MOST_OFFSETS:,} offsets, not {given!r:.80}")
-    offsets = integers(f"{name} counts steps, so its offsets", array)
-    return tuple(np.minimum(np.maximum(offsets, -STEP_MASK), STEP_MASK).tolist())
+def _offsets(name: Any, given: Any) -> tuple[int, ...]:
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    offsets = listed[: _MOST_OFFSETS + 1] if isinstance(listed, list | tuple | range) else ()
+    if not 1 <= len(offsets) <= _MOST_OFFSETS:
+        raise SchemaError(
+            f"the window of {name!r} must be a list of 1 to {_MOST_OFFSETS:,} offsets, not {given!r:.80}"
+        )
+    # Floats are refused even if they are whole, since they may be seconds.
+    if not all(kind is int or issubclass(kind, np.integer) for kind in set(map(type, offsets))):
+        raise SchemaError(f"the window of {name!r} counts steps, so it must hold integers, not {given!r:.80}")
+    if min(offsets) < -STEP_MASK or max(offsets) > STEP_MASK:
+        offsets = [min(max(int(offset), -STEP_MASK), STEP_MASK) for offset in offsets]
+    return tuple(offsets)
 
 
 def share(shard: Any) -> tuple[int, ...]:

@@ -154,11 +154,11 @@ def test_windows_stay_with_their_writer(make):
         ({"discount": [0]}, "no field 'discount'"),
         ({"obs": 16}, "list of 1 to 65,536 offsets, not 16"),
         ({"obs": []}, "list of 1 to"),
-        ({"obs": [[0, 1]]}, "list of 1 to"),
+        ({"obs": [[0, 1]]}, "must hold integers"),
         ({"obs": {0, 1}}, "list of 1 to"),
         ({"obs": range(10**30)}, "list of 1 to"),
         ({"obs": [-0.1, 0.0]}, "counts steps"),
-        ({"obs": [True]}, "must be integers"),
+        ({"obs": [True]}, "must hold integers"),
         ({"obs": [0], ("obs",): [1]}, "twice"),
     ],
 )

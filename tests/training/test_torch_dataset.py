@@ -217,10 +217,11 @@ def test_a_mixture_keeps_its_shares_and_goes_through_each_source(buffer, small, 
             handle.set_episode_info(episode.id, {"task": task})
     small.flush()  # for the handle that its path opens
     options = {"fields": ["id", "info/task"], "windows": {"obs": range(-1, 3)}}
+    buffer = buffer.select(episodes=range(9))  # the steps 7 to 89
     dataset = Dataset([buffer, small.path], 8, shares=[3, 1], **options)
     loader = DataLoader(dataset, batch_size=None, num_workers=workers, multiprocessing_context=context)
     batches = list(loader)
-    assert len(batches) == len(loader) == 14  # for 97 + 12 steps
+    assert len(batches) == len(loader) == 12  # for 83 + 12 steps
     for batch in batches:
         assert sorted(batch["source"].tolist()) == [0] * 6 + [1] * 2
         for number, source in enumerate((buffer, small)):
@@ -230,8 +231,8 @@ def test_a_mixture_keeps_its_shares_and_goes_through_each_source(buffer, small, 
                 map_leaves(lambda leaf, rows=rows: np.asarray(leaf)[rows], batch),
                 expected | {"source": np.full(rows.sum(), number)},
             )
-    assert len(set(rows_of(batches, 0))) == 84
-    assert set(np.bincount(rows_of(batches, 1), minlength=12)) == {2, 3}
+    assert len(set(rows_of(batches, 0))) == 72
+    assert set(np.bincount(rows_of(batches, 1), minlength=12)) == {2}
 
 
 def test_ranks_share_out_each_source_of_a_mixture(buffer, small):
