@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -10,7 +10,9 @@ import click
 import mmreplay
 
 from .options import json_option, path_argument
-from .output import print_json, print_table, size
+from .output import print_json, print_table, readable, size
+
+_INFO_ROWS, _INFO_WIDTH = 16, 200  # for each key of the info
 
 
 @click.command()
@@ -26,6 +28,8 @@ def inspect(path: str, as_json: bool) -> None:
         print_json(report)
         return
     print_table(["store", path], _summary(report))
+    if info := report["info"]:
+        print_table(["info", "value"], [row for key in info for row in _info(key, info[key], _INFO_ROWS)])
     print_table(
         ["field", "dtype", "shape", "frame stack", "compression"],
         [
@@ -68,9 +72,18 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("writers", f"up to {report['writers']:,} at once"))
     if report["checkpoints"]:
         rows.append(("checkpoints", ", ".join(report["checkpoints"])))
-    if report["info"]:
-        rows.append(("info", json.dumps(report["info"], ensure_ascii=False)))
     return rows
+
+
+def _info(name: str, value: Any, room: int) -> Iterator[tuple[str, str]]:
+    """A row for each member, if there is room for so many. A list that fits one row stays whole."""
+    text, members = readable(value, _INFO_WIDTH), value if isinstance(value, dict | list) else ()
+    is_cut = text != readable(value)
+    if 0 < len(members) <= room and (is_cut or isinstance(value, dict)):
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _info(f"{name}/{key}", member, room // len(members))
+    else:
+        yield name, f"{text} ({len(members):,} in all)" if members and is_cut else text
 
 
 def _spread(stats: dict[str, float | None] | None) -> str:

@@ -13,6 +13,7 @@ from .compact import compact
 from .copy import copy
 from .create import create
 from .delete import delete
+from .episodes import episodes
 from .export import export
 from .import_ import import_
 from .inspect import inspect
@@ -45,6 +46,7 @@ class Commands(click.Group):
         create,
         record,
         inspect,
+        episodes,
         verify,
         compact,
         delete,

@@ -16,6 +16,8 @@ import click
 
 def escape(text: str) -> str:
     """Spell out the characters that a terminal would obey or hide."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -61,13 +63,35 @@ def confirm(question: str) -> None:
         )
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def readable(value: Any, width: int | None = None) -> str:
+    """JSON as a line without its quotes. What is longer than `width` is cut."""
+    text = _unquoted(value)
+    text = text[1:-1] if value and isinstance(value, dict | list) else text
+    return text if width is None or len(text) <= width else f"{text[: width - 3]}..."
+
+
+def _unquoted(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_unquoted(member)}" for key, member in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_unquoted, value)) + "]"
+    if isinstance(value, float):
+        return format(value, ".0f" if 1e6 <= abs(value) < 1e15 else ".6g")
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return str(value) or '""'
+
+
+def aligned(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A table as plain text. A rare long cell pushes its own row aside, rather than widen them all."""
     cells = [[escape(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [min(max(map(len, column)), 120) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     if not sys.stdout.isatty():
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        for row in cells:
-            click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-        click.echo()
+        click.echo(aligned(header, rows) + "\n")
         return
 
     from rich import box
@@ -75,6 +99,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     from rich.table import Table
     from rich.text import Text
 
+    cells = [[escape(str(cell)) for cell in row] for row in (header, *rows)]
     table = Table(box=box.ROUNDED)
     for title in cells[0]:
         table.add_column(Text(title), overflow="fold")  # Text, because rich reads a str as markup

@@ -1,0 +1,118 @@
+"""`mmreplay episodes`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import mmreplay
+
+from .options import COUNT, EPISODES, json_option, path_argument
+from .output import aligned, counted, print_json, readable, say
+
+_MOST_INFOS = 12  # columns that are shown unasked
+_WIDTH = 60  # of their cells
+
+Row = dict[str, Any]
+
+
+@click.command()
+@path_argument
+@click.option("--episodes", "chosen", type=EPISODES, help="List only these episodes, as in 0,3-9.")
+@click.option("--sort", metavar="COLUMN", default="id", show_default=True, help="As in return or info/task.")
+@click.option("--reverse", is_flag=True, help="Put the largest first.")
+@click.option("--limit", type=COUNT, help="List only the first so many, after sorting.")
+@click.option("--info", "keys", multiple=True, metavar="KEY", help="Show only this info, uncut. Repeatable.")
+@json_option
+def episodes(
+    path: str,
+    chosen: list[int] | None,
+    sort: str,
+    reverse: bool,
+    limit: int | None,
+    keys: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """List a store's episodes, with their lengths, returns, endings and infos.
+
+    It only reads, so it works beside a live writer.
+    """
+    with mmreplay.open(path) as buffer:
+        rows = _rows(buffer if chosen is None else buffer.select(episodes=chosen))
+    cells = [dict(_cells("", row)) for row in rows]
+    counts = Counter(name for row in cells for name in row)
+    asked = [_column(f"info/{key}", counts, "--info") for key in keys]
+    sort = _column(sort, counts, "--sort")
+    order = _order([row.get(sort) for row in cells], reverse)[:limit]
+    if as_json:
+        print_json({"path": path, "episodes": [rows[number] for number in order]})
+        return
+    infos = [name for name, _ in counts.most_common() if name.partition("/")[0] == "info"]
+    own = [name for name in counts if name.partition("/")[0] != "info"] or [
+        "id",
+        "length",
+        "ending",
+        "complete",
+    ]
+    names, width = [*own, *(asked or infos[:_MOST_INFOS])], None if asked else _WIDTH
+    table = [[readable(cells[n][name], width) if name in cells[n] else "-" for name in names] for n in order]
+    click.echo(aligned(names, table))
+    if not asked and (left := infos[_MOST_INFOS:]):
+        say(
+            f"note: left out {counted(len(left), 'info')}, such as {left[0]}; give --info or --json", err=True
+        )
+
+
+def _rows(buffer: Any) -> list[Row]:
+    listed = buffer.episodes
+    table = listed.table()
+    if buffer.reward_space is None:
+        del table["return"]
+    return [row | {"info": episode.info} for row, episode in zip(_by_row(table), listed, strict=True)]
+
+
+def _by_row(nest: Any) -> Any:
+    """From a nest of arrays, a nest of plain values for each row."""
+    if isinstance(nest, dict):
+        return [dict(zip(nest, row, strict=True)) for row in _by_row(tuple(nest.values()))]
+    return list(zip(*map(_by_row, nest), strict=True)) if isinstance(nest, tuple) else nest.tolist()
+
+
+def _cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The members of a dict are columns of their own, and so are those of a return."""
+    if isinstance(value, list | tuple) and name.startswith("return"):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        yield name, value
+        return
+    for key, member in value.items():
+        yield from _cells(f"{name}/{key}" if name else key, member)
+
+
+def _column(given: str, counts: Counter[str], option: str) -> str:
+    """A column's name. That of an info may lack `info/`."""
+    for name in (given, f"info/{given}", given.removeprefix("info/")):
+        if name in counts or not counts:
+            return name
+    raise click.BadParameter(
+        f"there is no column {given!r}, only {readable(list(counts), 400)}", param_hint=option
+    )
+
+
+def _order(values: list[Any], reverse: bool) -> list[int]:
+    """Numbers sort as numbers, and all else as text. Episodes without a value come last, either way."""
+    keys = [
+        None
+        if value is None or value != value
+        else (0, value)
+        if isinstance(value, int | float)
+        else (1, readable(value))
+        for value in values
+    ]
+    known: dict[int, Any] = {number: key for number, key in enumerate(keys) if key}
+    return sorted(known, key=known.__getitem__, reverse=reverse) + [
+        n for n, key in enumerate(keys) if not key
+    ]
