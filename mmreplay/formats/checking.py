@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer, engine_of
+from mmreplay.buffer import BufferView, engine_of
 from mmreplay.errors import CorruptError, DatasetError, GoneError
 from mmreplay.sampling.requests import Fields
 from mmreplay.schema.fields import FieldPath
@@ -17,11 +17,11 @@ from mmreplay.storage.reading.files import ADVICE
 class Checked:
     """Reads through the checksums, and only while ids mean what they meant when it was made."""
 
-    def __init__(self, buffer: ReplayBuffer, on_eviction: str) -> None:
+    def __init__(self, buffer: BufferView, on_eviction: str) -> None:
         """`on_eviction` is the message for steps that a writer takes away before they are read."""
         self._buffer, self._engine, self._on_eviction = buffer, engine_of(buffer), on_eviction
         self._engine.check_reads()
-        self._history = self._engine.state().history
+        self._history, self._deletions = self._engine.state().history, self._engine.reader.view.deletions
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -30,7 +30,8 @@ class Checked:
             yield
         except (CorruptError, GoneError) as error:
             self._check_history()  # which would be the real cause
-            if isinstance(error, GoneError):
+            # A link into steps that were deleted meanwhile only looks wrong.
+            if isinstance(error, GoneError) or self._engine.reader.view.deletions != self._deletions:
                 raise DatasetError(self._on_eviction) from None
             raise
         self._check_history()

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import opening
+from mmreplay.buffer import BufferView, opening
 from mmreplay.errors import NotEnoughData, SchemaError
 from mmreplay.formats.choice import Choice
 from mmreplay.formats.merging import Merge
 from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
-from mmreplay.formats.stored import Stored
+from mmreplay.formats.stored import Store, Stored, opened
 from mmreplay.formats.writing import Progress, write
 from mmreplay.layout import choices
 from mmreplay.layout.choices import Compression
@@ -26,7 +26,7 @@ _Path = str | os.PathLike[str]
 
 
 def copy(
-    sources: _Path | Iterable[_Path],
+    sources: Store | Iterable[Store],
     dest: _Path,
     *,
     episodes: Iterable[int] | None = None,
@@ -46,7 +46,7 @@ def copy(
     """Merges, filters and splits stores by episode. A new store appears whole or not at all.
 
     Args:
-        sources: One store or several, which are only read. The spaces that they declare must agree.
+        sources: Paths, buffers or views, one or several. Their declared spaces must agree.
         episodes: Keep only the episodes with these ids. It takes one source.
         drop: Fields to leave out, such as "obs/wrist". They are not read.
         rename: New names for fields, by their old ones.
@@ -68,11 +68,11 @@ def copy(
         CorruptError: A file fails its checksums.
         StoreExistsError: A destination exists.
     """
-    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    if not paths:
+    given = [sources] if isinstance(sources, str | os.PathLike | BufferView) else list(sources)
+    if not given:
         raise SchemaError("sources must name at least one store")
     choice = Choice(episodes, drop, rename)
-    if episodes is not None and len(paths) > 1:
+    if episodes is not None and len(given) > 1:
         raise SchemaError(f"{option('episodes')} takes one source, since each numbers its own episodes")
     dests = _destinations(dest, validation, validation_fraction)
     fraction = 0.1 if validation_fraction is None else _fraction("validation_fraction", validation_fraction)
@@ -80,7 +80,7 @@ def copy(
     if compression is not None:
         choices.checked(compression)
     with contextlib.ExitStack() as stack:
-        buffers = [stack.enter_context(opening.open(path)) for path in paths]
+        buffers = [stack.enter_context(opened(store)) for store in given]
         drafts = [stack.enter_context(drafting(path)) for path in dests]
         stores = [Stored(buffer, choice) for buffer in buffers]
         choice.check_names()

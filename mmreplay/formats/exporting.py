@@ -5,11 +5,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mmreplay.buffer import opening
 from mmreplay.errors import DatasetError, SchemaError
 from mmreplay.formats.choice import Choice
 from mmreplay.formats.reading import option
-from mmreplay.formats.stored import Stored
+from mmreplay.formats.stored import Store, Stored, opened
 from mmreplay.formats.writing import Progress
 from mmreplay.schema import arguments
 from mmreplay.system.drafts import drafting
@@ -19,7 +18,7 @@ FORMATS = ("minari", "d4rl", "zarr", "npz", "parquet", "lerobot")
 
 
 def export(
-    path: str | os.PathLike[str],
+    path: Store,
     dest: str | os.PathLike[str],
     *,
     format: str,
@@ -33,7 +32,7 @@ def export(
     """Writes a store in another format, which `import_dataset` reads again.
 
     Args:
-        path: A store, a checkpoint's folder, or a mirror at `s3://`.
+        path: A store, a checkpoint's folder, a mirror at `s3://`, or a buffer or a view.
         dest: A new file, or for "zarr", "minari" and "lerobot" a new folder. It appears whole or not at all.
         format: "minari", "d4rl", "zarr", "npz", "parquet" or "lerobot".
         episodes: Write only the episodes with these ids.
@@ -59,7 +58,7 @@ def export(
     if options and name != "lerobot":
         raise SchemaError(f"{option(min(options))} is no option of the format {name}")
     target, choice = arguments.local_path(dest), Choice(episodes, drop, rename)
-    with opening.open(path) as buffer, drafting(target) as draft:
+    with opened(path) as buffer, drafting(target) as draft:
         try:
             stored = Stored(buffer, choice)
             choice.check_names()
@@ -67,7 +66,7 @@ def export(
                 raise DatasetError("it holds no step")
             writer.write(stored, draft, target, progress, **options)
         except (DatasetError, UnicodeEncodeError) as error:
-            raise DatasetError(f"cannot export {path} as {format}: {error}") from None
+            raise DatasetError(f"cannot export {buffer.path} as {format}: {error}") from None
         if stored.engine.has_priorities():
             stored.notes.append("left out the priorities")
     return {"format": format, "steps": len(stored), "episodes": len(stored.runs), "notes": stored.notes}

@@ -1,12 +1,14 @@
 """A store as a dataset: its steps in the order of their episodes, however the streams were interleaved."""
 
+import contextlib
 import copy
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer, engine_of
+from mmreplay.buffer import BufferView, engine_of, opening
 from mmreplay.buffer.episodes import Episodes, spans
 from mmreplay.formats import reading
 from mmreplay.formats.checking import Checked
@@ -29,14 +31,32 @@ _RUN = np.dtype(
 )
 
 
+Store = str | os.PathLike[str] | BufferView
+
+
+@contextlib.contextmanager
+def opened(store: Store) -> Iterator[BufferView]:
+    """A handle of its own, since checking every file would slow the caller's from then on."""
+    if not isinstance(store, BufferView):
+        view: BufferView = opening.open(store)
+    else:
+        engine_of(store).flush()
+        view = copy.deepcopy(store)  # as when it is unpickled
+    with contextlib.closing(engine_of(view)):
+        yield view
+
+
 class Stored:
     """The steps that are live when it is made. It takes memory for each episode, but not for each step.
 
     Its `spaces`, `store_info` and batches are as `choice` has left them and may differ from the buffer's.
     """
 
-    def __init__(self, buffer: ReplayBuffer, choice: Choice | None = None) -> None:
-        self.buffer, self.engine, choice = buffer, engine_of(buffer), choice or Choice()
+    def __init__(self, view: BufferView, choice: Choice | None = None) -> None:
+        self.engine, choice = engine_of(view), choice or Choice()
+        # Steps are read from the whole store, since a view of the newest moves on.
+        self.buffer = buffer = BufferView(self.engine)
+        self._view = view  # its buffer would close if nothing referred to it
         self.moves = moves = Moves(choice, spaces_of(buffer))
         nest = {key: moves.spaces[key] for key in ("obs", "action", "reward")}
         nest |= {"next_obs": nest["obs"], "extras": moves.spaces["extras"]}
@@ -46,11 +66,11 @@ class Stored:
         self.notes: list[str] = []
         self._checked = Checked(
             buffer,
-            f"a writer evicted steps of {buffer.path} before they were read; stop it, or make a checkpoint "
-            f"and give its folder, {buffer.path}/{JOURNAL}/checkpoints/NAME",
+            f"a writer evicted or deleted steps of {buffer.path} before they were read; stop it, or make a "
+            f"checkpoint and give its folder, {buffer.path}/{JOURNAL}/checkpoints/NAME",
         )
         with self._checked.reading():
-            episodes = buffer.episodes
+            episodes = view.episodes
             self.table, self.runs = episodes.table(), self._find_runs(episodes)
         if choice.episodes is not None:
             is_chosen = np.isin(self.table["id"], list(choice.among(self.table["id"].tolist())))
