@@ -179,9 +179,10 @@ def _unit_for(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 def statistics(
     buffer: BufferView, *, fields: Fields = None, quantiles: Iterable[float] = (), per_channel: bool = False
 ) -> dict[str, Any]:
-    """Reads a buffer or a view once, in bounded memory. Text and unknown `next_obs` are left out.
+    """Reads a store once, in bounded memory. Text and unknown `next_obs` are left out.
 
     Args:
+        buffer: A buffer or a view.
         fields: The keys to cover. By default those of a batch, but for `id`, `has_next_obs` and `is_last`.
         quantiles: Fractions from 0 to 1, such as [0.01, 0.99]. Each is found within 0.1% in rank.
         per_channel: Pools the pixels of each image, whose height and width are then 1 in the result.

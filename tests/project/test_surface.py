@@ -27,6 +27,7 @@ ROOT = Path(__file__).parents[2]
 LISTED, RELEASED = ROOT / "tests/project/surface.txt", ROOT / "tests/released/surface.txt"
 # The released arguments that changed, each with the words in which the changelog explains it.
 BREAKS = {
+    "mmreplay.offline.hindsight: probability": "Its `probability` defaults to `None`",
     "mmreplay.compat.oakemu.PrioritizedExperienceReplayBuffer.sample_into: alpha": "honours `alpha`",
     "mmreplay.compat.sb3.ReplayBuffer: gamma": "`n_steps` above 1 needs `gamma`",
 }

@@ -413,6 +413,9 @@ def test_an_ending_that_the_new_goal_undoes_becomes_a_truncation(make):
         ({"terminated": None}, "stored"),
         ({"achieved": "position"}, "achieved_goal.*position"),
         ({"strategy": "episode"}, "future"),
+        ({"strategy": "geometric"}, "needs gamma"),
+        ({"gamma": 0.9}, "no other takes it"),
+        ({"reward": None}, "must be a function"),
         ({"probability": 4}, "probability"),
         ({"rng": 0}, "Generator"),
     ],
@@ -421,3 +424,81 @@ def test_hindsight_names_what_is_wrong(make, change, cause):
     options = {"reward": reached, "terminated": "stored", "probability": 1, **change}
     with pytest.raises(SchemaError, match=cause):
         hindsight(goal_store(make), [1, 2, 3], **options)
+
+
+def plain_store(make, *, streams=1, unknown=()):
+    """As OGBench's, without rewards: two episodes of 10 steps for each stream. An obs is (episode, t)."""
+    buffer = make(box(2), reward_space=None)
+    for turn, t, stream in np.ndindex(2, 10, streams):
+        obs = np.array([turn * streams + stream, t])
+        buffer.add(obs, 0, None, obs + [0, 1], False, t == 9, has_next_obs=t not in unknown, stream=stream)
+    return buffer
+
+
+@pytest.mark.parametrize("streams", [1, 3])
+@pytest.mark.parametrize(
+    ("options", "chances"),
+    [
+        ({}, [0.25] * 4),
+        ({"strategy": "final"}, [0, 0, 0, 1]),
+        ({"strategy": "geometric", "gamma": 0.6}, [0.4, 0.24, 0.144, 0.216]),
+        ({"strategy": "geometric", "gamma": 0}, [1, 0, 0, 0]),
+        ({"strategy": "geometric", "gamma": 1}, [0, 0, 0, 1]),
+    ],
+)
+def test_plain_observations_are_goals_at_the_distances_of_the_strategy(make, streams, options, chances):
+    buffer = plain_store(make, streams=streams)
+    ids = np.tile([episode.ids[6] for episode in buffer.episodes], (10_000 // streams, 1))
+    batch = hindsight(buffer, ids, rng=np.random.default_rng(0), **options)
+    distances = batch["goal_distance"]
+    np.testing.assert_array_equal(batch["goal"], batch["obs"] + distances[..., None] * [0, 1])
+    np.testing.assert_allclose(
+        np.bincount(distances.ravel(), minlength=5) / ids.size, [0, *chances], atol=0.012
+    )
+    assert batch["relabelled"].all() and "reward" not in batch
+    assert hindsight(buffer, 3, **options)["goal"].shape == (2,)
+    assert hindsight(buffer, [], **options)["goal"].shape == (0, 2)
+
+
+def test_plain_goals_are_never_unknown_and_the_other_rows_get_any_observation(make):
+    buffer, rng = plain_store(make, unknown=(7, 9)), np.random.default_rng(0)
+    ids = np.repeat([5, 9], 2_000)
+    batch = hindsight(
+        buffer, ids, reached, terminated=reached, strategy="geometric", gamma=0.7, probability=0.5, rng=rng
+    )
+    goals, distances, is_future = batch["goal"], batch["goal_distance"], batch["relabelled"]
+    assert set(map(tuple, goals[is_future])) == {(0, 6), (0, 7), (0, 9)}
+    np.testing.assert_array_equal(distances[is_future], goals[is_future, 1] - 5)
+    others = ~is_future & (ids == 5)
+    assert others.sum() == pytest.approx(1_000, rel=0.1) and (distances[others] == -1).all()
+    assert len(set(map(tuple, goals[others]))) == 16
+    assert (goals[ids == 9] == [0, 9]).all() and not distances[ids == 9].any()
+    for key in ("reward", "terminated"):
+        np.testing.assert_array_equal(batch[key], (goals == [0, 6]).all(1))
+
+
+def test_a_dict_without_a_desired_goal_gives_itself_or_a_member(make):
+    buffer = make(spaces.Dict({"place": box(2), "say": spaces.Text(3)}))
+    for t in range(3):
+        obs, next_obs = ({"place": [0, at], "say": f"n{at}"} for at in (t, t + 1))
+        buffer.add(obs, 0, -1, next_obs, False, t == 2)
+    whole = hindsight(buffer, [0, 1], strategy="final", desired=None)
+    assert whole["goal"]["say"].tolist() == ["n3"] * 2 and whole["reward"].tolist() == [-1] * 2
+    assert hindsight(buffer, [0], strategy="final", achieved="place", desired=None)["goal"].tolist() == [
+        [0, 3]
+    ]
+    with pytest.raises(SchemaError, match="desired=None takes whole observations"):
+        hindsight(buffer, [0])
+
+
+def test_the_goals_and_statistics_of_a_view_come_from_its_live_steps(make):
+    buffer = plain_store(make, streams=2)
+    buffer.delete(buffer.episodes[1].ids[[4, 9]])
+    view = buffer.select(streams=[1])
+    batch = hindsight(view, np.repeat(view.ids(), 200), probability=0.5, rng=np.random.default_rng(0))
+    assert set(batch["goal"][:, 0]) == {1, 3}
+    early = batch["relabelled"] & (batch["obs"] <= [1, 3]).all(1)
+    assert set(batch["goal"][early, 1]) == {1, 2, 3, 4}
+    found, rows = statistics(view, quantiles=[0.5])["obs"], buffer.get(view.ids())["obs"]
+    np.testing.assert_allclose([found.mean, found.quantiles[0]], [rows.mean(0), np.median(rows, 0)])
+    assert found.count.tolist() == [18, 18]
