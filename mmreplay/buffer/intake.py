@@ -8,8 +8,8 @@ import numpy as np
 from mmreplay.buffer.values import Leading, Taker, convert, make_taker, on_host
 from mmreplay.errors import SchemaError
 from mmreplay.kernels.adding import casts
-from mmreplay.kernels.adding.append import SKIPPED
 from mmreplay.kernels.adding.appender import Rows, Step
+from mmreplay.kernels.adding.state import SKIPPED
 from mmreplay.kernels.priorities.updates import check_priorities
 from mmreplay.layout.rows import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
 from mmreplay.schema import arguments

@@ -11,7 +11,7 @@ from mmreplay.buffer.engine import Engine
 from mmreplay.buffer.summary import summary_html
 from mmreplay.buffer.views import BufferView
 from mmreplay.errors import NotAStoreError
-from mmreplay.kernels.adding.append import SKIPPED
+from mmreplay.kernels.adding.state import SKIPPED
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.schema.arguments import whole
 from mmreplay.schema.fields import MAX_STREAMS

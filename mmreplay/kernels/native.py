@@ -251,6 +251,21 @@ def copy_value(target: Address, source: Address, size: int) -> None:
         copy_bytes(target, source, size)
 
 
+@inline
+def equal_value(one: Address, other: Address, size: int) -> bool:
+    """Like `equal`, without a call for small sizes, or if the first bytes differ."""
+    if size >= 8 and load(one) != load(other):
+        return False
+    if 8 <= size <= 16:
+        return load(one + size - 8) == load(other + size - 8)
+    if 16 < size <= 128:
+        is_equal = equal(one + size - 16, other + size - 16, 16)
+        for offset in range(0, size - 16, 16):
+            is_equal &= equal(one + offset, other + offset, 16)
+        return is_equal
+    return equal(one, other, size)
+
+
 def _emit_stream_line(builder: Any, target: Any, source: Any) -> None:
     line = ir.VectorType(I64, 8)
     value = builder.load(_pointer(builder, source, line), align=1)

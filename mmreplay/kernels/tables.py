@@ -59,10 +59,8 @@ class FieldState(Struct):
     cursor: int  # where in a stream's memory the row of its newest frame is
     kept: int  # and where its last value is
     end: int  # of the rows that were leased
-    summed: int  # the end of the rows that the running sum counts
     room: int  # the end of the mapped rows
     floor: int  # the first row that a new step may refer to
-    relation: int  # of the value in hand to the one before
 
 
 @struct

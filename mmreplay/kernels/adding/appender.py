@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay.kernels.adding.append import StreamState, WriterState, append_steps
-from mmreplay.kernels.addresses import NULL, Address, address, arrays_of, members, pointer
+from mmreplay.kernels.adding.append import append_steps
+from mmreplay.kernels.adding.state import MOST_PENDING, PendingState, StreamState, WriterState
+from mmreplay.kernels.addresses import NULL, Address, address, arrays_of, members, pointer, structs
 from mmreplay.kernels.tables import FileTable
 from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import GROUP_ROW_BYTES
@@ -56,7 +57,7 @@ class Appender:
         self.table.attach(state)
         self._places = np.zeros(MAX_STREAMS, np.uint32)
         state.head, state.places = address(head_words), address(self._places)
-        state.stream_bytes = size
+        state.stream_bytes, (self._tile, state.tile) = size, structs(PendingState, MOST_PENDING)
         self._streams = np.zeros((0, size // 8), np.int64)
         self.grow_streams(len(newest) + 1)
         self._places[newest[:, 0]] = np.arange(1, len(newest) + 1)

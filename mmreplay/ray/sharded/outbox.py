@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmreplay.kernels.adding.append import SKIPPED
 from mmreplay.kernels.adding.appender import Rows, Step
+from mmreplay.kernels.adding.state import SKIPPED
 from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.ray.sharded.calls import Call, Shards, ShardUnavailable

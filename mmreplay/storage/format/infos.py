@@ -116,8 +116,8 @@ class Infos:
             return {episode: text for episode, (_, text) in self._episodes.items()}
 
     def needs_saving(self, *, closing: bool) -> bool:
-        has_changes = self._has_written and self._journal is not None and self._journal.has_changes
-        return bool(self._new_info or self._new_episodes or (closing and has_changes))
+        can_shrink = self._has_written and self._journal and (self._journal.has_changes or self._episodes)
+        return bool(self._new_info or self._new_episodes or (closing and can_shrink))
 
     def save(self, manifest: Manifest, find_gone: Callable[[list[int]], list[int]], *, closing: bool) -> None:
         """Writes the unsaved changes. The caller holds the notes lock.

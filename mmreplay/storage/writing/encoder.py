@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.kernels.adding.append import SKIPPED
 from mmreplay.kernels.adding.appender import Rows, Step, ticket
+from mmreplay.kernels.adding.state import SKIPPED
 from mmreplay.layout.codecs import KEPT
 from mmreplay.layout.columns import Layout, Placement
 from mmreplay.layout.rows import GROUP_ROW_BYTES, HAS_NEXT_OBS

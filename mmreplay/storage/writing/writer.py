@@ -120,8 +120,7 @@ class Writer:
         state.end, state.episodes = commit.head.end, commit.head.episodes
         state.running_sum = commit.running_sum or 0
         for field, end in zip(self.appender.framed, commit.head.frame_ends, strict=True):
-            field.end = field.summed = end
-        state.summed = state.end
+            field.end = end
         # The kernel's `touched` starts anew at each `progress`, and ours only once a commit has succeeded.
         state.touched = self._touched = STEP_MASK
         self._clears, self._open_episodes = commit.clears, np.zeros(0, np.int64)
