@@ -207,15 +207,18 @@ class Index:
 
     def save(self) -> None:
         """Spares later handles the reading of a large store's steps. What a short time allows is enough."""
-        view, now = self._view, time.monotonic()
+        view = self._view
         if view.total < SIZES[0] or self._has_updated_rewards():
             return
-        deadline, kept = now + max(1.0, (now - self._opened) / 10), {}
         self.edition()
+        deadline, kept = math.inf, {}
         for start, end in _cover(view.parts[["first", "end"]].tolist()):
             key = self._key(start, end)
-            if key and (key in self._load() or (start, end) in self._known or time.monotonic() < deadline):
-                segment = self._segment(start, end, True)
+            is_read = key not in self._load() and (start, end) not in self._known
+            if key and not (is_read and time.monotonic() > deadline):
+                segment, now = self._segment(start, end, True), time.monotonic()
+                if is_read:  # the time runs from after the first, which may have had to compile
+                    deadline = min(deadline, now + max(1.0, (now - self._opened) / 10))
                 if segment.key == key and len(segment.runs) * _STEPS_A_RUN <= end - start:
                     kept[key] = segment
                 elif not kept and end - start == SIZES[0]:

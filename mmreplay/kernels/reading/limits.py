@@ -10,6 +10,7 @@ from mmreplay.kernels.reading.runs import (
     RUN_BYTES,
     Ranks,
     RanksState,
+    ask_for,
     place_of,
     ranks_at,
     run_at,
@@ -19,6 +20,7 @@ from mmreplay.kernels.reading.runs import (
 from mmreplay.kernels.reading.steps import episode_of, is_live, row_of
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 
+_AHEAD = 128
 _TRIES = 16  # for one draw, after which the caller gets -1
 
 
@@ -102,6 +104,26 @@ def _loose_id(view: ViewState, limits: LimitsState, rank: int) -> int:
     return (side >> 1) << PARTITION_SHIFT | get(limits.ranked, side) + beyond
 
 
+@inner
+def _ask_ahead(view: ViewState, ranks: RanksState, total: int, seed: int, start: int, end: int) -> None:
+    """Asks for what some draws will read, one link after the other, so that their cache misses overlap."""
+    for depth in range(3 if ranks.total else 0):
+        for index in range(start, end):
+            rank = below(random_bits(seed, index * _TRIES), total)
+            if rank >= ranks.total:
+                continue
+            if depth == 0:
+                prefetch(ranks.guide + 8 * (rank >> ranks.shift))
+            elif depth == 1:
+                number = get(ranks.guide, rank >> ranks.shift)
+                prefetch(ranks.before + 8 * (number + 1))
+                prefetch(ranks.runs + RUN_BYTES * number)
+                prefetch(ranks.runs + RUN_BYTES * (number + 1))
+            else:
+                at, time = place_of(ranks, rank)
+                ask_for(view, run_at(at), time)
+
+
 @kernel
 def _draw(
     view_address: Pointer[ViewState], limits_address: Pointer[LimitsState],
@@ -110,14 +132,9 @@ def _draw(
     """Writes ids to `ids` that are drawn uniformly from within the limits, or -1. Returns how far it got."""
     view, limits, ranks = view_at(view_address), limits_at(limits_address), ranks_at(ranks_address)
     total = ranks.total + (_count_loose(view, limits) if has_loose else 0)
-    for index in range(done, count):  # so that the cache misses overlap
-        rank = below(random_bits(seed, index * _TRIES), total)
-        if rank < ranks.total:
-            number = get(ranks.guide, rank >> ranks.shift)
-            prefetch(ranks.before + 8 * number)
-            prefetch(ranks.runs + RUN_BYTES * number)
-            prefetch(ranks.runs + RUN_BYTES * (number + 1))
     for index in range(done, count):
+        if (index - done) % _AHEAD == 0:
+            _ask_ahead(view, ranks, total, seed, index, min(count, index + _AHEAD))
         step = -1
         for attempt in range(_TRIES if total else 0):
             rank = below(random_bits(seed, index * _TRIES + attempt), total)

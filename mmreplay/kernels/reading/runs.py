@@ -6,10 +6,11 @@ import numpy as np
 
 from mmreplay.kernels.addresses import NULL, Address, Pointer, Struct, address, pointer, struct
 from mmreplay.kernels.compiling import inline, inner, kernel
-from mmreplay.kernels.native import accessor, get, load_u8, load_u32, put
+from mmreplay.kernels.native import accessor, get, load_u8, load_u32, prefetch, put
 from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
 from mmreplay.kernels.reading.steps import episode_of, is_live, predecessor, row_of, successor
-from mmreplay.layout.rows import FLAGS, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STREAM_SHIFT, TIME
+from mmreplay.kernels.tables import locate
+from mmreplay.layout.rows import FLAGS, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, STREAM_SHIFT, TIME
 
 _STALL = 32  # a run of this many even steps ends where its stream falls as far behind, and so stays even
 _NEAR = 2  # steps that are quicker to walk than to search
@@ -148,24 +149,41 @@ def nearest_of_stream(view: ViewState, stream: int, near: int, low: int, high: i
     return -1, NULL
 
 
+@inline
+def _between(low: int, high: int, steps: int, done: int) -> int:
+    """Where a stream that keeps its pace from `low` to `high` is after so many of the steps."""
+    return low + int((high - low) * (done / steps) + 0.5)
+
+
+@inline
+def ask_for(view: ViewState, run: RunState, time: int) -> None:
+    """Has the row fetched at which `step_at` will begin to search."""
+    if not run.stride:
+        near = _between(run.first, run.last, run.count - 1, time - run.time)
+        prefetch(locate(view, STEPS, near) if is_live(view, near) else NULL)
+
+
 @inner
 def _search(view: ViewState, run: RunState, low: int, low_time: int, time: int) -> int:
     """The step of an uneven run at `time`, from `low` on, or -1 if it is gone."""
     high, high_time, oldest = run.last, run.time + run.count - 1, oldest_id(view, low)
+    walks = time - low_time <= _NEAR  # a link lies in another file, so later a search is quicker
     while low_time < time < high_time:
-        if time - low_time <= _NEAR and is_live(view, low):
+        if walks and is_live(view, low):
             step, row = successor(view, low)
         elif high_time - time <= _NEAR and is_live(view, high):
             row = row_of(view, high)
             step = predecessor(view, high, row) if row else -1
             row = row_of(view, step) if step >= 0 else NULL
         else:
-            least, pace = max(low + 1, oldest), (high - low) / (high_time - low_time)
-            near = min(max(low + int(pace * (time - low_time)), least), high - 1)
+            least, pace = max(low + 1, oldest), _between(0, high - low, high_time - low_time, 1)
+            near = min(max(_between(low, high, high_time - low_time, time - low_time), least), high - 1)
             for _ in range(2):  # streams mostly take turns in the order of their numbers
                 row = row_of(view, near) if is_live(view, near) else NULL
-                if row and abs(run.stream - stream_of(row)) < 2 * pace:
-                    near = min(max(near + run.stream - stream_of(row), least), high - 1)
+                apart = run.stream - stream_of(row) if row else 0
+                if abs(apart) < 2 * pace:
+                    apart += pace * ((2 * apart < -pace) - (2 * apart > pace))  # to the nearer turn
+                    near = min(max(near + apart, least), high - 1)
             step, row = nearest_of_stream(view, run.stream, near, least, high - 1)
         if not row or view.stop or not low_time < load_u32(row + TIME) < high_time:
             return -1
