@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import statistics
 import tempfile
-import time
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
@@ -38,7 +37,9 @@ def build(path: Path, layout: str, steps: int) -> Path:
             period = LENGTH + (layout == LAYOUTS[2])
             for turn in range(steps // rows * period // LENGTH):
                 phases = (times * 7 + turn) % period
-                buffer.add_vector(obs, actions, rewards, obs, phases == LENGTH - 1, never, mask=phases < LENGTH)
+                buffer.add_vector(
+                    obs, actions, rewards, obs, phases == LENGTH - 1, never, mask=phases < LENGTH
+                )
     return path
 
 
@@ -58,7 +59,14 @@ def fresh_table(path: Path) -> int:
 
 
 def row(work: str, layout: str, seconds: float, peer: str, peer_seconds: float) -> None:
-    cells = work, layout, f"{seconds * 1e3:.3g}", peer, f"{peer_seconds * 1e3:.3g}", f"{seconds / peer_seconds:.2f}"
+    cells = (
+        work,
+        layout,
+        f"{seconds * 1e3:.3g}",
+        peer,
+        f"{peer_seconds * 1e3:.3g}",
+        f"{seconds / peer_seconds:.2f}",
+    )
     print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer, engine_of
+from mmreplay.buffer import BufferView, engine_of
 from mmreplay.buffer.episodes import Episode, is_from
 from mmreplay.errors import GoneError, SchemaError
 from mmreplay.layout.leaves import Leaf
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 __all__ = ["Animation", "actions", "animation", "frames", "lengths", "priorities", "returns"]
 
 
-def returns(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
+def returns(buffer: BufferView, *, figure: Any = None) -> "Figure":
     """Each episode's return against the steps so far, with a running mean of the complete episodes.
 
     It reads `buffer`, and draws in `figure`, an empty figure or subfigure, or else in a new one.
@@ -38,7 +38,7 @@ def returns(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
     return _arrange(panels.returns(buffer, buffer.episodes.table()), figure)
 
 
-def lengths(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
+def lengths(buffer: BufferView, *, figure: Any = None) -> "Figure":
     """A histogram of the episodes' lengths.
 
     It reads `buffer`, and draws in `figure`, an empty figure or subfigure, or else in a new one.
@@ -47,7 +47,7 @@ def lengths(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
     return _arrange(panels.lengths(buffer.episodes.table()), figure)
 
 
-def actions(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
+def actions(buffer: BufferView, *, figure: Any = None) -> "Figure":
     """A histogram for each number in the action. A bound that the actions cross is a dashed line.
 
     It reads `buffer`, and draws in `figure`, an empty figure or subfigure, or else in a new one.
@@ -56,7 +56,7 @@ def actions(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
     return _arrange(panels.actions(buffer), figure)
 
 
-def priorities(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
+def priorities(buffer: BufferView, *, figure: Any = None) -> "Figure":
     """A histogram of the steps' priorities.
 
     It reads `buffer`, and draws in `figure`, an empty figure or subfigure, or else in a new one.
@@ -66,7 +66,7 @@ def priorities(buffer: ReplayBuffer, *, figure: Any = None) -> "Figure":
 
 
 def frames(
-    buffer: ReplayBuffer,
+    buffer: BufferView,
     episode: Episode | int,
     *,
     field: str | FieldPath | None = None,
@@ -120,7 +120,7 @@ class Animation:
 
 
 def animation(
-    buffer: ReplayBuffer,
+    buffer: BufferView,
     episode: Episode | int,
     *,
     field: str | FieldPath | None = None,
@@ -140,11 +140,13 @@ def animation(
     return Animation(pictures.pictures(buffer, leaf, pictures.evenly(_ids(buffer, episode), count))[1], fps)
 
 
-def _prepare(buffer: ReplayBuffer) -> None:
+def _prepare(buffer: BufferView) -> None:
     """Fails before the long read rather than after it."""
     require("matplotlib.figure", "plot")
-    if not isinstance(buffer, ReplayBuffer):
-        raise SchemaError(f"expected a buffer from mmreplay.open, not {type(buffer).__name__}")
+    if not isinstance(buffer, BufferView):
+        raise SchemaError(
+            f"expected a buffer from mmreplay.open, or a view of one, not {type(buffer).__name__}"
+        )
     engine_of(buffer).check_open()
 
 
@@ -152,7 +154,7 @@ def _has_rows(leaf: Leaf) -> bool:
     return sum(length > 1 for length in leaf.shape) >= 2
 
 
-def _field(buffer: ReplayBuffer, field: str | FieldPath | None) -> Leaf:
+def _field(buffer: BufferView, field: str | FieldPath | None) -> Leaf:
     if field is None:
         return max(leaves(buffer, "obs"), key=lambda f: (f.is_image, _has_rows(f), not f.is_text))
     known = leaves(buffer)
@@ -162,7 +164,7 @@ def _field(buffer: ReplayBuffer, field: str | FieldPath | None) -> Leaf:
     raise SchemaError(f"there is no field {field!r}; the fields are {', '.join(f.name for f in known):.500}")
 
 
-def _ids(buffer: ReplayBuffer, episode: Episode | int) -> np.ndarray:
+def _ids(buffer: BufferView, episode: Episode | int) -> np.ndarray:
     if isinstance(episode, Episode):
         if not is_from(episode, engine_of(buffer)):
             raise SchemaError(f"{episode!r} belongs to another store")

@@ -2,8 +2,8 @@
 
 import contextlib
 import hashlib
+import itertools
 import math
-import time
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,10 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.kernels.reading.limits import Limits
-from mmreplay.kernels.reading.runs import RUN, RunFinder, with_current_episodes
-from mmreplay.kernels.reading.selection import Selection
-from mmreplay.kernels.reading.windows import LOOKUP, Rule
+from mmreplay.kernels.reading.runs import RUN, find_runs, with_current_episodes
+from mmreplay.kernels.reading.selection import rewards_of
 from mmreplay.layout.columns import Placement
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK, STEPS
 from mmreplay.sampling.warmth import Warmth
@@ -26,7 +24,8 @@ from mmreplay.system import disk
 # The steps in a segment, which begins at a multiple of its size. The small ones serve the two ends of a
 # partition, so that little is read again when those move.
 SIZES = (1 << 18, 1 << 14, 1 << 10)
-_AT_ONCE = 1 << 14  # steps whose rows stay in the cache
+_AT_ONCE = 1 << 15  # numbers of rewards, which stay in the cache
+_LEAST_READ = 1 << 24  # steps that `save` may read, however few were added since the store was opened
 _STEPS_A_RUN = 32  # with fewer, reading the steps takes little longer than reading their saved runs
 
 Bounds = Sequence[Sequence[int]]  # for each partition, the first step and the end
@@ -48,8 +47,7 @@ class Index:
     """For one thread at a time. Its methods run inside `view.read`."""
 
     def __init__(self, view: View, warmth: Warmth) -> None:
-        self._view, self._selection, self._warmth = view, Selection(view, Limits(view)), warmth
-        self._opened = time.monotonic()
+        self._view, self._warmth, self._added_before = view, warmth, view.total_added()
         self._standings: object = None
         self._history: object = None
         self._edition = self._reloads = 0
@@ -140,25 +138,15 @@ class Index:
         return [own for own in self._view.manifest.layout.placements if own.field.group == "reward"]
 
     def _read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        finder, selection, rewards = RunFinder(self._view, start, end), self._selection, self.rewards
-        widths = [math.prod(placement.field.shape) for placement in rewards]
-        returns = np.zeros((0, sum(widths)))
-        for low in range(start, end, _AT_ONCE):
-            ids = np.arange(low, min(end, low + _AT_ONCE))
-            selection.begin(Rule(LOOKUP), len(ids), 1)
-            selection.offer(ids)
-            numbers = finder.add(selection.start_ids())
-            sums = np.zeros((len(finder.runs), sum(widths)))
-            sums[: len(returns)], column = returns, 0
-            for placement, width in zip(rewards, widths, strict=True):
-                values = np.empty((len(numbers), width))
-                selection.sum_rewards(placement, 1.0, values)
-                for own in values.T:
-                    sums[:, column] += np.bincount(numbers, own, len(sums))
-                    column += 1
-            returns = sums
-            self._warmth.count_batch(len(ids))
-        return finder.runs.copy(), returns
+        runs, numbers = find_runs(self._view, start, end)
+        self._warmth.count_batch(end - start)
+        returns, size = np.zeros((self.width, len(runs))), max(1, _AT_ONCE // max(1, self.width))
+        for low in range(0, end - start if len(returns) else 0, size):
+            places = low + np.flatnonzero(numbers[low : low + size] >= 0)
+            fields = (rewards_of(self._view, placement, start + places).T for placement in self.rewards)
+            for sums, values in zip(returns, itertools.chain(*fields), strict=True):
+                sums += np.bincount(numbers[places], values, len(runs))
+        return runs, returns.T.copy()
 
     def _digest_of_holes(self, start: int, end: int) -> bytes:
         edges, low, high = self._holes[start >> PARTITION_SHIFT].ravel(), start & STEP_MASK, end & STEP_MASK
@@ -206,19 +194,20 @@ class Index:
         return self._saved
 
     def save(self) -> None:
-        """Spares later handles the reading of a large store's steps. What a short time allows is enough."""
+        """Spares later handles the reading of a large store's steps."""
         view = self._view
         if view.total < SIZES[0] or self._has_updated_rewards():
             return
         self.edition()
-        deadline, kept = math.inf, {}
+        allowance, kept = max(_LEAST_READ, view.total_added() - self._added_before), {}
         for start, end in _cover(view.parts[["first", "end"]].tolist()):
             key = self._key(start, end)
-            is_read = key not in self._load() and (start, end) not in self._known
-            if key and not (is_read and time.monotonic() > deadline):
-                segment, now = self._segment(start, end, True), time.monotonic()
-                if is_read:  # the time runs from after the first, which may have had to compile
-                    deadline = min(deadline, now + max(1.0, (now - self._opened) / 10))
+            is_known = key in self._load() or (start, end) in self._known
+            if key and (is_known or allowance > 0):
+                segment, allowance = (
+                    self._segment(start, end, True),
+                    allowance - (end - start) * (not is_known),
+                )
                 if segment.key == key and len(segment.runs) * _STEPS_A_RUN <= end - start:
                     kept[key] = segment
                 elif not kept and end - start == SIZES[0]:

@@ -7,12 +7,14 @@ import numpy as np
 from mmreplay.kernels.addresses import NULL, Address, Pointer, Struct, address, pointer, struct
 from mmreplay.kernels.compiling import inline, inner, kernel
 from mmreplay.kernels.native import accessor, get, load_u8, load_u32, prefetch, put
+from mmreplay.kernels.reading.ahead import send_advice, touch
 from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
 from mmreplay.kernels.reading.steps import episode_of, is_live, predecessor, row_of, successor
 from mmreplay.kernels.tables import locate
 from mmreplay.layout.rows import FLAGS, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, STREAM_SHIFT, TIME
 
 _STALL = 32  # a run of this many even steps ends where its stream falls as far behind, and so stays even
+_ROWS_A_PAGE = 16  # of `steps`, at least, unless a step has dozens of fields
 _NEAR = 2  # steps that are quicker to walk than to search
 
 
@@ -57,18 +59,25 @@ def oldest_id(view: ViewState, step: int) -> int:
 
 @kernel
 def _find_runs(
-    view_address: Pointer[ViewState], ids: Address, start: int, numbers: Address, runs: Pointer[RunState],
-    done: int, count: int,
+    view_address: Pointer[ViewState], start: int, numbers: Address, runs: Pointer[RunState], done: int,
+    count: int,
 ) -> int:  # fmt: skip
-    """Adds each of `ids`, which are live and ascend from `start` on, to a run. Returns how far it got.
+    """Adds each live one of `count` ids from `start` on to a run, and returns how far it got.
 
-    `numbers` holds how many runs there are, and then for each id from `start` on its run, or -1.
+    `numbers` holds how many runs there are, and then for each id its run, or -1.
     """
     view = view_at(view_address)
+    if view.is_cold and not done:
+        view.touches = view.advised = 0
+        for step in range(start, start + count, _ROWS_A_PAGE):
+            touch(view, locate(view, STEPS, step) if is_live(view, step) else NULL, 1)
+        send_advice(view)
     for index in range(done, count):
-        step = get(ids, index)
+        step = start + index
+        if not is_live(view, step):
+            continue
         row = row_of(view, step)
-        if not row:
+        if view.stop:
             return index
         time, distance, number = load_u32(row + TIME), load_u32(row + PREVIOUS), -1
         if time and 0 < distance <= step - start:
@@ -95,23 +104,12 @@ def _find_runs(
     return count
 
 
-class RunFinder:
-    """Finds the runs among the ids from `start` to `end`."""
-
-    def __init__(self, view: LiveSteps, start: int, end: int) -> None:
-        self._view, self._start = view, start
-        self._numbers, self._runs = np.full(1 + end - start, -1), np.empty(end - start, RUN)
-        self._numbers[0] = 0
-
-    def add(self, ids: np.ndarray) -> np.ndarray:
-        """Takes the next live ids, in C order, and returns the number of each one's run."""
-        memory = address(self._numbers), address(self._runs)
-        self._view.run(_find_runs, len(ids), address(ids), self._start, *memory)
-        return self._numbers[1:].take(ids - self._start)
-
-    @property
-    def runs(self) -> np.ndarray:
-        return self._runs[: self._numbers[0]]
+def find_runs(view: LiveSteps, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+    """The runs among the ids from `start` to `end`, and for each id its run, or -1 if it is not live."""
+    numbers, runs = np.full(1 + end - start, -1), np.empty(end - start, RUN)
+    numbers[0] = 0
+    view.run(_find_runs, end - start, start, address(numbers), address(runs))
+    return runs[: numbers[0]].copy(), numbers[1:]
 
 
 @kernel
@@ -163,6 +161,25 @@ def ask_for(view: ViewState, run: RunState, time: int) -> None:
         prefetch(locate(view, STEPS, near) if is_live(view, near) else NULL)
 
 
+@inline
+def _look_around(
+    view: ViewState, stream: int, pace: float, near: int, low: int, high: int
+) -> tuple[int, Address]:
+    """Like `nearest_of_stream`, but quicker if streams take turns in the order of their numbers."""
+    for _ in range(4):
+        near = min(max(near, low), high)
+        row = row_of(view, near) if near >= low and is_live(view, near) else NULL
+        if not row:
+            break
+        apart = stream - stream_of(row)
+        if not apart:
+            return near, row
+        if abs(apart) > 2 * pace:
+            break
+        near += apart + int(pace + 0.5) * ((2 * apart < -pace) - (2 * apart > pace))  # in the nearer turn
+    return nearest_of_stream(view, stream, near, low, high)
+
+
 @inner
 def _search(view: ViewState, run: RunState, low: int, low_time: int, time: int) -> int:
     """The step of an uneven run at `time`, from `low` on, or -1 if it is gone."""
@@ -176,15 +193,9 @@ def _search(view: ViewState, run: RunState, low: int, low_time: int, time: int) 
             step = predecessor(view, high, row) if row else -1
             row = row_of(view, step) if step >= 0 else NULL
         else:
-            least, pace = max(low + 1, oldest), _between(0, high - low, high_time - low_time, 1)
-            near = min(max(_between(low, high, high_time - low_time, time - low_time), least), high - 1)
-            for _ in range(2):  # streams mostly take turns in the order of their numbers
-                row = row_of(view, near) if is_live(view, near) else NULL
-                apart = run.stream - stream_of(row) if row else 0
-                if abs(apart) < 2 * pace:
-                    apart += pace * ((2 * apart < -pace) - (2 * apart > pace))  # to the nearer turn
-                    near = min(max(near + apart, least), high - 1)
-            step, row = nearest_of_stream(view, run.stream, near, least, high - 1)
+            near, least = _between(low, high, high_time - low_time, time - low_time), max(low + 1, oldest)
+            pace = (high - low) / (high_time - low_time)
+            step, row = _look_around(view, run.stream, pace, near, least, high - 1)
         if not row or view.stop or not low_time < load_u32(row + TIME) < high_time:
             return -1
         if load_u32(row + TIME) <= time:

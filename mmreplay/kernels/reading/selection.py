@@ -66,6 +66,21 @@ def propose(view: LiveSteps, tree: SumTree | None, seed: int, count: int) -> np.
     return ids
 
 
+def _sum_rewards(
+    view: LiveSteps, placement: Placement, gamma: float, origins: Address, counts: Address, count: int
+) -> np.ndarray:
+    dtype, width = placement.field.dtype, math.prod(placement.field.shape)
+    sums, source = np.empty((count, width)), (placement.column, ord(dtype.kind), dtype.itemsize, width, gamma)
+    view.run(find_returns, count, *source, origins, counts, address(sums))
+    return sums
+
+
+def rewards_of(view: LiveSteps, placement: Placement, ids: np.ndarray) -> np.ndarray:
+    """A row of float64 for each of C-ordered live ids, from one field of the reward."""
+    counts = np.ones(len(ids), np.int64)
+    return _sum_rewards(view, placement, 1.0, address(ids), address(counts), len(ids))
+
+
 class Selection:
     """The windows of one batch, in memory that is used again for the next."""
 
@@ -135,10 +150,9 @@ class Selection:
         find_weights(tree.pointer, self._starts, self.kept, beta, self._drawn_address, arrays_of(arrays))
 
     def sum_rewards(self, placement: Placement, gamma: float, out: np.ndarray) -> None:
-        dtype, width = placement.field.dtype, math.prod(placement.field.shape)
-        sums, source = np.empty(out.shape), (placement.column, ord(dtype.kind), dtype.itemsize, width, gamma)
-        self._view.run(find_returns, self.kept, *source, self.origins, self._counts, address(sums))
-        out[...] = sums
+        out[...] = _sum_rewards(self._view, placement, gamma, self.origins, self._counts, self.kept).reshape(
+            out.shape
+        )
 
     def discount(self, gamma: float, out: np.ndarray) -> None:
         arrays = (out,)
