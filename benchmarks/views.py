@@ -1,7 +1,7 @@
 """What views, splits and the table of episodes cost, beside the same work on a whole or a smaller store.
 
 Episodes have 100 steps. They are laid out in three ways: one after the other, as an import writes them; by 64
-streams that take even turns; and by 64 streams that each miss a turn after an episode, as `Record` writes them.
+streams that take even turns; and by 64 that each miss a turn after an episode, as `Record` writes them.
 """
 
 from __future__ import annotations

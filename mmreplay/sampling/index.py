@@ -50,7 +50,7 @@ class Index:
         self._view, self._warmth, self._added_before = view, warmth, view.total_added()
         self._standings: object = None
         self._history: object = None
-        self._edition = self._reloads = 0
+        self._edition = self._reloads = self._deletions = 0
         self._holes: list[np.ndarray] = []  # for each partition, as of `edition`
         self._forget()
 
@@ -71,10 +71,11 @@ class Index:
             history = view.history, view.mapper.checks
             if history != self._history:
                 self._forget()
-            if history != self._history or not all(map(np.array_equal, holes, self._holes)):
+            is_same = (history, view.deletions) == (self._history, self._deletions)
+            if not (is_same and all(map(np.array_equal, holes, self._holes))):
                 self._edition += 1
                 self._were_split |= self.has_splits
-                self._holes, self._history = holes, history
+                self._holes, self._history, self._deletions = holes, history, view.deletions
             self._standings, self._reloads = view.standings, self._reloads + 1
         return self._edition
 

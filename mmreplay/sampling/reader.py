@@ -37,10 +37,13 @@ class Reader:
         self.priorities = Priorities(view)
         self.gatherer = Gatherer(view)
         self._memory, self._warmth = BatchMemory(), Warmth(view)
-        self._keep_to(Scope(view, Index(view, self._warmth)))
-        self._shifter = Shifter(self.scope)
+        self._begin_index()
         self._encoded = Encoded(view, self.gatherer)
         self._plans: dict[tuple[Any, ...], Plan] = {}
+
+    def _begin_index(self) -> None:
+        self._keep_to(Scope(self.view, Index(self.view, self._warmth)))
+        self._shifter = Shifter(self.scope)
 
     def _keep_to(self, scope: Scope) -> None:
         self.scope = scope
@@ -188,6 +191,7 @@ class Reader:
         self.view.close()
         self.priorities.tree = None
         self._memory.close()
+        self._begin_index()  # which frees the old one
 
     def require_live(self, ids: np.ndarray) -> None:
         if (gone := first_gone(self.view, ids)) is not None:

@@ -109,7 +109,8 @@ class Scope:
 
     def _parts_of(self, chosen: ChosenEpisodes) -> np.ndarray:
         """The episodes that begin within a chosen one. What follows a deleted step gets a new id."""
-        runs = all_of([segment.runs for segment in self.index.segments(self.bounds)])
+        segments = self.index.segments(self.view.parts[["first", "end"]].tolist())
+        runs = all_of([segment.runs for segment in segments])
         streams, firsts = np.append(chosen.streams, runs["stream"]), np.append(chosen.firsts, runs["first"])
         order = np.lexsort((firsts, streams))
         is_chosen = order < len(chosen.ids)

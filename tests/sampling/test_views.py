@@ -172,6 +172,32 @@ def test_views_after_deletions_and_updates(played, pattern):
         assert_view(view, own(steps_of(buffer)))
 
 
+def test_a_view_follows_an_episode_whose_gap_was_evicted_unseen(played):
+    buffer, player = played("alone", 300, ending=1e-9, capacity=300)
+    view = buffer.select(episodes=[0])
+    assert_view(view, buffer.ids())
+    buffer.delete([5])
+    player.play(20)
+    buffer.flush()
+    for own in (buffer, view):
+        assert_view(own, np.arange(20, 320))
+
+
+def test_views_outlast_new_extras_a_resize_and_a_compaction(played):
+    buffer, _ = played("masked", 400)
+    views = views_of(buffer)
+    for change in (lambda: buffer.add_extras({"value": spaces.Discrete(3)}), lambda: buffer.resize(250)):
+        change()
+        for view, own in views:
+            assert_view(view, own(steps_of(buffer)))
+            assert view.sample(2)["extras"]["value"].tolist() == [0, 0]
+    view, ids = pickle.loads(pickle.dumps(views[1][0])), views[1][0].ids()
+    assert_view(view, ids)
+    buffer.close()
+    mmreplay.compact(buffer.path)
+    assert_view(view, ids)
+
+
 def test_views_of_several_writers(played):
     buffer, _ = played("masked", 300, writers=3)
     with mmreplay.open(buffer.path, "a") as other:
@@ -317,6 +343,15 @@ def test_a_view_works_after_a_fork_and_in_a_mixture(played):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_plots_show_just_a_view(make, fill):
+    buffer = make()
+    fill(buffer, 60, 10)
+    view = buffer.select(episodes=[1, 4])
+    assert mmreplay.plot.returns(view).axes[0].dataLim.intervaly.tolist() == [145, 445]
+    with pytest.raises(KeyError, match="no live episode has the id 0"):
+        mmreplay.plot.frames(view, 0)
 
 
 def test_after_a_restore_a_view_of_episodes_refuses_and_the_others_follow(played):

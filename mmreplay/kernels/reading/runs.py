@@ -155,10 +155,12 @@ def _between(low: int, high: int, steps: int, done: int) -> int:
 
 @inline
 def ask_for(view: ViewState, run: RunState, time: int) -> None:
-    """Has the row fetched at which `step_at` will begin to search."""
+    """Asks for the rows around which `step_at` will begin to search."""
     if not run.stride:
         near = _between(run.first, run.last, run.count - 1, time - run.time)
-        prefetch(locate(view, STEPS, near) if is_live(view, near) else NULL)
+        row = locate(view, STEPS, near) if is_live(view, near) else NULL
+        for line in range(-2, 3 if row else -2):
+            prefetch(row + 64 * line)
 
 
 @inline
