@@ -18,6 +18,7 @@ from pathlib import Path
 import data
 import numpy as np
 from gymnasium.spaces import Box, Discrete
+from report import figure
 from timing import TURN_SECONDS, in_turns, repeat
 
 import mmreplay
@@ -57,7 +58,6 @@ def dreamer(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
     from torchrl.data import LazyMemmapStorage, ReplayBuffer, SliceSampler
 
     logging.getLogger("torchrl").setLevel(logging.WARNING)  # it would print into the table
-    torch.set_num_threads(os.cpu_count())
     count, rng = args.dreamer_steps, np.random.default_rng(0)
     frames, extras = images(count + 1), {"latent": Box(-np.inf, np.inf, (LATENT,))}
     ours = mmreplay.create(
@@ -68,7 +68,9 @@ def dreamer(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
     for n in np.arange(count).reshape(-1, EPISODE):
         latent, done = rng.random((EPISODE, LATENT), np.float32), n == n[-1]
         step = {"obs": frames[n], "action": n % 18, "reward": n.astype(np.float32), "done": done}
-        ours.extend(*list(step.values())[:3], frames[n + 1], done, n < 0, extras={"latent": latent})
+        ours.extend(
+            *list(step.values())[:3], np.roll(frames[n], -1, 0), done, n < 0, extras={"latent": latent}
+        )
         theirs.extend(TensorDict(step | {"latent": latent}, [EPISODE]))
     ours.flush()
     os.sync()
@@ -98,8 +100,13 @@ def dreamer(folder: Path, args: argparse.Namespace) -> Iterator[Row]:
         os.sync()  # untimed, or the next turn would pay for it
         return seconds
 
+    def with_threads(threads: int) -> float:
+        torch.set_num_threads(threads)
+        return repeat(their_round, 1)[0]
+
     with ours:
         our_round(), their_round()
+        torch.set_num_threads(min((1, os.cpu_count()), key=with_threads))
         seconds = medians(our_turn, their_turn, 3)
     yield (
         f"Dreamer's round, {BATCH} sequences of {LENGTH}",
@@ -113,8 +120,9 @@ def vectors(path: Path, count: int) -> mmreplay.ReplayBuffer:
     """Steps of 17 floats, whose reward is their id modulo 100,000."""
     buffer, n = mmreplay.create(path, Box(0, 1, (17,)), Box(0, 1, (6,)), capacity=count), np.arange(100_000)
     obs = np.random.default_rng(0).random((len(n) + 1, 17), np.float32)
+    ends = n % EPISODE == EPISODE - 1
     for _ in range(count // len(n)):
-        buffer.extend(obs[:-1], obs[:-1, :6], n, obs[1:], n % EPISODE == EPISODE - 1, n < 0)
+        buffer.extend(obs[:-1], obs[:-1, :6], n, obs[1:] * ~ends[:, None], ends, n < 0)
     buffer.flush()
     return buffer
 
@@ -180,7 +188,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="mmreplay-changes-", dir=args.folder) as folder:
             for work, ours, peer, theirs in parts[name](Path(folder), args):
                 print(
-                    f"| {work} | {ours * 1e3:.3g} | {peer} | {theirs * 1e3:.3g} | {ours / theirs:.2f} |",
+                    f"| {work} | {figure(ours * 1e3)} | {peer} | {figure(theirs * 1e3)} | {ours / theirs:.2f} |",
                     flush=True,
                 )
 
