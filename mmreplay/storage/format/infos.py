@@ -47,10 +47,17 @@ class Infos:
         self._new_info: dict[str, str | None] = {}
         self._new_episodes: dict[int, tuple[int, str]] = {}
         self._journal: Journal | None = None
+        self._manifest: Manifest | None = None  # by which the journal was last found
         self._status: object = None
         self._has_written = False
 
     def _load(self, manifest: Manifest) -> Journal:
+        if (
+            self._journal is not None
+            and manifest is self._manifest
+            and self._journal.status() == self._status
+        ):
+            return self._journal  # as for most batches that hold infos, which spares building its path
         journal = manifest.journal("notes")
         status = journal.status()
         if self._journal is None or status != self._status:
@@ -59,6 +66,7 @@ class Infos:
             for entry in entries:
                 self._apply(journal, entry)
             self._journal, self._status = journal, status
+        self._manifest = manifest
         return self._journal
 
     def _apply(self, journal: Journal, entry: SavedEntry) -> None:
