@@ -155,6 +155,8 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         shard = rank, ranks, worker, workers
         rng = np.random.default_rng([*seeds, *shard])  # ranks often have the same seed
         batches = self._mixed(shard, rng) if self._shares else self._batches_of_one(shard, seeds, rng)
+        if self._options["fields"] is None:  # the keys of `sample`, however the steps were read
+            batches = ({key: batch[key] for key in batch if key != "is_cut"} for batch in batches)
         transform = self._transform
         return (as_tensors(transform(self.buffer, batch, rng) if transform else batch) for batch in batches)
 

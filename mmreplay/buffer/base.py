@@ -74,12 +74,13 @@ class Buffer(ABC):
         priority: Any = None,
         is_last: Any = None,
         has_next_obs: Any = None,
+        is_cut: Any = None,
     ) -> np.ndarray:
         """Stores one step for each of several streams. Returns their ids, with -1 where `mask` is false.
 
         Args:
             obs, action, reward, next_obs, terminated, truncated: As in `add`, with a row for each stream.
-            extras, is_last, has_next_obs: Likewise.
+            extras, is_last, has_next_obs, is_cut: Likewise.
             streams: The rows' distinct streams. By default 0 to n-1.
             mask: Which rows to store. By default all.
             priority: One number, or one for each row.
@@ -88,8 +89,8 @@ class Buffer(ABC):
             SchemaError, LockedError: As in `add`. No row is stored.
             OSError: The disk is full. The rows before that stay, and the error's note counts them.
         """
-        values = obs, action, reward, next_obs, terminated, truncated, extras, priority, is_last, has_next_obs
-        return self._add_rows(values, streams, None, mask)
+        values = obs, action, reward, next_obs, terminated, truncated, extras, priority
+        return self._add_rows((*values, is_last, has_next_obs, is_cut), streams, None, mask)
 
     def extend(
         self,
@@ -105,12 +106,13 @@ class Buffer(ABC):
         priority: Any = None,
         is_last: Any = None,
         has_next_obs: Any = None,
+        is_cut: Any = None,
     ) -> np.ndarray:
         """Stores consecutive steps of one stream, and returns their ids.
 
         Args:
             obs, action, reward, next_obs, terminated, truncated: As in `add`, with a row for each step.
-            extras, is_last, has_next_obs: Likewise.
+            extras, is_last, has_next_obs, is_cut: Likewise.
             stream: The number of the environment that the steps come from.
             priority: One number, or one for each row.
 
@@ -118,8 +120,10 @@ class Buffer(ABC):
             SchemaError, LockedError: As in `add`. No row is stored.
             OSError: The disk is full. The rows before that stay, and the error's note counts them.
         """
-        values = obs, action, reward, next_obs, terminated, truncated, extras, priority, is_last, has_next_obs
-        return self._add_rows(values, None, whole("stream", stream, 0), None)
+        values = obs, action, reward, next_obs, terminated, truncated, extras, priority
+        return self._add_rows(
+            (*values, is_last, has_next_obs, is_cut), None, whole("stream", stream, 0), None
+        )
 
     def sample(
         self,
@@ -155,7 +159,9 @@ class Buffer(ABC):
         Raises:
             NotEnoughData: No step can be drawn.
         """
-        plan, request = self._transitions(TRANSITION, n_step, gamma, fields, windows, prioritized)
+        plan, request = self._transitions(
+            TRANSITION, n_step, gamma, fields, windows, ("weight",) if prioritized else ()
+        )
         count = whole("batch_size", batch_size, 1, MOST_ROWS)
         return self._draw(plan, request, count, real("beta", beta, 0), out, rng)
 
@@ -202,7 +208,13 @@ class Buffer(ABC):
         return self._resolve(requests.sequences, given, is_plain)
 
     def _transitions(
-        self, kind: int, n_step: int, gamma: float | None, fields: Fields, windows: Windows, prioritized: bool
+        self,
+        kind: int,
+        n_step: int,
+        gamma: float | None,
+        fields: Fields,
+        windows: Windows,
+        added: tuple[str, ...],
     ) -> tuple[Plan, Request]:
         is_plain = (
             (fields is None or type(fields) is tuple)
@@ -210,7 +222,7 @@ class Buffer(ABC):
             and type(n_step) is int
             and (gamma is None or type(gamma) is float)
         )
-        given = (kind, n_step, gamma, fields, windows, prioritized)
+        given = (kind, n_step, gamma, fields, windows, added)
         return self._resolve(requests.transitions, given, is_plain)
 
     def _resolve(

@@ -99,9 +99,9 @@ class Committer:
         """Lets episodes go on that another writer began, as after a restore."""
         reader = self._reader
         with self._guards.reading:
-            plan = reader.plan(("next_obs", "episode", "t", "has_next_obs", "is_last"), ("is_cut",))
+            plan = reader.plan(("next_obs", "episode", "t", "has_next_obs", "is_last"), ("was_cut",))
             arrays = reader.view.read(reader.arrays, plan, Rule(LOOKUP), writer.first_id + steps)
-            *next_obs, episodes, times, is_known, is_last, is_cut = arrays
+            *next_obs, episodes, times, is_known, is_last, was_cut = arrays
             for number, placement in enumerate(plan.layout.placements[: len(next_obs)]):
                 if placement.geometry.encoding:
                     path = ("next_obs", *placement.field.path[1:])
@@ -110,7 +110,7 @@ class Committer:
                         [ticket(f.group.data, f.index) if f else (0,) * 4 for f in frames]
                     )
         episodes = writer.deletions.stored_episodes(episodes & STEP_MASK)
-        for row in np.flatnonzero(~(is_last | is_cut)):
+        for row in np.flatnonzero(~(is_last | was_cut)):
             values = [array[row : row + 1] for array in next_obs] if is_known[row] else None
             writer.appender.resume(streams[row], episodes[row], times[row], values)
 

@@ -80,7 +80,7 @@ class Episodes(Sequence[Episode]):
             "id": columns["id"].copy(),
             "length": columns["length"].copy(),
             "return": trees.map(np.copy, columns["return"]),
-            "ending": np.where(columns["is_last"], ended, np.where(columns["is_cut"], "cut", "open")),
+            "ending": np.where(columns["is_last"], ended, np.where(columns["was_cut"], "cut", "open")),
             "complete": columns["is_last"] & (columns["length"] == columns["t"] + 1),
         }
 
@@ -152,7 +152,7 @@ def _take(reader: Reader) -> tuple[Batch, np.ndarray, tuple[int, list[int]]]:
     lasts = runs.take(np.append(starts, len(runs))[1:] - 1)
     is_last = lasts["flags"] & IS_LAST != 0
     # A cut is marked in the last step's link, which can change at any time.
-    unended = reader.get_live(reader.plan(("id",), ("is_cut",)), Rule(LOOKUP), lasts["last"][~is_last])
+    unended = reader.get_live(reader.plan(("id",), ("was_cut",)), Rule(LOOKUP), lasts["last"][~is_last])
     columns = {
         "id": lasts["episode"],
         "stream": lasts["stream"],
@@ -163,7 +163,7 @@ def _take(reader: Reader) -> tuple[Batch, np.ndarray, tuple[int, list[int]]]:
         "t": lasts["time"] + lasts["count"] - 1,
         "terminated": lasts["flags"] & TERMINATED != 0,
         "is_last": is_last,
-        "is_cut": np.isin(lasts["last"], unended["id"][unended["is_cut"]] if unended else ()),
+        "was_cut": np.isin(lasts["last"], unended["id"][unended["was_cut"]] if unended else ()),
     }
     return columns, runs, (view.manifest.restores, [len(own.commit.rollbacks) for own in view.standings])
 

@@ -9,7 +9,7 @@ from mmreplay.buffer.values import Leading, Taker, convert, make_taker, on_host
 from mmreplay.errors import SchemaError
 from mmreplay.kernels.adding import casts
 from mmreplay.kernels.adding.appender import Rows, Step
-from mmreplay.kernels.adding.state import SKIPPED
+from mmreplay.kernels.adding.state import CUTS, SKIPPED
 from mmreplay.kernels.priorities.updates import check_priorities
 from mmreplay.layout.rows import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
 from mmreplay.schema import arguments
@@ -57,16 +57,17 @@ class Intake:
         priority: Any,
         is_last: Any,
         has_next_obs: Any,
+        is_cut: Any = None,
     ) -> Step:
         """Checks one step, with short cuts for plain flags. Its arrays are valid until the next call."""
         arrays = self._arrays((), obs, action, reward, next_obs, extras)
         try:
             flags = _ENDINGS[terminated, truncated] | (next_obs is not None) * HAS_NEXT_OBS
-            is_plain = is_last is None and has_next_obs is None
+            is_plain = is_last is None and has_next_obs is None and is_cut is None
         except (KeyError, TypeError):
             is_plain = False
         if not is_plain:
-            flags = int(_flags((), terminated, truncated, is_last, has_next_obs, next_obs))
+            flags = int(_flags((), terminated, truncated, is_last, has_next_obs, is_cut, next_obs))
         if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
             stream = arguments.whole("stream", stream, 0, MAX_STREAMS - 1)
         return (
@@ -88,6 +89,7 @@ class Intake:
         priority: Any,
         is_last: Any,
         has_next_obs: Any,
+        is_cut: Any,
         *,
         streams: Any = None,
         stream: Any = None,
@@ -95,7 +97,7 @@ class Intake:
     ) -> Rows:
         """Checks several steps. All go to `stream` if that is given, and otherwise each to its own."""
         rows = obs.shape[:1] if type(obs) is np.ndarray and obs.ndim else self._count_rows(obs)
-        flags = _flags(rows, terminated, truncated, is_last, has_next_obs, next_obs)
+        flags = _flags(rows, terminated, truncated, is_last, has_next_obs, is_cut, next_obs)
         kept = None if mask is None else convert("mask", mask, _BOOL, rows)
         if kept is not None:
             flags |= ~kept * np.uint8(SKIPPED)
@@ -140,9 +142,15 @@ class Intake:
 
 
 def _flags(
-    rows: tuple[int, ...], terminated: Any, truncated: Any, is_last: Any, has_next_obs: Any, next_obs: Any
+    rows: tuple[int, ...],
+    terminated: Any,
+    truncated: Any,
+    is_last: Any,
+    has_next_obs: Any,
+    is_cut: Any,
+    next_obs: Any,
 ) -> np.ndarray:
-    if is_last is None and has_next_obs is None and rows:
+    if is_last is None and has_next_obs is None and is_cut is None and rows:
         given = convert("terminated", terminated, _BOOL, rows), convert("truncated", truncated, _BOOL, rows)
         return casts.ending_flags(*given, (next_obs is not None) * HAS_NEXT_OBS)
 
@@ -153,6 +161,8 @@ def _flags(
     flags = bit("terminated", terminated, TERMINATED | ends) | bit("truncated", truncated, TRUNCATED | ends)
     if is_last is not None:
         flags |= bit("is_last", is_last, IS_LAST)
+    if is_cut is not None:
+        flags |= bit("is_cut", is_cut, CUTS)
     if has_next_obs is None:
         return flags if next_obs is None else flags | np.uint8(HAS_NEXT_OBS)
     known = bit("has_next_obs", has_next_obs, HAS_NEXT_OBS)

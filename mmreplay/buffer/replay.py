@@ -65,6 +65,7 @@ class ReplayBuffer(BufferView):
         priority: Any = None,
         is_last: Any = None,
         has_next_obs: Any = None,
+        is_cut: Any = None,
     ) -> int:
         """Stores one step, and returns its id.
 
@@ -80,6 +81,7 @@ class ReplayBuffer(BufferView):
             priority: By default the largest so far.
             is_last: Whether the episode ends here. By default `terminated or truncated`.
             has_next_obs: False if `next_obs` is unknown. It then reads as zeros.
+            is_cut: Whether the episode breaks off after this step, as on `end_episode`.
 
         Raises:
             SchemaError: A value does not fit its space. Nothing is stored.
@@ -90,7 +92,7 @@ class ReplayBuffer(BufferView):
         with engine.adding:
             step = engine.intake.step(
                 obs, action, reward, next_obs, terminated, truncated,
-                extras, stream, priority, is_last, has_next_obs,
+                extras, stream, priority, is_last, has_next_obs, is_cut,
             )  # fmt: skip
             return (engine.committer.writer or engine.writer_for_checked()).add(step)
 

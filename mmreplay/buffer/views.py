@@ -129,6 +129,8 @@ class BufferView(Buffer):
     ) -> Batch:
         """The transitions that start at given steps, with the keys of `sample`.
 
+        Without `gamma`, `fields` and `windows` they also have `is_cut`, so that `extend` can take them.
+
         Args:
             ids: Of any shape, which becomes the arrays' leading axes.
             n_step, gamma, fields, windows, out: As in `sample`.
@@ -136,7 +138,9 @@ class BufferView(Buffer):
         Raises:
             KeyError: A step is gone.
         """
-        plan, (_, rule, gamma) = self._transitions(LOOKUP, n_step, gamma, fields, windows, False)
+        plan, (_, rule, gamma) = self._transitions(
+            LOOKUP, n_step, gamma, fields, windows, _cuts(gamma, fields, windows, out)
+        )
         return self._engine.read(self._reader.get, plan, rule, self._ids(ids), gamma, out)
 
     def get_sequences(
@@ -210,7 +214,8 @@ class BufferView(Buffer):
             n_step, fields, windows, out, rng: As in `sample`.
         """
         kind = LOOKUP if gamma is None else TRANSITION
-        plan, (_, rule, discount) = self._transitions(kind, n_step, gamma, fields, windows, False)
+        added = () if shuffle else _cuts(gamma, fields, windows, out)
+        plan, (_, rule, discount) = self._transitions(kind, n_step, gamma, fields, windows, added)
         size, engine = whole("batch_size", batch_size, 1, MOST_ROWS), self._engine
         share = requests.share(shard)
         with engine.reading:
@@ -304,9 +309,20 @@ class BufferView(Buffer):
         """Does nothing. A view closes with its buffer."""
 
 
+def _cuts(gamma: float | None, fields: Fields, windows: Windows, out: Batch | None) -> tuple[str, ...]:
+    """Whole steps may be on their way to another store, where nothing else would keep episodes apart."""
+    is_whole = gamma is None and fields is None and windows is None
+    return ("is_cut",) if is_whole and (out is None or (isinstance(out, Mapping) and "is_cut" in out)) else ()
+
+
 def engine_of(buffer: BufferView) -> Engine:
     """The way in for the rest of the package. The engine closes once nothing refers to its buffer."""
     return buffer._engine
+
+
+def advance(view: BufferView, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the rest of the package: `Reader.advance`, which takes C-ordered int64 arrays of one shape."""
+    return view._engine.read(view._reader.advance, ids, offsets)
 
 
 def _listed(name: str, values: Any) -> np.ndarray:

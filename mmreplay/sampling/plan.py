@@ -29,15 +29,16 @@ _DERIVED = {
     "is_last": (items.FLAG, IS_LAST),
     "is_first": (items.IS_FIRST, 0),
     "valid": (items.VALID, 0),
+    "was_cut": (items.WAS_CUT, 0),
     "is_cut": (items.IS_CUT, 0),
 }
 # In Dreamer's layout a row is an observation, and these keys speak of the row rather than of a step.
 _OF_OBSERVATIONS = {"has_obs": (items.HAS_OBS, 0), "is_last": (items.IS_LAST_ROW, 0)}
 _KEYS = (
     "obs", "action", "reward", "next_obs", "terminated", "truncated", "id", "extras",
-    "episode", "stream", "t", "has_next_obs", "has_obs", "is_first", "is_last",
+    "episode", "stream", "t", "has_next_obs", "has_obs", "is_first", "is_last", "is_cut",
 )  # fmt: skip
-_ON_REQUEST = ("episode", "stream", "t", "is_first")
+_ON_REQUEST = ("episode", "stream", "t", "is_first", "is_cut")
 _OF_INFOS = ("info", "has_info")
 
 Convert = Callable[[np.ndarray], np.ndarray]
@@ -125,7 +126,7 @@ class Plan:
         self._memory, self._is_summed = memory, summed
         self._arguments = fields, added, summed, observations, windows, infos
         self._spaces = {**stored.schema.spaces, "next_obs": stored.schema.spaces["obs"]}
-        absent = ("next_obs", "has_next_obs") if observations else ("has_obs",)
+        absent = ("next_obs", "has_next_obs", "is_cut") if observations else ("has_obs",)
         self._derived = _DERIVED | _OF_OBSERVATIONS if observations else _DERIVED
         keys = [
             key

@@ -205,6 +205,12 @@ class Reader:
         self.require_live(ids)
         return self._shifter.shift(self.scope.limits, ids, offsets)
 
+    def advance(self, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Like `shift` forwards, but with how many steps each id went."""
+        self.require_live(ids)
+        moved, rests = self._shifter.move(self.scope.limits, ids, offsets)
+        return moved, offsets - rests
+
     def look_up_priorities(self, ids: np.ndarray) -> np.ndarray:
         self.require_live(ids)
         return self.priorities.current().priorities(ids)

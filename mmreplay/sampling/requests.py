@@ -25,12 +25,12 @@ class Request(NamedTuple):
 
 
 def transitions(
-    kind: int, n_step: int, gamma: float | None, fields: Fields, windows: Windows, prioritized: bool
+    kind: int, n_step: int, gamma: float | None, fields: Fields, windows: Windows, added: tuple[str, ...]
 ) -> Request:
     n_step = whole("n_step", n_step, 1)
     if gamma is None and n_step > 1:
         raise SchemaError("gamma is required when n_step is above 1")
-    added = ("discount",) * (gamma is not None) + (("weight",) if prioritized else ())
+    added = ("discount",) * (gamma is not None) + added
     keys = field_names(fields), added, n_step > 1, False, () if windows is None else _windows(windows)
     return Request(keys, Rule(kind, n_step), 0.0 if gamma is None else real("gamma", gamma, 0, 1))
 

@@ -20,6 +20,11 @@ class Shifter:
 
     def shift(self, limits: Limits, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids moved, and whether each went the whole way. Takes C-ordered live ids, and their offsets."""
+        moved, rests = self.move(limits, ids, offsets)
+        return moved, np.asarray(rests == 0)
+
+    def move(self, limits: Limits, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same, but with what is left of each forward offset."""
         whole, index = self._whole, self._whole.index
         if self._edition != index.edition():
             self._runs = all_of([])
@@ -32,4 +37,4 @@ class Shifter:
                 self._edition, self._runs, walked = index.edition(), joined(whole.exact()[0].runs), 0
                 cost = _LEAST_COST + _RUN_COST * len(self._runs)
             self._granted, self._credit[0] = cost, cost - walked
-        return shift.ids, shift.valid
+        return shift.ids, shift.rests

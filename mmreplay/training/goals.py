@@ -7,12 +7,13 @@ import numpy as np
 
 from mmreplay.buffer import BufferView
 from mmreplay.buffer.values import convert
+from mmreplay.buffer.views import advance
 from mmreplay.errors import SchemaError
 from mmreplay.schema import trees
 from mmreplay.schema.arguments import one_of, real
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch, look_up
-from mmreplay.training.returns import steps_after
+from mmreplay.training.returns import TO_THE_END, steps_after
 
 _GoalFunction = Callable[[Any, Any, Batch], Any]
 _USUAL_KEYS = ("achieved_goal", "desired_goal")
@@ -124,12 +125,14 @@ def _future_goals(
     buffer: BufferView, ids: np.ndarray, path: FieldPath, strategy: str, gamma: Any, rng: np.random.Generator
 ) -> tuple[Any, np.ndarray]:
     """For each id the known `next_obs` of a step from its own on, and how many steps lead there."""
-    after = steps_after(buffer, ids)
     if strategy == "future":
+        after = steps_after(buffer, ids)
         offsets = (rng.random(len(ids)) * (after + 1)).astype(np.int64)
+    elif strategy == "final":
+        offsets = np.full(len(ids), TO_THE_END)
     else:
-        offsets = after if strategy == "final" else np.minimum(rng.geometric(1 - gamma, len(ids)) - 1, after)
-    steps = buffer.shift(ids, offsets)[0]
+        offsets = np.minimum(rng.geometric(1 - gamma, len(ids)) - 1, TO_THE_END)
+    steps, offsets = advance(buffer, ids, offsets)
     fields = (("next_obs", *path), "has_next_obs")
     found = buffer.get(steps, fields=fields)
     if len(left := np.flatnonzero(~found["has_next_obs"])):

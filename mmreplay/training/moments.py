@@ -199,7 +199,7 @@ def statistics(
     no_ids = np.zeros(0, np.int64)
     asked = buffer.get(no_ids, fields=fields)
     if fields is None:
-        del asked["id"], asked["has_next_obs"], asked["is_last"]
+        del asked["id"], asked["has_next_obs"], asked["is_last"], asked["is_cut"]
     arrays = {path: array for path, array in trees.items(asked) if array.dtype != object}
     if not arrays:
         return {}

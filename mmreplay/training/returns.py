@@ -4,16 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import BufferView
+from mmreplay.buffer.views import advance
 from mmreplay.errors import SchemaError
 from mmreplay.schema import trees
 from mmreplay.schema.arguments import real
 
-_TO_THE_END = 1 << 40  # more steps than an episode can have
+TO_THE_END = 1 << 40  # more steps than an episode can have
 _PIECE_STEPS = 1 << 16
 
 
-def returns_to_go(buffer: ReplayBuffer, ids: Any, *, gamma: float = 1.0) -> Any:
+def returns_to_go(buffer: BufferView, ids: Any, *, gamma: float = 1.0) -> Any:
     """The float64 sum of each step's reward and the later ones, as far as an n-step window can reach.
 
     Args:
@@ -59,14 +60,13 @@ def returns_to_go(buffer: ReplayBuffer, ids: Any, *, gamma: float = 1.0) -> Any:
     return trees.map(take, buffer.reward_space)
 
 
-def steps_after(buffer: ReplayBuffer, ids: np.ndarray) -> np.ndarray:
+def steps_after(buffer: BufferView, ids: np.ndarray) -> np.ndarray:
     """How many live steps follow each in its episode."""
-    times = buffer.get(np.stack([ids, buffer.shift(ids, _TO_THE_END)[0]]), fields=("t",))["t"]
-    return times[1] - times[0]
+    return advance(buffer, ids, np.full(len(ids), TO_THE_END))[1]
 
 
 def _sum_stretches(
-    buffer: ReplayBuffer, starts: np.ndarray, lengths: np.ndarray, gamma: float
+    buffer: BufferView, starts: np.ndarray, lengths: np.ndarray, gamma: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each stretch's discounted rewards as one flat row, and the discount of whatever follows it.
 

@@ -271,7 +271,9 @@ class Machine(RuleBasedStateMachine):
         buffer, window, fields = self.either(rng), some_window(rng), some_fields(rng, self.all_keys())
         ids = rng.choice(self.model.ids(), (3, 4))
         expected = stack([self.model.get(row, **window) for row in ids])
-        assert_same(buffer.get(ids, **window, fields=fields), only(expected, fields, "discount"))
+        batch = buffer.get(ids, **window, fields=fields)
+        batch.pop("is_cut", None)  # which has a test of its own
+        assert_same(batch, only(expected, fields, "discount"))
 
         starts, offsets = ids.reshape(-1, 1), [-50, -3, -1, 0, 1, 2, 5, 50]
         moves = np.array([[self.model.shift(id, offset) for offset in offsets] for id in starts[:, 0]])
@@ -346,6 +348,7 @@ class Machine(RuleBasedStateMachine):
             ids = batch["id"].tolist()
             assert 0 < len(ids) <= size
             assert set(ids) <= eligible()
+            batch.pop("is_cut", None)
             assert_same(batch, only(self.model.get(ids, **window), None))
             seen += ids
             if rng.random() < 0.15:

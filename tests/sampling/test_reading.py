@@ -73,7 +73,9 @@ def spoil(batch):
 @each_reader
 def test_a_batch_is_a_plain_dict_of_fresh_arrays(buffer, read, added):
     batch = read(buffer)
-    assert type(batch) is dict and set(batch) == KEYS | added
+    assert type(batch) is dict and set(batch) == KEYS | added | (
+        {"is_cut"} if read is READERS["get"][0] else set()
+    )
     assert all(type(leaf) is np.ndarray and leaf.flags.c_contiguous for leaf in leaves(batch))
     kept = map_leaves(np.copy, batch)
     spoil(read(buffer))
@@ -138,7 +140,8 @@ def test_a_strided_out_is_filled_or_refused_but_never_overrun(buffer):
 
 def test_the_ids_of_out_may_be_the_ids_to_get(played):
     buffer, model = played
-    out = buffer.get([9, 4, 30])
+    out = buffer.sample(3)
+    out["id"][:] = [9, 4, 30]
     assert_same(buffer.get(out["id"], out=out), {key: model.get([9, 4, 30])[key] for key in KEYS})
 
 
@@ -249,15 +252,40 @@ def test_a_long_epoch_with_gamma_has_full_batches(make, size):
 
 
 def test_what_get_gives_can_be_extended_without_a_change(played, make):
-    buffer, copy = played[0], make(SPACE, extras={"value": Box(0, 1, ())})
+    (buffer, model), copy = played, make(SPACE, extras={"value": Box(0, 1, ())})
+    for step in model.steps:
+        is_unended = step is step.episode.steps[-1] and not step.is_last
+        expected = is_unended and (step.episode.ending == "cut" or step.next_obs is None)
+        assert buffer.get(step.id, fields=["is_cut"])["is_cut"] == expected
     for episode in buffer.episodes:
         steps = buffer.get(episode.ids)
         del steps["id"]
         ids = copy.extend(**steps)
-        copy.end_episode()
         assert_same(copy.get(ids), steps | {"id": ids})
-    endings = np.char.replace(buffer.episodes.table()["ending"], "open", "cut")
-    assert copy.episodes.table()["ending"].tolist() == endings.tolist()
+    assert copy.episodes.table()["length"].tolist() == buffer.episodes.table()["length"].tolist()
+
+
+@pytest.mark.parametrize("size", [1, 2, 100])
+@pytest.mark.parametrize("has_next_obs", [False, True])
+def test_copied_episodes_stay_apart_where_their_observations_would_join_them(make, size, has_next_obs):
+    buffer, copy, zeros = make(), make(), np.zeros(3, int)
+    for stream, ending in [(0, "cut"), (0, "deleted"), (0, "last"), (1, "open"), (2, "cut")]:
+        ends = np.array([False, False, ending == "last"])
+        ids = buffer.extend(zeros, zeros, zeros, zeros if has_next_obs else None, ends, ends, stream=stream)
+        if ending == "deleted":
+            buffer.delete(ids[1])
+        if ending in ("cut", "deleted"):
+            buffer.end_episode(stream)
+    for steps in buffer.epoch(size, shuffle=False) if size > 1 else map(buffer.get, buffer.ids()):
+        del steps["id"]
+        (copy.extend if size > 1 else copy.add)(**steps)
+    copy.close()
+    with mmreplay.open(copy.path) as reopened:
+        table = reopened.episodes.table()
+    # An open episode with a known next_obs may go on, as when a copy follows a live store.
+    assert table["length"].tolist() == [3, 1, 1, 3, *([6] if has_next_obs else [3, 3])]
+    assert table["ending"].tolist() == ["cut"] * 3 + ["terminated"] + ["cut"] * (2 - has_next_obs)
+    assert mmreplay.verify(copy.path)["ok"]
 
 
 def test_the_ids_of_padded_sequences_can_be_updated_as_they_are(make, fill):

@@ -2,6 +2,7 @@
 
 from mmreplay.kernels import control
 from mmreplay.kernels.adding.state import (
+    CUTS,
     MOST_PENDING,
     SKIPPED,
     StreamState,
@@ -35,6 +36,7 @@ from mmreplay.kernels.tables import (
     locate,
 )
 from mmreplay.layout.rows import (
+    CUT,
     EPISODE,
     FLAGS,
     HAS_NEXT_OBS,
@@ -157,11 +159,16 @@ def _end_tile(
         step, row = pending_at(writer.tile, index), steps + index * width
         stream, given = stream_at(step.stream), get_u8(flags, step.row)
         _advance(writer, stream, step.is_same != 0, load_u32(row + PREVIOUS))
-        store_32(row + FLAGS, stream.number << STREAM_SHIFT | given | WRITTEN)
+        store_32(row + FLAGS, stream.number << STREAM_SHIFT | given & ~CUTS | WRITTEN)
         store_32(row + TIME, stream.time)
         store(row + EPISODE, stream.episode)
         stream.has_next_obs, stream.has_moved = step.has_next_obs, step.has_moved
         stream.is_open = not given & IS_LAST
+        if given & CUTS and stream.is_open:
+            stream.is_open = stream.has_next_obs = 0
+            if stream.step == writer.end + index:  # otherwise it is linked to a step that begins an episode
+                store_32(locate(writer, NEXT, stream.step), CUT)
+                writer.touched = min(writer.touched, stream.step)
         if has_priorities:
             _store_priority(writer, priorities, step.row, writer.end + index)
     sum_rows(writer, STEPS, writer.end, writer.end + count)

@@ -13,6 +13,7 @@ from mmreplay.kernels.tables import (
 )
 
 SKIPPED = 64  # among the flags given to the kernel: the row is masked out
+CUTS = 32  # likewise: its episode is cut after it
 MOST_PENDING = 64  # the steps of a tile, whose rows then stay in the fastest cache
 
 

@@ -15,7 +15,7 @@ from mmreplay.kernels.native import (
 from mmreplay.kernels.reading import items
 from mmreplay.kernels.reading.items import MOST_TILE, ItemState
 from mmreplay.kernels.reading.live import PART_BYTES, ViewState, part_at
-from mmreplay.kernels.reading.steps import episode_of, is_live, row_of
+from mmreplay.kernels.reading.steps import episode_of, is_live, row_of, successor
 from mmreplay.kernels.tables import locate
 from mmreplay.layout.rows import (
     FLAGS,
@@ -31,7 +31,7 @@ from mmreplay.layout.rows import (
 
 
 @inner
-def _is_cut(view: ViewState, step: int) -> bool:
+def _was_cut(view: ViewState, step: int) -> bool:
     """Whether the episode was cut after this step: a new one began, or what followed is lost."""
     link = locate(view, NEXT, step)
     distance = load_i32(link) if link else 0
@@ -44,12 +44,24 @@ def _is_cut(view: ViewState, step: int) -> bool:
 
 
 @inner
+def _is_cut(view: ViewState, step: int, row: Address) -> bool:
+    """Whether a copy of the episode must be cut here. Without `next_obs`, its newest step counts too."""
+    flags = load_u8(row + FLAGS)
+    if flags & IS_LAST:
+        return False
+    following = successor(view, step)[1]
+    if following:
+        return bool(load_u32(following + TIME) == 0)
+    return bool(flags & HAS_NEXT_OBS == 0 or _was_cut(view, step))
+
+
+@inner
 def _is_last_row(view: ViewState, step: int, row: Address, is_final: bool) -> bool:
     """Whether an episode ends or is cut at this row of Dreamer's layout."""
     flags = load_u8(row + FLAGS)
     if not is_final and flags & (HAS_NEXT_OBS | TERMINATED):
         return False  # the row that this step leads to is still to come
-    return bool(flags & IS_LAST != 0 or _is_cut(view, step))
+    return bool(flags & IS_LAST != 0 or _was_cut(view, step))
 
 
 @inner
@@ -99,10 +111,12 @@ def derive(
             value = load_u32(row + TIME) + is_final
         elif kind == items.EPISODE:
             value = episode_of(view, step, row)
+        elif kind == items.IS_CUT:
+            value = int(_is_cut(view, step, row))
         elif kind == items.STREAM:
             value = load_u32(row + FLAGS) >> STREAM_SHIFT
         else:
-            value = int(_is_cut(view, step))
+            value = int(_was_cut(view, step))
         if kind <= items.TIME:
             put(out, start + index, value)
         else:

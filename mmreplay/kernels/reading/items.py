@@ -9,7 +9,7 @@ MOST_ITEMS = 32  # in one run of the kernel, which begins its tile again for eac
 OF_ORIGIN, OF_OUTCOME, REFERENCED, NEXT_REFERENCED, STACKED = range(5)
 # Fields that are worked out from the rows of `steps`.
 ID, EPISODE, STREAM, TIME = range(5, 9)  # int64
-VALID, IS_FIRST, IS_CUT, HAS_OBS, IS_LAST_ROW, FLAG = range(9, 15)  # bool
+VALID, IS_FIRST, WAS_CUT, IS_CUT, HAS_OBS, IS_LAST_ROW, FLAG = range(9, 16)  # bool
 
 
 @struct

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmreplay.kernels.addresses import NULL, Address, Pointer, address
 from mmreplay.kernels.compiling import inline, inner, kernel
-from mmreplay.kernels.native import get, load, load_u32, prefetch, put, put_8, store
+from mmreplay.kernels.native import get, load, load_u32, prefetch, put, store
 from mmreplay.kernels.reading.limits import Limits, LimitsState, floor_of, limits_at
 from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
 from mmreplay.kernels.reading.runs import (
@@ -134,12 +134,12 @@ def _jump(view: ViewState, run: RunState, step: int, time: int, offset: int, flo
 @kernel
 def _shift_all(
     view_address: Pointer[ViewState], limits_address: Pointer[LimitsState], runs: Pointer[RunState],
-    run_count: int, ids: Address, offsets: Address, valid: Address, credit: Address, done: int, count: int,
+    run_count: int, ids: Address, offsets: Address, rests: Address, credit: Address, done: int, count: int,
 ) -> int:  # fmt: skip
-    """Moves each of `ids` in place by its int64 in `offsets`, and sets its bool in `valid` if exactly.
+    """Moves each of `ids` in place by its int64 in `offsets`, and writes what is left to `rests`.
 
-    It goes from `done` to `count`, and returns how far it got. The steps that it walks are taken off the
-    word `credit`, and it also stops once that is negative.
+    Backwards that only says whether anything is. It goes from `done` to `count`, and returns how far it got.
+    The steps that it walks are taken off the word `credit`, and it also stops once that is negative.
     """
     view = view_at(view_address)
     for index in range(done, count):
@@ -163,16 +163,16 @@ def _shift_all(
         if view.stop:
             return index
         put(ids, index, step if step >= 0 else ~step)
-        put_8(valid, index, offset == 0)
+        put(rests, index, offset)
     return count
 
 
 class Shift:
-    """Moves C-ordered live ids by their offsets. `valid` says whether each of `ids` went the whole way."""
+    """Moves C-ordered live ids by their offsets. `rests` has 0 for each of `ids` that went the whole way."""
 
     def __init__(self, view: LiveSteps, limits: Limits, ids: np.ndarray, offsets: np.ndarray) -> None:
         self._view, self._limits, self._offsets, self._done = view, limits, offsets, 0
-        self.ids, self.valid = ids.copy(), np.empty(ids.shape, bool)
+        self.ids, self.rests = ids.copy(), np.empty(ids.shape, np.int64)
 
     def run(self, runs: np.ndarray, credit: np.ndarray) -> bool:
         """Goes on while the int64 `credit` lasts, and returns whether it has finished.
@@ -180,7 +180,7 @@ class Shift:
         `runs`, in order of episode and id, spare it walking. They may be older than the steps.
         """
         view, count = self._view, self.ids.size
-        memory = map(address, (self.ids, self._offsets, self.valid, credit))
+        memory = map(address, (self.ids, self._offsets, self.rests, credit))
         arguments = view.pointer, self._limits.pointer, pointer_to(runs), len(runs), *memory
         while (done := _shift_all(*arguments, self._done, count)) < count and view.state.stop:
             self._done = done

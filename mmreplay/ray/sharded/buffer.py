@@ -176,6 +176,7 @@ class ShardedBuffer(Buffer):
         priority: Any = None,
         is_last: Any = None,
         has_next_obs: Any = None,
+        is_cut: Any = None,
     ) -> None:
         """As `ReplayBuffer.add`, but it queues a copy of the step and returns no id.
 
@@ -183,13 +184,15 @@ class ShardedBuffer(Buffer):
 
         Args:
             obs, action, reward, next_obs, terminated, truncated: As in `ReplayBuffer.add`.
-            extras, stream, priority, is_last, has_next_obs: Likewise.
+            extras, stream, priority, is_last, has_next_obs, is_cut: Likewise.
         """
         step = (obs, action, reward, next_obs, terminated, truncated)
         with self._outbox.lock:
             if self._is_closed or not ray.is_initialized():
                 self._check_open()
-            self._outbox.add(self._intake.step(*step, extras, stream, priority, is_last, has_next_obs))
+            self._outbox.add(
+                self._intake.step(*step, extras, stream, priority, is_last, has_next_obs, is_cut)
+            )
 
     def _add_rows(self, values: tuple[Any, ...], streams: Any, stream: int | None, mask: Any) -> np.ndarray:
         with self._outbox.lock:
