@@ -187,10 +187,8 @@ def main() -> None:
     for name in args.parts or parts:
         with tempfile.TemporaryDirectory(prefix="mmreplay-changes-", dir=args.folder) as folder:
             for work, ours, peer, theirs in parts[name](Path(folder), args):
-                print(
-                    f"| {work} | {figure(ours * 1e3)} | {peer} | {figure(theirs * 1e3)} | {ours / theirs:.2f} |",
-                    flush=True,
-                )
+                cells = work, figure(ours * 1e3), peer, figure(theirs * 1e3), f"{ours / theirs:.2f}"
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

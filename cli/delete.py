@@ -41,12 +41,12 @@ def delete(
             confirm("Delete them?")
             if _chosen(buffer, episodes, steps).tobytes() != ids.tobytes():
                 raise click.ClickException(f"{path} changed while the question was open; nothing was deleted")
-        report = {"path": path, "deleted": buffer.delete(ids), "steps": len(buffer)}
+        deleted, left = buffer.delete(ids), len(buffer)
 
     if as_json:
-        print_json(report)
+        print_json({"path": path, "deleted": deleted, "steps": left})
     else:
-        say(f"{path}: deleted {what}; the store holds {counted(report['steps'], 'step')}")
+        say(f"{path}: deleted {what}; the store holds {counted(left, 'step')}")
 
 
 def _chosen(buffer: mmreplay.ReplayBuffer, episodes: list[range] | None, steps: list[range] | None) -> Any:

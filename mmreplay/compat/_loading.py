@@ -33,7 +33,7 @@ def origin_of(ring: Ring) -> Origin | None:
         return None
     rows, store_id = ring.rows, ring.engine.manifest.store_id
     state = [ring.engine.restores(), ring.end, rows]  # the end only grows, except in a restore
-    edits = ring.engine.edits() or [uuid.uuid4().hex]  # while updates are open, no two states count as one
+    edits: list[Any] = ring.engine.edits() or [uuid.uuid4().int]  # unfolded updates may differ at any time
     changes = [ring.capacity, sorted(ring.buffer.extras), *edits]
     place = {"given": ring.home.given, "path": str(ring.home.path), "id": store_id}
     return place | {"state": state, "changes": changes}
