@@ -204,6 +204,7 @@ def test_a_list_holds_rows_and_a_batch_may_exceed_the_capacity():
         (lambda b: b.update_({"action": 5, "more": 1}), ValueError, "more is not stored"),
         (lambda b: b.update_({"episode": 5, "action": 0.5}), ValueError, "action is int64"),
         (lambda b: b.update_({"episode": 5, "action": torch.arange(2)}), ValueError, "action has shape"),
+        (lambda b: b.writer.write_at(0, steps(0)), PermissionError, "only appends"),
         (lambda b: b.storage.set(0, steps(9)), PermissionError, "only appends"),
         (lambda b: b.add(steps(9).exclude("episode")), ValueError, "episode is int64.*not absent"),
         (lambda b: b.add(steps(9).set("more", torch.zeros(()))), ValueError, "more is absent"),

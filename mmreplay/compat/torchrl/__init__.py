@@ -156,6 +156,8 @@ class Storage(TensorStorage):  # type: ignore[misc]
             if set_cursor:
                 self._append(cursor, data)
                 self._set_last_cursor(cursor)
+            elif callers.is_for_a_new_row(sys._getframe(1)):
+                raise ReadOnlyError("this storage only appends, oldest out first, and reuses no other slot")
             else:
                 self._edits()[cursor] = data
         except BaseException:

@@ -32,6 +32,11 @@ def is_for_an_edit(caller: FrameType) -> bool:
     return caller.f_code.co_name in _EDITS and caller.f_globals.get("__name__", "").startswith(_PACKAGE)
 
 
+def is_for_a_new_row(caller: FrameType) -> bool:
+    """A writer fills consumed slots with the call that edits. The store would take the new rows for old."""
+    return caller.f_code.co_name == "write_at"
+
+
 def is_for_assigning(caller: FrameType | None) -> bool:
     """For a key or a tuple, `buffer[...] = x` writes to `buffer[:]`. A copy would lose that unnoticed."""
     while caller and caller.f_globals.get("__name__", "").startswith(_PACKAGE):
