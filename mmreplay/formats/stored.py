@@ -29,6 +29,7 @@ from mmreplay.storage.format.manifest import JOURNAL
 _RUN = np.dtype(
     [(key, np.int64) for key in ("row", "first", "last", "length", "t")] + [(key, bool) for key in FLAGS]
 )
+_ENCODED_RATIO = 16  # about how much smaller a frame is than its pixels
 
 
 Store = str | os.PathLike[str] | BufferView
@@ -186,7 +187,8 @@ class Stored:
             frames = {leaf: self._checked.frames(ids, old) for leaf, old in kept.items()}
             return filled(nest, {leaf: old and look_up(batch, old) for leaf, old in plain.items()} | frames)
 
-        return get, self.engine.plan(fields, ()).row_bytes
+        size = self.engine.plan(plain_fields, ()).row_bytes
+        return get, size + (self.engine.plan(fields, ()).row_bytes - size) // _ENCODED_RATIO
 
     def _pieces(self, row_bytes: int) -> Iterator[tuple[slice, np.ndarray, Batch]]:
         runs, latest = self.runs, -1

@@ -17,7 +17,7 @@ IMAGE, JPEG, RAW = "image", "jpeg", "raw"
 VIDEO_CODECS = ("av1", "ffv1", "h264", "hevc", "mjpeg", "mpeg4", "vp9")
 
 _START = struct.Struct("<II")  # the CRC-32 of all that follows it, and the group's size
-_HEADER = struct.Struct("<8sIIHH4B?B?x")
+_HEADER = struct.Struct("<8sIIHH4B?B??")
 _ENTRY = np.dtype([("size", "<u4"), ("order", "<u4")])
 _KEY = 1 << 31
 
@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     is_reordered: bool = False  # the video shows frames in another order than it decodes them
     quality: int = 0  # of a JPEG that we made
     is_swapped: bool = False  # an image has its first and third channel the wrong way round
+    has_own_parameters: bool = False  # they replace the extradata's, for good, in the decoder that sees them
 
 
 class Group:

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 import ray
+from footage import pictures
 from frequencies import assert_frequencies
 from gymnasium.spaces import Box, Discrete
 from ray_nodes import ray_nodes
@@ -67,6 +68,17 @@ def test_update_reaches_the_shards_of_its_ids_and_the_other_changes_are_refused(
     is_new = batch["reward"] != batch["obs"]
     changed = dict(zip(batch["id"][is_new], batch["reward"][is_new], strict=True))
     assert changed == {first[0]: -8, second[1]: -5, first[7]: -7} and batch["action"][is_new].all()
+
+
+def test_shards_store_jpeg(cluster, tmp_path):
+    frames, t = pictures(11), np.arange(10)
+    with ShardedBuffer(
+        tmp_path, Box(0, 255, frames.shape[1:], np.uint8), SPACES[1], shards=1, compression="jpeg"
+    ) as buffer:
+        buffer.extend(frames[:-1], t % 2, t, frames[1:], t == 9, t < 0)
+        buffer.flush()
+        batch = buffer.sample(8)
+    assert 0 < np.abs(batch["next_obs"].astype(int) - frames[batch["reward"].astype(int) + 1]).mean() < 5
 
 
 def test_ids_and_episodes_name_their_shard_and_streams_come_back(buffer):

@@ -4,13 +4,15 @@ import json
 import multiprocessing
 import shutil
 import sys
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import zarr
 from click.testing import CliRunner
-from footage import ENCODERS, packets, write_dataset
+from footage import ENCODERS, FPS, packets, write_dataset, write_video
 from numpy.testing import assert_array_equal
 
 import mmreplay
@@ -107,6 +109,37 @@ def test_the_description_of_the_format_decodes_a_frame(kind, tmp_path):
     mmreplay.import_dataset(tmp_path / "set", tmp_path / "store", drop="observation.state")
     for id in (0, 7, 30):
         assert_array_equal(names["picture"](tmp_path / "store", id), frames["top"][id])
+
+
+def test_parameters_that_change_within_a_file_reach_only_their_frames(tmp_path, monkeypatch):
+    """As in a file that was joined from two encodings, and has the second one's parameters just once."""
+    write_dataset(tmp_path / "set", {"top": "h264-bt709"}, SPANS)
+    path, parts = tmp_path / "set/videos/top.mp4", [tmp_path / "first.mp4", tmp_path / "second.mp4"]
+    for part, quality in zip(parts, ("20", "35"), strict=True):
+        monkeypatch.setitem(ENCODERS, "part", ("libx264", {"g": "5", "bf": "0", "crf": quality}))
+        write_video(part, "part", 25)
+    with av.open(str(parts[0])) as first, av.open(str(parts[1])) as second, av.open(str(path), "w") as joined:
+        stream, record = (
+            joined.add_stream_from_template(first.streams[0]),
+            second.streams[0].codec_context.extradata,
+        )
+        split = 8 + int.from_bytes(record[6:8])
+        units = (record[8:split], record[split + 3 :][: int.from_bytes(record[split + 1 : split + 3])])
+        news = b"".join(len(unit).to_bytes(4) + unit for unit in units)
+        for number, old in enumerate(p for each in (first, second) for p in each.demux() if p.size):
+            packet = av.Packet(news * (number == 25) + bytes(old))
+            packet.pts = packet.dts = number
+            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, FPS), old.is_keyframe
+            packet.duration = 1
+            joined.mux(packet)
+    with av.open(str(path)) as container:
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    monkeypatch.setattr(video, "_FEW_PACKETS", 99)  # so that one decoder would serve all
+    mmreplay.import_dataset(tmp_path / "set", tmp_path / "store")
+    with mmreplay.open(tmp_path / "store") as buffer:
+        for id in np.random.default_rng(0).permutation(IDS):
+            batch = buffer.get(id, fields=["obs/top", "action"])
+            assert_array_equal(batch["obs"]["top"], frames[int(batch["action"])])
 
 
 def test_every_way_to_read_decodes(store, frames, monkeypatch):

@@ -10,11 +10,15 @@ from mmreplay.errors import DatasetError
 from mmreplay.layout import planning
 from mmreplay.media.groups import VIDEO_CODECS, Frame, Group, Packet, Settings, as_array
 
-_ENTRY = np.dtype([("tick", np.int64), ("size", np.int64), ("is_key", bool), ("is_shown", bool)])
+_ENTRY = np.dtype(
+    [("tick", np.int64), ("size", np.int64), ("is_key", bool), ("is_shown", bool), ("has_changed", bool)]
+)
 _NO_TICK = np.iinfo(np.int64).min
 _FAR = 256  # packets ahead, beyond which seeking is cheaper than reading on
 _MOST_REPEATED, _ENOUGH_BYTES = 0.02, 4 << 20
 _HEVC_MESSAGES = (39, 40)
+# Where a unit's first byte has its type, and the types that hold parameters.
+_PARAMETERS = {"h264": (0, 31, (7, 8)), "hevc": (1, 63, (32, 33, 34))}
 
 
 class Packets:
@@ -22,11 +26,8 @@ class Packets:
 
     def __init__(self, container: Any, stream: Any, name: str) -> None:
         self._container, self._stream, self._name = container, stream, name
-        codec = stream.codec_context.codec.canonical_name
-        entries = (
-            (_NO_TICK if p.pts is None else p.pts, p.size, _is_key(p, codec), not p.is_discard)
-            for p in self._demux()
-        )
+        context = stream.codec_context
+        entries = _described(self._demux(), context.codec.canonical_name, context.extradata or b"")
         self._all = every = np.fromiter(entries, _ENTRY)
         self.ticks = np.unique(every["tick"][every["is_shown"] & (every["tick"] != _NO_TICK)])
         self.mean_bytes = int(every["size"].sum()) // max(1, len(every))
@@ -73,7 +74,9 @@ class Packets:
             if self._place > start:
                 is_key = bool(self._all["is_key"][self._place - 1])
                 packets.append(Packet(bytes(packet), self._orders[packet.pts], is_key))
-        group = Group.of(self.settings, packets)
+        group = Group.of(
+            self.settings._replace(has_own_parameters=bool(self._all["has_changed"][start])), packets
+        )
         group.origin = self._name
         return group
 
@@ -90,23 +93,34 @@ class Packets:
         raise DatasetError(f"{self._name} is damaged: its index does not lead to its key frames")
 
 
-def _is_key(packet: Any, codec: str) -> bool:
-    """H.264 also marks where a gradual refresh begins, though that frame needs the ones before it."""
-    if codec != "h264" or not packet.is_keyframe:
-        return bool(packet.is_keyframe)
-    for unit in _units(bytes(packet)):
-        if len(unit) > 1 and unit[0] & 31 in (1, 5):  # a slice, which starts with its place and its type
-            return unit[0] & 31 == 5 or unit[1] == 0b1_0001000 or unit[1] >> 4 == 0b1_011
-    return True
+def _described(packets: Iterator[Any], codec: str, extradata: bytes) -> Iterator[tuple[Any, ...]]:
+    """An entry for each packet. Decoding cannot begin at every one that is marked as a key frame."""
+    has_changed = False  # the parameters in force are not those of the extradata
+    for packet in packets:
+        is_key = packet.is_keyframe
+        if is_key and codec in _PARAMETERS:
+            units, (shift, mask, kinds) = _units(bytes(packet)), _PARAMETERS[codec]
+            if own := [unit for unit in units if unit[0] >> shift & mask in kinds]:
+                has_changed = any(unit not in extradata for unit in own)
+            is_key = (bool(own) or not has_changed) and (codec != "h264" or _is_intra(units))
+        tick = _NO_TICK if packet.pts is None else packet.pts
+        yield tick, packet.size, is_key, not packet.is_discard, has_changed
+
+
+def _is_intra(units: list[bytes]) -> bool:
+    """H.264 also marks where a gradual refresh begins. A slice starts with its place and its type."""
+    first = next((unit for unit in units if unit[0] & 31 in (1, 5)), b"\5")
+    return first[0] & 31 == 5 or first[1] == 0b1_0001000 or first[1] >> 4 == 0b1_011
 
 
 def _units(data: bytes) -> list[bytes]:
-    """The starts of the parts of an H.264 packet, which have either their lengths or a mark before them."""
+    """The parts of an H.264 or HEVC packet, which have either their lengths or a mark before them."""
     units, at = [], 0
     while at < len(data):
-        units.append(data[at + 4 : at + 6])
-        at += 4 + int.from_bytes(data[at : at + 4])
-    return units if at == len(data) else [unit[:2] for unit in data.split(b"\0\0\1")]
+        start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4])
+        units.append(data[start:at])
+    units = units if at == len(data) else [unit.rstrip(b"\0") for unit in data.split(b"\0\0\1")]
+    return [unit for unit in units if len(unit) > 1]
 
 
 def _spans(packets: np.ndarray) -> list[tuple[int, int]]:
