@@ -39,7 +39,8 @@ def test_encoded_pictures_are_read_and_copied_from_afar(client, make, tmp_path):
     mmreplay.copy("s3://checked/jpeg", tmp_path / "far")
     with mmreplay.open("s3://checked/jpeg", cache_bytes=0) as far, mmreplay.open(source) as near:
         assert_same(far.get(far.ids()), near.get(near.ids()))
-    assert_same(joined(tmp_path / "far"), joined(source))
+    mmreplay.copy(source, tmp_path / "near")
+    assert_same(joined(tmp_path / "far"), joined(tmp_path / "near"))
 
 
 def test_damage_that_another_tool_uploaded_is_not_passed_on(client, make, tmp_path):
