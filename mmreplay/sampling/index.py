@@ -58,9 +58,8 @@ class Index:
         # A small segment lasts while a caller holds on to it.
         self._known: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
         self._large: dict[int, Segment] = {}
-        self._were_split = (
-            False  # then runs that were found earlier may name another episode than their steps
-        )
+        # If so, runs that were found earlier may name another episode than their steps do.
+        self._were_split = False
         self._saved: dict[str, tuple[np.ndarray, np.ndarray]] | None = None
 
     def edition(self) -> int:
@@ -84,7 +83,13 @@ class Index:
         firsts = self._view.parts["first"].tolist()
         for start in [start for start in self._large if start & STEP_MASK < firsts[start >> PARTITION_SHIFT]]:
             del self._large[start]
-        return [self._segment(start, end, with_returns) for start, end in _cover(bounds)]
+        edition, updates, found = self.edition(), self._updates(), []
+        for place in _cover(bounds):
+            segment = self._known.get(place)
+            if not segment or segment.edition != edition or (with_returns and segment.updates != updates):
+                segment = self._renew(*place, with_returns)
+            found.append(segment)
+        return found
 
     def unread(self, bounds: Bounds) -> int:
         """How many steps `segments` would have to read."""
@@ -92,24 +97,22 @@ class Index:
         unknown = (place for place in _cover(bounds) if place not in self._known)
         return sum(end - start for start, end in unknown if self._key(start, end) not in self._load())
 
-    def _segment(self, start: int, end: int, with_returns: bool) -> Segment:
-        view, edition, updates = self._view, self.edition(), self._updates()
-        segment = self._known.get((start, end))
-        if segment and segment.edition == edition and (segment.updates == updates or not with_returns):
-            return segment
-        standings, holes, key = view.standings, self._digest_of_holes(start, end), self._key(start, end)
-        if segment and segment.holes == holes and (segment.updates == updates or not with_returns):
-            runs, returns, key, updates = segment.runs, segment.returns, segment.key, segment.updates
-        elif segment and key and segment.key == key:  # the updates were of other fields
-            runs, returns = segment.runs, segment.returns
+    def _renew(self, start: int, end: int, with_returns: bool) -> Segment:
+        """Makes a segment current, if it can without reading the steps."""
+        edition, updates, known = self.edition(), self._updates(), self._known.get((start, end))
+        holes, key = self._digest_of_holes(start, end), self._key(start, end)
+        if known and known.holes == holes and (known.updates == updates or not with_returns):
+            runs, returns, key, updates = known.runs, known.returns, known.key, known.updates
+        elif known and key and known.key == key:
+            runs, returns = known.runs, known.returns
         elif key and key in self._load():
             runs, returns = self._load()[key]
         else:
             runs, returns = self._read(start, end)
-            if view.standings is not standings or updates != self._updates():
+            if self._view.standings is not self._standings or updates != self._updates():
                 key = None  # it may have read other steps or rewards than the key says
-        if self._were_split and not (segment and segment.edition == edition):
-            runs = with_current_episodes(view, runs)
+        if self._were_split:
+            runs = with_current_episodes(self._view, runs)
         self._known[start, end] = segment = Segment(runs, returns, holes, key, edition, updates)
         if end - start == SIZES[0]:
             self._large[start] = segment
@@ -206,7 +209,7 @@ class Index:
             is_known = key in self._load() or (start, end) in self._known
             if key and (is_known or allowance > 0):
                 segment, allowance = (
-                    self._segment(start, end, True),
+                    self._renew(start, end, True),
                     allowance - (end - start) * (not is_known),
                 )
                 if segment.key == key and len(segment.runs) * _STEPS_A_RUN <= end - start:

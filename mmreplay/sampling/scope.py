@@ -64,8 +64,8 @@ class Scope:
 
     def follow(self) -> None:
         """Catches up with the store."""
-        view, heads = self.view, self.view.parts.tobytes()
-        if heads == self._heads and view.standings is self._standings:
+        view, heads, standings = self.view, self.view.parts.tobytes(), self.view.standings
+        if heads == self._heads and standings is self._standings:
             return
         self._heads, parent, edition = b"", self._parent, self.index.edition()
         if parent is None:
@@ -74,14 +74,14 @@ class Scope:
             parent.follow()
             self.bounds = parent.bounds if self._newest is None else parent._newest_bounds(self._newest)
             self.limits.floors[:] = [floor for floor, _ in self.bounds]
-        if self.chosen and view.standings is not self._standings:
+        if self.chosen and standings is not self._standings:
             self._check_history(self.chosen)
         if edition != self._edition:
             self._begin_edition()
         self._ranked: Ranked | None = None
         self._exact: tuple[Ranks, np.ndarray] | None = None
         self._starts: dict[tuple[int, int], Ranks] = {}
-        self._edition, self._standings, self._heads = edition, view.standings, heads
+        self._edition, self._standings, self._heads = edition, standings, heads
 
     def _begin_edition(self) -> None:
         self._own: weakref.WeakKeyDictionary[Segment, np.ndarray] = weakref.WeakKeyDictionary()
