@@ -199,33 +199,37 @@ class Index:
 
     def save(self) -> None:
         """Spares later handles the reading of a large store's steps."""
-        view = self._view
-        if view.total < SIZES[0] or self._has_updated_rewards():
-            return
         self.edition()
-        allowance, kept = max(_LEAST_READ, view.total_added() - self._added_before), {}
+        if self._has_updated_rewards():  # whoever folds them will save it
+            return
+        kept, journal = self._worth_saving() if self._view.total >= SIZES[0] else {}, self._journal()
+        if kept.keys() == self._load().keys():
+            return
+        counts = [(key, len(own.runs)) for key, own in kept.items()]
+        blob = [part.ravel().view(np.uint8) for own in kept.values() for part in (own.runs, own.returns)]
+        entry = Entry({"has_splits": self.has_splits, "segments": counts}, blob, sum(map(len, blob)))
+        try:
+            journal.stage(entry, whole=True)
+            disk.rename(
+                disk.unfinished(journal.path), journal.path
+            )  # a cache may be torn, so it is not synced
+        finally:
+            disk.remove(disk.unfinished(journal.path))
+
+    def _worth_saving(self) -> dict[str, Segment]:
+        view, kept = self._view, {}
+        allowance = max(_LEAST_READ, view.total_added() - self._added_before)
         for start, end in _cover(view.parts[["first", "end"]].tolist()):
             key = self._key(start, end)
             is_known = key in self._load() or (start, end) in self._known
             if key and (is_known or allowance > 0):
-                segment, allowance = (
-                    self._renew(start, end, True),
-                    allowance - (end - start) * (not is_known),
-                )
+                allowance -= 0 if is_known else end - start
+                segment = self._renew(start, end, True)
                 if segment.key == key and len(segment.runs) * _STEPS_A_RUN <= end - start:
                     kept[key] = segment
                 elif not kept and end - start == SIZES[0]:
-                    return  # the others would be no use either
-        if kept.keys() != self._load().keys():
-            counts = [(key, len(own.runs)) for key, own in kept.items()]
-            body = {"has_splits": self.has_splits, "segments": counts}
-            blob = [part.ravel().view(np.uint8) for own in kept.values() for part in (own.runs, own.returns)]
-            journal = self._journal()
-            try:
-                journal.stage(Entry(body, blob, sum(map(len, blob))), whole=True)
-                disk.rename(disk.unfinished(journal.path), journal.path)  # a torn cache needs no sync
-            finally:
-                disk.remove(disk.unfinished(journal.path))
+                    break  # the others are likely to be no use either
+        return kept
 
 
 def _cover(bounds: Bounds) -> Iterator[tuple[int, int]]:
