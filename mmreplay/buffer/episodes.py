@@ -137,8 +137,8 @@ def split_in_two(episodes: Episodes, fraction: float, key: int) -> tuple[ChosenE
 
 
 def _chosen(episodes: Episodes, marks: np.ndarray) -> ChosenEpisodes:
-    columns = (episodes._columns[key][marks] for key in ("id", "stream", "first", "last"))
-    return ChosenEpisodes(*columns, *episodes._history)
+    ids, streams, firsts, lasts = (episodes._columns[key][marks] for key in ("id", "stream", "first", "last"))
+    return ChosenEpisodes(ids, streams, firsts, lasts, *episodes._history)
 
 
 def _take(reader: Reader) -> tuple[Batch, np.ndarray, tuple[int, list[int]]]:

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -247,6 +249,8 @@ def test_sequences_stay_in_the_view_and_keep_their_shares_where_few_fit(played, 
                 drawn = draws(view.sample_sequences, 32, length, **given)[..., 0]
                 masses = (view.priorities(starts) + 1e-6) ** (view.alpha * prioritized)
                 assert_frequencies(drawn, starts, masses)
+    scope = engine_of(buffer).reader.scope
+    assert scope._starts and scope._marked  # so both kinds of draw did come from the starts
 
 
 def test_a_view_shows_no_step_outside_it(played):
@@ -371,11 +375,52 @@ def test_after_a_restore_a_view_of_episodes_refuses_and_the_others_follow(played
         assert_view(view, own(steps_of(buffer)))
 
 
+def test_a_view_refuses_only_if_a_crash_lost_one_of_its_episodes(played, tmp_path):
+    buffer, player = played("turns", 150)
+    buffer.flush()
+    shutil.copytree(buffer.path, tmp_path / "survived")
+    player.play(150)
+    early, late = (buffer.select(episodes=buffer.episodes[row]) for row in (0, -1))
+    ids, early, late = early.ids(), pickle.dumps(early), pickle.dumps(late)
+    buffer.close()
+    shutil.rmtree(buffer.path)
+    (tmp_path / "survived").rename(buffer.path)
+    with mmreplay.open(buffer.path, "a") as buffer:
+        engine_of(buffer).options.checks_loop = False
+        Player(buffer, "turns", seed=1).play(300)
+    assert_view(pickle.loads(early), ids[ids < 150])
+    with pytest.raises(KeyError, match="select or split again"):
+        pickle.loads(late).ids()
+
+
+def test_a_view_takes_no_memory_for_each_step(make, fill, monkeypatch):
+    monkeypatch.undo()
+    buffer = make()
+    fill(buffer, 1 << 20, 1 << 14)
+    buffer.split(0.5)[0].sample(1)
+    tracemalloc.start()
+    views = buffer.split(0.5)
+    steps = [len(view) for view in views if view.sample(1)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert steps == [1 << 19, 1 << 19] and peak < len(buffer) // 2
+
+
 @pytest.fixture
 def steps_read(monkeypatch):
     counts, read = [], Index._read
     monkeypatch.setattr(Index, "_read", lambda self, a, b: counts.append(b - a) or read(self, a, b))
     return counts
+
+
+def test_a_growing_store_is_not_read_again(played, steps_read):
+    buffer, player = played("masked", 2000, capacity=2000)
+    view = buffer.select(streams=[1])
+    assert len(view) and sum(steps_read) == 2000
+    for _ in range(128):
+        player.play(1)
+        assert view.sample(1) and buffer.episodes
+    assert sum(steps_read) < 2000 + 128 * 16
 
 
 def assert_reopened(path, steps_read, most):

@@ -180,7 +180,7 @@ class Shift:
         `runs`, in order of episode and id, spare it walking. They may be older than the steps.
         """
         view, count = self._view, self.ids.size
-        memory = map(address, (self.ids, self._offsets, self.rests, credit))
+        memory = address(self.ids), address(self._offsets), address(self.rests), address(credit)
         arguments = view.pointer, self._limits.pointer, pointer_to(runs), len(runs), *memory
         while (done := _shift_all(*arguments, self._done, count)) < count and view.state.stop:
             self._done = done
