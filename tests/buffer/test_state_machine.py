@@ -42,6 +42,7 @@ SCHEMAS = {
     "frames-last-zstd": schema(image(16, 17, 4), frames=(4, -1), frame_stack=4, compression="zstd"),
     "frames-raw": schema(image(3, 16, 16), frames=(3, 0), frame_stack=3, compression="none"),
     "colour-frames": schema(image(9, 16, 16), frames=(3, 0), frame_stack=3, compression="lz4"),
+    "frames-in-groups": schema(image(4, 16, 16), frames=(4, 0), compression="kept"),
     "wrong-guess": schema(image(4, 16, 16), frames=(2, 0), frame_stack=4),
     "nested": schema(NESTED, action_space=Tuple((MultiDiscrete([3, 4]), Text(3))), frames=(2, 0)),
     "image-extras": schema(

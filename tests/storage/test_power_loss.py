@@ -179,6 +179,8 @@ SCENARIOS = {
     "create": Scenario(create, lambda user: None),
     "frames": Scenario(train),
     "vectors": Scenario(train, kind="vectors"),
+    "groups": Scenario(train, kind="groups", is_slow=True),
+    "recode": Scenario(lambda user, machine: user.compact("kept"), is_slow=True),
     "learner": Scenario(learn_beside_an_actor),
     "compact": Scenario(compact),
     "checkpoint": Scenario(checkpoint, again=User.checkpoint),
@@ -302,6 +304,7 @@ COUNTS = {
 @pytest.fixture
 def folder(tmp_path, monkeypatch, no_syncs):
     monkeypatch.setattr("mmreplay.layout.planning.BLOCK_FRAMES", 2)
+    monkeypatch.setattr("mmreplay.layout.planning.GROUP_BLOCK_BYTES", 256)
     monkeypatch.setattr("mmreplay.storage.format.journal.FOLD_BYTES", 500)
     # An image stands for the same disk after a reboot, so it must not get the closer look that copies get.
     monkeypatch.setattr("mmreplay.storage.recovery.survey.is_copy", lambda *_: False)

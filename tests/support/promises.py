@@ -20,7 +20,9 @@ from mmreplay.storage.format.manifest import Manifest
 STREAMS, EPISODE_LENGTH = 2, 5
 # Vectors straddle sectors, and their files have several. Frames are sealed into compressed shards.
 SPACES = {"vectors": Box(0, 255, (40,), np.float32), "frames": Box(0, 255, (4, 16, 16), np.uint8)}
-CAPACITIES, ROWS_IN_FILE = {"vectors": 20, "frames": 10}, {"vectors": 16, "frames": 4}
+SPACES["groups"] = SPACES["frames"]  # which are encoded, without loss
+CAPACITIES = {"vectors": 20, "frames": 10, "groups": 10}
+ROWS_IN_FILE = {"vectors": 16, "frames": 4, "groups": 4}
 _COMPARED = ("obs", "action", "next_obs", "terminated", "truncated", "stream")
 
 
@@ -157,6 +159,7 @@ class User:
         """The line with which a program starts, and starts again."""
         kind, is_new = self.promise.kind, not (self.root / "zarr.json").exists()
         options = {"capacity": CAPACITIES[kind], "flush_seconds": None, "seed": 0, "exist_ok": True}
+        options["compression"] = "kept" if kind == "groups" else "auto"
         self.actor = mmreplay.create(self.root, SPACES[kind], Discrete(1 << 30), reward_space=None, **options)
         self.learner = self.actor
         if is_new:
