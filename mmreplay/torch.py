@@ -27,6 +27,7 @@ import torch  # noqa: E402
 __all__ = ["Dataset", "ToDevice", "as_tensors"]
 
 _Source = BufferView | str | os.PathLike[str]
+_Numpy = np.ndarray | np.generic
 _Shard = tuple[int, int, int, int]  # a rank of so many, and one of its workers
 _STAGES = 2  # one is filled while the other is on its way
 _IDS_AHEAD = 4096  # that are chosen at once for a source of a mixture
@@ -324,15 +325,18 @@ class _Stage:
 
 
 def _map(change: Callable[[FieldPath, "torch.Tensor"], Any], value: Any, path: FieldPath) -> Any:
+    if isinstance(value, _Numpy):  # the usual case comes first, since the other tests are slow
+        if value.dtype.kind in "OSU":
+            return value
+        try:
+            tensor = torch.from_numpy(np.asarray(value))
+        except (TypeError, ValueError) as error:
+            name = trees.name(path) or "the array"
+            raise SchemaError(f"{name} cannot be shared with a tensor: {error}") from None
+        return change(path, tensor)
     if isinstance(value, Mapping):
         return {key: _map(change, member, (*path, key)) for key, member in value.items()}
     if isinstance(value, tuple | list):
         members = [_map(change, member, (*path, index)) for index, member in enumerate(value)]
         return members if isinstance(value, list) else tuple(members)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSU":
-        try:
-            value = torch.from_numpy(np.asarray(value))
-        except (TypeError, ValueError) as error:
-            name = trees.name(path) or "the array"
-            raise SchemaError(f"{name} cannot be shared with a tensor: {error}") from None
     return change(path, value) if isinstance(value, torch.Tensor) else value

@@ -13,6 +13,7 @@ from mmreplay.sampling.plan import Convert
 from mmreplay.storage.format.journal import decoding
 
 _LACKING = {"b": False, "i": -1, "f": np.nan}
+_MOST_WITHOUT_INFO = 1 << 16  # episodes that are remembered, since a ring brings new ones for ever
 
 
 class InfoFields:
@@ -34,6 +35,9 @@ class _Column:
     def __init__(self, engine: Engine, key: str) -> None:
         self._engine, self._key = engine, key
         self._parsed: dict[int, tuple[str, Any]] = {}  # by episode, its info's JSON and the key's value
+        self._values: dict[int, Any] = {}  # those that hold for this edition of the infos and these commits
+        self._edition: object = None
+        self._standings: object = None
         self._lacking: np.ndarray | None = None  # stands in for a value, and has the dtype and shape of all
         manifest = engine.reader.view.manifest
         self._path = manifest.journal("notes").path
@@ -49,17 +53,23 @@ class _Column:
         return info if isinstance(info, dict) else {}
 
     def _look_up(self, episodes: list[int]) -> list[Any]:
-        """Each one's value or None. JSON is parsed only if it has changed."""
-        view, values = self._engine.reader.view, []
-        commits = [standing.commit for standing in view.standings]
-        texts = self._engine.committer.infos.texts(view.manifest, commits, episodes)
-        for episode, text in zip(episodes, texts, strict=True):
-            known, value = self._parsed.get(episode, (None, None))
-            if text and text != known:
-                value = self._admit(self._parse(text).get(self._key))
-                self._parsed[episode] = text, value
-            values.append(value if text else None)
-        return values
+        """Each one's value or None."""
+        view, infos = self._engine.reader.view, self._engine.committer.infos
+        edition = infos.edition(view.manifest)
+        is_current = edition is self._edition and view.standings is self._standings
+        if not is_current or len(self._values) > len(self._parsed) + _MOST_WITHOUT_INFO:
+            self._values, self._edition, self._standings = {}, edition, view.standings
+        if new := list(set(episodes).difference(self._values)):
+            texts = infos.texts(view.manifest, [standing.commit for standing in view.standings], new)
+            self._values |= zip(new, map(self._value, new, texts), strict=True)
+        return [self._values[episode] for episode in episodes]
+
+    def _value(self, episode: int, text: str | None) -> Any:
+        if text is None:
+            return None
+        if self._parsed.get(episode, (None,))[0] != text:
+            self._parsed[episode] = text, self._admit(self._parse(text).get(self._key))
+        return self._parsed[episode][1]
 
     def _admit(self, value: Any) -> Any:
         """Widens the dtype to hold a value. Returns that, as an array if it is a list of numbers."""
@@ -81,9 +91,7 @@ class _Column:
         return array if array.ndim else value
 
     def values(self, episodes: np.ndarray) -> np.ndarray:
-        places: dict[int, int] = {}
-        rows = [places.setdefault(episode, len(places)) for episode in episodes.ravel().tolist()]
-        found, lacking = self._look_up(list(places)), self._lacking
+        found, lacking = self._look_up(episodes.ravel().tolist()), self._lacking
         assert lacking is not None
         filler = lacking[()]
         found = [filler if value is None else value for value in found]
@@ -92,7 +100,7 @@ class _Column:
             table = np.fromiter(plain, object, len(found))
         else:
             table = np.array(found, lacking.dtype)
-        return table.take(np.array(rows, np.intp), 0).reshape(episodes.shape + lacking.shape)
+        return table.reshape(episodes.shape + lacking.shape)
 
     def presence(self, episodes: np.ndarray) -> np.ndarray:
         found = self._look_up(episodes.ravel().tolist())

@@ -49,6 +49,7 @@ class Infos:
         self._journal: Journal | None = None
         self._manifest: Manifest | None = None  # by which the journal was last found
         self._status: object = None
+        self._edition = object()
         self._has_written = False
 
     def _load(self, manifest: Manifest) -> Journal:
@@ -62,6 +63,7 @@ class Infos:
         status = journal.status()
         if self._journal is None or status != self._status:
             entries = journal.read()
+            self._edition = object()
             self._info, self._episodes, self._has_written = {}, {}, False
             for entry in entries:
                 self._apply(journal, entry)
@@ -108,6 +110,12 @@ class Infos:
         later = commit.rollbacks[rollbacks:]
         return None if later and any(episode_id & STEP_MASK >= episode for _, episode in later) else text
 
+    def edition(self, manifest: Manifest) -> object:
+        """A value that differs once the info of a live episode may have been replaced."""
+        with self._guard:
+            self._load(manifest)
+            return self._edition
+
     def described(self, manifest: Manifest) -> list[int]:
         """The episodes that were given an info, saved or not. Some may be gone."""
         with self._guard:
@@ -116,7 +124,7 @@ class Infos:
 
     def set_episode(self, commit: Commit, episode_id: int, text: str) -> None:
         with self._guard:
-            self._new_episodes[episode_id] = (len(commit.rollbacks), text)
+            self._edition, self._new_episodes[episode_id] = object(), (len(commit.rollbacks), text)
 
     def saved_episodes(self, manifest: Manifest) -> dict[int, str]:
         with self._guard:
