@@ -167,6 +167,7 @@ def _revise(engine: Engine, change: Callable[[Manifest], Manifest]) -> None:
         try:
             with engine.committer.alone() as current:
                 revising.revise(current, change(current))
+            engine.current()  # so that the handle has the new extras and capacity, even once it is closed
         finally:
             if writer is not None and not engine.is_writer:
                 with contextlib.suppress(OSError):  # the next `add` tries again, as after a restart

@@ -48,7 +48,10 @@ def reconstruct(manifest: Manifest, shared: Control, partition: int) -> tuple[Co
             commit = replace(
                 commit, lost=tuple(merged([*commit.lost, *_from_metadata(manifest, partition)[0].lost]))
             )
-        revived = " Any that were deleted since it was last closed are back."
+        revived = (
+            " Any that were deleted since it was last closed are back, and the parts of an episode that a "
+            "deletion had cut in two have one id again."
+        )
     words = shared.head_words(partition)
     if shared.is_signed(manifest, partition) and words[END] > head.end:
         head = control.read_head(words, manifest)

@@ -63,12 +63,24 @@ def verify(
 
 
 def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
-    examinations, last, steps = {}, [], 0
-    try:
-        manifest = Manifest.read(root)
-    except CorruptError as error:
-        faults = [(0, Fault.of(root / METADATA, error))]
-        return {"ok": False, "steps": 0, "files": 1, "faults": _described(root, faults)}
+    """Starts again if another handle replaces the generation, as one that has updated does on closing."""
+    while True:
+        try:
+            manifest = Manifest.read(root)
+        except CorruptError as error:
+            faults = [(0, Fault.of(root / METADATA, error))]
+            return {"ok": False, "steps": 0, "files": 1, "faults": _described(root, faults)}
+        try:
+            report = _check_generation(manifest, progress)
+            if report["ok"] or Manifest.read(root).generation == manifest.generation:
+                return report
+        except (CorruptError, FileNotFoundError):
+            if Manifest.read(root).generation == manifest.generation:
+                raise
+
+
+def _check_generation(manifest: Manifest, progress: Progress | None) -> dict[str, Any]:
+    examinations, last, steps, root = {}, [], 0, manifest.root
     faults = [(0, fault) for fault in check_shared_files(manifest)]
     for partition in manifest.partitions:
         journal = manifest.journal("commits", partition)

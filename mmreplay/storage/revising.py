@@ -10,7 +10,7 @@ from mmreplay.storage.format import commits
 from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import SHARED_JOURNALS, Manifest
-from mmreplay.storage.rewriting import Rewriter
+from mmreplay.storage.rewriting import Rewriter, damaged
 from mmreplay.storage.updates.overlay import Overlay
 from mmreplay.storage.writing.takeover import close_abandoned
 from mmreplay.system import disk
@@ -44,11 +44,14 @@ def revise(old: Manifest, wanted: Manifest) -> None:
     last = last_commits(old)
     overlay = checked_overlay(old, last)
     with generation.building(folded(wanted)) as new:
-        for partition, commit in enumerate(last):
-            Rewriter(old, new, partition, commit, overlay).run()
-        for name in SHARED_JOURNALS:
-            disk.sync(old.journal(name).path)  # its last entry may be that of a killed handle
-            generation.link_or_copy(old.journal(name).path, new.journal(name).path)
+        try:
+            for partition, commit in enumerate(last):
+                Rewriter(old, new, partition, commit, overlay).run()
+            for name in SHARED_JOURNALS:
+                disk.sync(old.journal(name).path)  # its last entry may be that of a killed handle
+                generation.link_or_copy(old.journal(name).path, new.journal(name).path)
+        except FileNotFoundError as error:
+            raise damaged(error.filename, "is missing") from None
 
 
 def fold_if_unused(root: Path) -> None:

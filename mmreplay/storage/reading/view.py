@@ -117,6 +117,8 @@ class View(LiveSteps):
                 raise NotAStoreError(f"{self.root} was replaced by another store; open it again")
             shared = Control(manifest, writable=False)
             seen = shared.words[[WRITERS, FILES, UPDATES]].tolist()
+            if self._stat_manifest() != status:
+                continue  # the words may already announce a manifest that was not read, with updated fields
             try:
                 standings = [survey(manifest, shared, number) for number in manifest.partitions]
                 break
