@@ -69,6 +69,9 @@ def compact(
         view, last = View(old.root), revising.last_commits(old)
         had, settings = planning.compression_of(old.layout, old.compression), old.settings
         table = choices.carried_over(old.layout.schema.fields, had, compression)
+        # An image that `add_extras` brought has a row for each step, so a codec for all passes it over.
+        plain = {p.field.name for p in old.layout.placements if not p.geometry.framed}
+        table |= dict.fromkeys(plain - choices.checked(compression or {}).keys(), "none")
         layout = planning.with_compression(
             old.layout, table, settings.partition_capacity, settings.frame_stack
         )
