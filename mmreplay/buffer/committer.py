@@ -118,7 +118,7 @@ class Committer:
         """Takes the lock on saving priorities. The caller holds `reading`."""
         if self.priorities_lock is None:
             self._shared = Control(self._reader.view.manifest, writable=True)
-            with gate(self._root):
+            with interrupts.postponed(), gate(self._root):
                 self.priorities_lock = priorities_lock(self._root)
 
     @contextlib.contextmanager
