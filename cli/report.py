@@ -27,4 +27,6 @@ def report(path: str, dest: str | None, as_json: bool) -> None:
         return
     for check in result["checks"].values():
         say(f"{'ok' if check['ok'] else 'warning':<9}{check['message']}")
+        for command in check["commands"]:
+            say(f"{'':<11}{command}")
     say(f"Wrote {result['page']}")

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mmreplay.maintenance.inspect import inspect
     from mmreplay.maintenance.verify import verify
     from mmreplay.mirrors.syncing import sync
+    from mmreplay.reporting.checks import health
     from mmreplay.reporting.page import report
     from mmreplay.training.pacing import Pace
     from mmreplay.training.prefetching import prefetch
@@ -42,6 +43,7 @@ __all__ = [
     "copy",
     "create",
     "export",
+    "health",
     "import_dataset",
     "inspect",
     "open",
@@ -74,6 +76,7 @@ _HOMES = {
     "copy": "formats.copying",
     "create": "buffer.opening",
     "export": "formats.exporting",
+    "health": "reporting.checks",
     "import_dataset": "formats.importing",
     "inspect": "maintenance.inspect",
     "open": "buffer.opening",

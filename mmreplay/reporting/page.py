@@ -1,13 +1,14 @@
 """`mmreplay.report`: one HTML page that needs no other file, no script and no network."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mmreplay.buffer import opening
+from mmreplay.buffer import BufferView
 from mmreplay.errors import StoreExistsError
 from mmreplay.reporting import checks, sections
+from mmreplay.reporting.listing import Listing
+from mmreplay.reporting.reading import opened
 from mmreplay.schema.arguments import is_address, local_path
 from mmreplay.system import disk, drafts
 from mmreplay.system.markup import tag
@@ -30,41 +31,48 @@ h2 { margin: 30px 0 10px; font-size: 18px }
 h3 { margin: 0 0 8px; font-size: 14px }
 p { margin: 4px 0 }
 code { font-size: 13px }
-.quiet, figcaption, dt, thead th { color: #5b6678; font-size: 13px }
+.quiet, dt, thead th { color: #5b6678; font-size: 13px }
 .card, .plots img { background: white; border: 1px solid #dde2ea; border-radius: 8px }
 .card { padding: 12px 14px; min-width: 0 }
-.tiles, .plots, .strip { display: grid; gap: 10px }
+.tiles, .plots, #examples { display: grid; gap: 10px }
 .tiles { margin: 16px 0 0; grid-template-columns: repeat(auto-fit, minmax(140px, 1fr)) }
 dd { margin: 0; font-size: 22px; font-weight: 600 }
+nav { display: flex; flex-wrap: wrap; gap: 4px 18px; margin-top: 14px; font-size: 14px }
+a { color: #1f5da6; text-decoration: none }
 .plots { grid-template-columns: repeat(auto-fill, minmax(min(100%, 260px), 1fr)) }
-.plots img, .strip img { display: block; width: 100% }
-.strip { grid-template-columns: repeat(8, minmax(0, 1fr)); gap: 6px }
-.strip img { image-rendering: pixelated; max-height: 220px; object-fit: contain }
-#examples { display: grid; gap: 10px; grid-template-columns: repeat(auto-fit, minmax(min(100%, 400px), 1fr)) }
-#examples h2, #examples .strips { grid-column: 1 / -1; margin-bottom: 0 }
-#examples .plots img { max-width: 540px; border: 0 }
-#plots .plots, #examples .plots { grid-template-columns: repeat(auto-fit, minmax(min(100%, 260px), 1fr)) }
-#plots img { max-width: 440px }
-figure { margin: 0; text-align: center }
+.plots img { display: block; width: 100% }
+#examples h2 { margin-bottom: 0 }
+#examples .plots { grid-template-columns: repeat(auto-fill, minmax(min(100%, 400px), 1fr)) }
+#examples img { border: 0 }
+#plots .plots { grid-template-columns: repeat(auto-fit, minmax(min(100%, 260px), 350px)) }
 ul.card { margin: 0; padding-block: 4px; list-style: none }
-li { display: grid; grid-template-columns: 76px 190px 1fr; gap: 0 12px; padding: 6px 0; align-items: center }
+li { display: grid; grid-template-columns: 76px 170px minmax(0, 1fr); gap: 0 12px; align-items: baseline }
+li.warning { padding: 4px 0 }
+li code { display: block; margin: 4px 0; padding: 2px 8px; border-radius: 4px; background: #f4f6f9 }
 li + li, tbody tr + tr, thead + tbody { border-top: 1px solid #e8ebf0 }
-.badge { border-radius: 10px; padding: 2px 0; text-align: center; font-size: 12px; font-weight: 600 }
+.badge { border-radius: 10px; padding: 2px 8px; text-align: center; font-size: 12px; font-weight: 600 }
+.badge { background: #e3edf9; color: #173f6b; white-space: nowrap }
 .ok .badge { background: #dff3e4; color: #17622f }
-.warning .badge { background: #ffe3c2; color: #8a3d00 }
-.scroll { overflow-x: auto; padding-block: 6px }
+.warning .badge, .warned { background: #ffe3c2; color: #8a3d00 }
+.scroll { overflow: auto; max-height: 760px; padding-block: 0 6px }
 table { width: 100%; border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: 6px 14px 6px 0; text-align: left; vertical-align: top }
+thead th { position: sticky; top: 0; padding-top: 12px; background: white }
 tbody th { min-width: 9em; font-weight: 600 }
-#fields td, thead th { white-space: nowrap }
-#fields tr > :nth-child(n+5) { text-align: right }
+#fields td, #episodes td, thead th { white-space: nowrap }
+#fields tr > :nth-child(n+6), #tasks tr > :nth-child(n+2) { text-align: right }
 #fields .element { padding-left: 14px; font-weight: 400; color: #5b6678 }
+#tasks tbody th { font-weight: 400 }
+#episodes tbody th { min-width: 0; white-space: nowrap }
+.name { display: grid; gap: 3px; justify-items: start }
+.task { min-width: 11em; white-space: normal }
+.strip { display: block; min-width: 480px; max-width: 100%; margin-bottom: 2px }
 #store th { width: 25% }
 @media (max-width: 700px) {
-  .strip { grid-template-columns: repeat(4, minmax(0, 1fr)) }
-  li { grid-template-columns: 76px 1fr }
-  li p { grid-column: 1 / -1 }
+  li { grid-template-columns: 76px minmax(0, 1fr); padding-top: 4px }
+  li div { grid-column: 1 / -1 }
 }
+@media print { .scroll { max-height: none } }
 </style>
 """
 
@@ -72,41 +80,39 @@ _Path = str | os.PathLike[str]
 
 
 def report(
-    path: _Path, dest: _Path | None = None, *, progress: Callable[[int, int], None] | None = None
+    path: _Path | BufferView, dest: _Path | None = None, *, progress: checks.Progress = None
 ) -> dict[str, Any]:
     """Writes a page of plots and health checks, by default beside the store.
 
     Args:
-        path: The store, in a folder or in S3.
+        path: The store, in a folder or in S3, or a buffer or a view.
         dest: The page. An earlier report there is replaced.
         progress: Called with the work done and its total.
 
     Returns:
-        `path`, `page`, `steps`, `episodes`, `ok`, and `checks`, each with `ok`, a `message` and details.
+        `path`, `page`, `steps`, `episodes`, `ok`, and `checks`. Those are as from `health`, with the
+        `commands` that view and delete their episodes.
 
     Raises:
         FileExistsError: Something other than a report is at `dest`.
     """
     require("matplotlib.figure", "plot")
-    with opening.open(path) as buffer:
+    with opened(path) as buffer:
+        path = buffer.path if isinstance(path, BufferView) else path
         location = str(buffer.path) if is_address(path) else os.path.abspath(local_path(path))
         name = Path(location).name
         default = f"{name if is_address(path) else location}.html"
         page = Path(os.path.abspath(local_path(default if dest is None else dest)))
         _is_earlier_report(page)  # to refuse before the long read
-        episodes = buffer.episodes
-        table = episodes.table()
-        steps, done = int(table["length"].sum()), 0
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            if progress:
-                progress(min(done, 2 * steps), 2 * steps)
-
-        found = checks.run(buffer, table, advance)
-        body = sections.body(buffer, location, episodes, found)
-        advance(steps)  # the statistics and plots read about as much again
+        listing = Listing(buffer, buffer.episodes)
+        # The plots are the last tenth of the work.
+        reading = progress and (lambda done, total: progress(9 * done, 10 * total))
+        found = checks.run(buffer, listing.episodes, reading, listing.strips.watch)
+        for check in found.values():
+            check["commands"] = checks.commands(location, check["episodes"])
+        body = sections.body(buffer, location, listing, found)
+        if progress:
+            progress(1, 1)
     title = tag("title", f"{name}: mmreplay report")
     content = f"{_START}{_HEAD}{title}</head>\n{tag('body', body)}</html>\n".encode()
     if _is_earlier_report(page):
@@ -117,8 +123,8 @@ def report(
     return {
         "path": location,
         "page": str(page),
-        "steps": steps,
-        "episodes": len(table["id"]),
+        "steps": int(listing.rows["length"].sum()),
+        "episodes": len(listing.episodes),
         "ok": all(check["ok"] for check in found.values()),
         "checks": found,
     }

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import BufferView
 from mmreplay.buffer.episodes import surviving
 from mmreplay.layout.leaves import Leaf
 from mmreplay.layout.rows import STEP_MASK
 from mmreplay.reporting.histograms import Histogram, drawable, histograms
 from mmreplay.reporting.pictures import evenly
-from mmreplay.reporting.reading import Variation, fetch, numeric, scan
+from mmreplay.reporting.reading import Variation, fetch, numeric, scan, short_name
 from mmreplay.schema.trees import look_up
 from mmreplay.system.markup import counted, visible
 from mmreplay.system.optional import require
@@ -86,7 +86,7 @@ def _count_along(axis: Any) -> None:
     axis.set_major_formatter(require("matplotlib.ticker", "plot").EngFormatter(sep=""))
 
 
-def returns(buffer: ReplayBuffer, table: dict[str, Any]) -> list[Panel]:
+def returns(buffer: BufferView, table: dict[str, Any]) -> list[Panel]:
     fields, batch = numeric(buffer, "reward"), {"reward": table["return"]}
     if not fields or not len(table["id"]):
         return [Panel("Returns", "The store is empty" if fields else "The store has no rewards")]
@@ -138,7 +138,7 @@ def lengths(table: dict[str, Any]) -> list[Panel]:
     return [_bars("Episode lengths", histogram, "steps", "episodes", remark)]
 
 
-def actions(buffer: ReplayBuffer) -> list[Panel]:
+def actions(buffer: BufferView) -> list[Panel]:
     fields = numeric(buffer, "action")
     if not fields or not len(buffer):
         absent = "The store has no actions" if buffer.action_space is None else "The actions are text"
@@ -162,7 +162,7 @@ def _bounds(leaf: Leaf, index: int) -> tuple[float, float]:
     return low, high
 
 
-def priorities(buffer: ReplayBuffer) -> list[Panel]:
+def priorities(buffer: BufferView) -> list[Panel]:
     if not len(buffer):
         return [Panel("Priorities", "The store is empty")]
     zeros = 0
@@ -210,7 +210,7 @@ def _bars(
     )
 
 
-def curves(buffer: ReplayBuffer, leaf: Leaf, ids: np.ndarray) -> Panel:
+def curves(buffer: BufferView, leaf: Leaf, ids: np.ndarray) -> Panel:
     """An episode's field that is no image, against time."""
     if leaf.is_text:
         return Panel(leaf.name, "The field is text")
@@ -230,8 +230,10 @@ def curves(buffer: ReplayBuffer, leaf: Leaf, ids: np.ndarray) -> Panel:
         axes.set(xlabel="t")
         axes.locator_params(axis="x", integer=True)
         if size > 1:
-            labels = [leaf.element(index).removeprefix(leaf.name) for index in indexes]
-            axes.legend(lines, labels, fontsize=7, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+            labels = [visible(short_name(leaf, index), 22) for index in indexes]
+            beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+            for text in axes.legend(lines, labels, fontsize=7, frameon=False, **beside).texts:
+                text.set(**LITERAL)
 
     remark = _remark(limit, f"{len(shown):,} of {len(ids):,} steps" if len(shown) < len(ids) else "")
     return Panel(leaf.name, draw, remark)

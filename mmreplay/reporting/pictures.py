@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import BufferView
 from mmreplay.errors import GoneError
 from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting.histograms import drawable
@@ -22,39 +22,61 @@ def evenly(ids: np.ndarray, count: int) -> np.ndarray:
     return ids[np.linspace(0, len(ids) - 1, min(count, len(ids))).round().astype(np.int64)]
 
 
-def pictures(buffer: ReplayBuffer, leaf: Leaf, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def pictures(buffer: BufferView, leaf: Leaf, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The steps' positions in their episode, and their newest frames as uint8 [step, row, column, RGB]."""
     pieces = [
-        (batch["t"], _newest(look_up(batch, leaf.path), leaf.stack))
+        (batch["t"], thinned(newest(look_up(batch, leaf.path), leaf), _LONGEST_SIDE))
         for batch in fetch(buffer, ids, [leaf], leaf.path, "t")
     ]
     if not pieces:
         raise GoneError("the episode was evicted")
-    times, planes = map(np.concatenate, zip(*pieces, strict=True))
-    if planes.shape[1] == 4:
-        # The shape cannot tell RGBA from a stack of four, but only an alpha plane is flat.
-        planes = planes[:, :3] if (planes[:, 3] == planes[0, 3, 0, 0]).all() else planes[:, 3:]
-    values = np.moveaxis(planes, 1, -1)
-    shape = (*values.shape[:3], 3)
-    if leaf.dtype == np.uint8 and np.max(leaf.bounds()[1]) == 255:
-        return times, np.broadcast_to(values, shape).copy()
-    return times, _stretched(values, np.empty(shape, np.uint8))
+    times, frames = map(np.concatenate, zip(*pieces, strict=True))
+    return times, in_colour(frames, leaf)
 
 
-def _newest(values: np.ndarray, stack: int) -> np.ndarray:
-    """As [step, plane, row, column], with 1, 3 or 4 planes."""
+def has_rows(leaf: Leaf) -> bool:
+    return sum(length > 1 for length in leaf.shape) >= 2
+
+
+def is_photo(leaf: Leaf) -> bool:
+    """Whether its values are shown as they are."""
+    return leaf.dtype == np.uint8 and np.max(leaf.bounds()[1]) == 255
+
+
+def newest(values: np.ndarray, leaf: Leaf) -> np.ndarray:
+    """Each step's newest frame as [step, row, column, plane], with 1, 3 or 4 planes. It copies nothing."""
     while values.ndim > 3 and 1 in values.shape[1:]:
         values = values.squeeze(values.shape.index(1, 1))
     while values.ndim > 4:
         values = values[:, -1]
     if values.ndim == 3:
-        values = values[:, None]
-    elif values.shape[3] < values.shape[1]:
-        values = np.moveaxis(values, 3, 1)
-    planes = values.shape[1]
-    kept = 4 if planes == 4 else 3 if planes % 3 == 0 and planes != stack else 1
-    stride = -(-max(values.shape[2:]) // _LONGEST_SIDE)
-    return values[:, -kept:, ::stride, ::stride].copy()
+        values = values[..., None]
+    elif values.shape[3] >= values.shape[1]:
+        values = np.moveaxis(values, 1, 3)
+    planes = values.shape[3]
+    kept = 1 if planes == leaf.stack else 4 if planes == 4 else 3 if planes % 3 == 0 else 1
+    return values[..., -kept:]
+
+
+def without_alpha(frames: np.ndarray) -> np.ndarray:
+    """The shape cannot tell RGBA from a stack of four, but only an alpha plane is flat."""
+    if frames.shape[3] < 4:
+        return frames
+    return frames[..., :3] if (frames[..., 3] == frames[0, 0, 0, 3]).all() else frames[..., 3:]
+
+
+def thinned(frames: np.ndarray, longest: int) -> np.ndarray:
+    stride = -(-max(frames.shape[1:3]) // longest)
+    return frames[:, ::stride, ::stride].copy()
+
+
+def in_colour(frames: np.ndarray, leaf: Leaf) -> np.ndarray:
+    """The result of `newest` as uint8 RGB."""
+    frames = without_alpha(frames)
+    shape = (*frames.shape[:3], 3)
+    if is_photo(leaf):
+        return np.broadcast_to(frames, shape).copy()
+    return _stretched(frames, np.empty(shape, np.uint8))
 
 
 def _stretched(values: np.ndarray, out: np.ndarray) -> np.ndarray:

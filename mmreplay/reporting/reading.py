@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer, engine_of
-from mmreplay.buffer.episodes import surviving
+from mmreplay.buffer import BufferView, engine_of, opening
+from mmreplay.buffer.episodes import Episode, surviving
+from mmreplay.errors import GoneError
 from mmreplay.layout.leaves import Leaf, leaves_of
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch, look_up
@@ -16,11 +19,49 @@ PIECE_BYTES = 1 << 22
 _MOST_ROWS = 1 << 15
 
 
-def leaves(buffer: ReplayBuffer, group: str | None = None) -> list[Leaf]:
-    return [leaf for leaf in leaves_of(engine_of(buffer).manifest.layout) if group in (None, leaf.group)]
+@dataclass(frozen=True)
+class Named(Leaf):
+    """A field whose numbers have names in the store's info, such as a robot's joints."""
+
+    names: tuple[str, ...] = ()
+
+    def element(self, index: int) -> str:
+        return f"{self.name}[{self.names[index]}]"
 
 
-def numeric(buffer: ReplayBuffer, group: str | None = None) -> list[Leaf]:
+def opened(source: Any) -> AbstractContextManager[BufferView]:
+    """The caller's buffer or view, which stays open, or else the store at that path."""
+    return nullcontext(source) if isinstance(source, BufferView) else opening.open(source)
+
+
+def leaves(buffer: BufferView, group: str | None = None) -> list[Leaf]:
+    known, found = buffer.info.get("names"), []
+    for leaf in leaves_of(engine_of(buffer).manifest.layout):
+        names = known.get(leaf.name) if isinstance(known, dict) else None  # an info can hold anything
+        if isinstance(names, list) and len(names) == math.prod(leaf.shape):
+            leaf = Named(**vars(leaf), names=tuple(map(str, names)))
+        found.append(leaf)
+    return [leaf for leaf in found if group in (None, leaf.group)]
+
+
+def short_name(leaf: Leaf, index: int) -> str:
+    """Of one number, for where its field is already named."""
+    return leaf.names[index] if isinstance(leaf, Named) else leaf.element(index).removeprefix(leaf.name)
+
+
+def rate(buffer: BufferView) -> float | None:
+    """The steps in a second, if the store's info has them."""
+    fps = buffer.info.get("fps")
+    return fps if type(fps) in (int, float) and 1e-6 < fps < 1e9 else None
+
+
+def task(episode: Episode) -> str:
+    info = episode.info
+    text = info.get("task") if isinstance(info, dict) else None
+    return text if isinstance(text, str) else ""
+
+
+def numeric(buffer: BufferView, group: str | None = None) -> list[Leaf]:
     return [leaf for leaf in leaves(buffer, group) if not leaf.is_text]
 
 
@@ -28,16 +69,61 @@ def _rows(chosen: Sequence[Leaf]) -> int:
     return max(1, min(_MOST_ROWS, PIECE_BYTES // (1 + sum(leaf.size for leaf in chosen))))
 
 
-def scan(buffer: ReplayBuffer, chosen: Sequence[Leaf], *others: str) -> Iterator[Batch]:
+def scan(buffer: BufferView, chosen: Sequence[Leaf], *others: str) -> Iterator[Batch]:
     """Every live step, in order."""
     return buffer.epoch(_rows(chosen), shuffle=False, fields=(*(leaf.path for leaf in chosen), *others))
 
 
-def fetch(buffer: ReplayBuffer, ids: np.ndarray, chosen: Sequence[Leaf], *fields: Any) -> Iterator[Batch]:
+def fetch(buffer: BufferView, ids: np.ndarray, chosen: Sequence[Leaf], *fields: Any) -> Iterator[Batch]:
     """The `fields` of those steps that are still live, in pieces that suit the size of `chosen`."""
     rows = _rows(chosen)
     for start in range(0, len(ids), rows):
         yield from surviving(lambda some: buffer.get(some, fields=fields), ids[start : start + rows])
+
+
+class Piece:
+    """Steps in the order of their episodes. Only its first and its last episode can go on in other pieces."""
+
+    def __init__(self, batch: Batch, row_of_step: np.ndarray) -> None:
+        self.batch, self.row_of_step = batch, row_of_step
+        self.starts = np.flatnonzero(np.diff(row_of_step, prepend=-1))
+        self.rows = row_of_step[self.starts]
+        self.lengths = np.diff(self.starts, append=len(row_of_step))
+
+    def raise_to(self, tops: np.ndarray, values: np.ndarray) -> None:
+        """Keeps in `tops`, which has a row for each episode, the largest of the steps' `values`."""
+        tops[self.rows] = np.fmax(tops[self.rows], np.fmax.reduceat(values, self.starts))
+
+
+def by_episode(
+    buffer: BufferView, episodes: Iterable[tuple[int, Episode]], chosen: Sequence[Leaf], *others: str
+) -> Iterator[Piece]:
+    """The steps of `episodes`, each of which comes with its row. One that fits into a piece is not parted."""
+    fields = (*(leaf.path for leaf in chosen), *others)
+
+    def read(steps: np.ndarray) -> Piece:
+        return Piece(buffer.get(steps[:, 0], fields=fields), steps[:, 1])
+
+    size = _rows(chosen)
+    for group in _groups(episodes, size):
+        rows = np.repeat(list(group), [len(ids) for ids in group.values()])
+        steps = np.column_stack([np.concatenate(list(group.values())), rows])
+        for part in np.array_split(steps, -(-len(steps) // size)):
+            yield from surviving(read, part)
+
+
+def _groups(episodes: Iterable[tuple[int, Episode]], size: int) -> Iterator[dict[int, np.ndarray]]:
+    group: dict[int, np.ndarray] = {}
+    steps = 0
+    for row, episode in episodes:
+        if group and steps + len(episode) > size:
+            yield group
+            group, steps = {}, 0
+        with suppress(GoneError):  # a writer has evicted its start
+            group[row] = episode.ids
+            steps += len(episode)
+    if group:
+        yield group
 
 
 class Variation:

@@ -8,45 +8,52 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import ReplayBuffer, engine_of, summary
-from mmreplay.buffer.episodes import Episodes
+from mmreplay.buffer import BufferView, engine_of, summary
 from mmreplay.errors import GoneError
-from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting import panels, pictures
 from mmreplay.reporting.checks import TITLES, Check
-from mmreplay.reporting.histograms import drawable
-from mmreplay.reporting.reading import Variation, fetch, leaves, numeric
+from mmreplay.reporting.listing import Listing, judged
+from mmreplay.reporting.reading import Variation, fetch, leaves, numeric, rate, short_name
+from mmreplay.schema import trees
 from mmreplay.schema.trees import look_up
 from mmreplay.system.markup import Html, counted, image, number, table, tag
 from mmreplay.system.optional import require
 from mmreplay.training.moments import Statistics, statistics
 
-_MOST_ELEMENTS = 32  # of a field, for each to get a row of statistics
-_MOST_FIELDS = 3  # of an episode: so many strips, and so many panels of curves
-_STRIP = 8
+_MOST_ELEMENTS = 64  # of a field, for each to get a row of statistics
+_MOST_FIELDS = 3  # of an episode that are drawn as curves
 
 
-def body(buffer: ReplayBuffer, location: str, episodes: Episodes, found: dict[str, Check]) -> Html:
-    rows = episodes.table()
-    overview = [*panels.returns(buffer, rows), *panels.lengths(rows), *panels.priorities(buffer)]
-    actions = panels.actions(buffer)
+def body(buffer: BufferView, location: str, listing: Listing, found: dict[str, Check]) -> Html:
+    """A plot is left out where it would show one value, or none."""
+    rows, engine = listing.rows, engine_of(buffer)
+    constant = found["constant_fields"]["fields"]
+    returns = [values for values in trees.leaves(rows["return"]) if (values != values[:1]).any()]
+    overview = panels.returns(buffer, rows) if returns else []
+    overview += panels.lengths(rows) if len(set(rows["length"])) > 1 else []
+    overview += panels.priorities(buffer) if engine.has_priorities() else []
+    actions = panels.actions(buffer) if any(f.name not in constant for f in numeric(buffer, "action")) else []
     if len(actions) == 1:
         overview, actions = [*overview, *actions], []
     warned = sum(not check["ok"] for check in found.values())
     parts = {
         "health": (f"Health: {counted(warned, 'warning') if warned else 'no warnings'}", [_health(found)]),
-        "plots": ("Episodes and steps", [_plots(overview)]),
-        "actions": ("Actions", [_plots(actions)] if actions else []),
-        "examples": ("Example episodes", list(_examples(buffer, episodes, rows))),
+        "plots": ("Overview", _plots(overview)),
+        "tasks": ("Tasks", listing.of_tasks()),
+        "episodes": ("Episodes", listing.of_episodes(found)),
+        "examples": ("Example episodes", list(_examples(buffer, listing))),
+        "actions": ("Actions", _plots(actions)),
         "fields": ("Fields", _fields(buffer)),
-        "store": ("Store", [_card(table((), [*_endings(rows), *summary.settings(engine_of(buffer))]))]),
+        "store": ("Store", [_card(table((), [*_endings(rows), *summary.settings(engine)]))]),
     }
+    parts = {key: part for key, part in parts.items() if part[1]}
     return tag(
         "main",
         tag("h1", Path(location).name),
         tag("p", "mmreplay report on ", tag("code", location), class_="quiet"),
-        _tiles(rows),
-        *(tag("section", tag("h2", title), *inner, id=key) for key, (title, inner) in parts.items() if inner),
+        _tiles(rows, rate(buffer), bool(listing.notable)),
+        tag("nav", *(tag("a", title.partition(":")[0], href=f"#{key}") for key, (title, _) in parts.items())),
+        *(tag("section", tag("h2", title), *inner, id=key) for key, (title, inner) in parts.items()),
     )
 
 
@@ -54,22 +61,21 @@ def _card(content: Html) -> Html:
     return tag("div", content, class_="card scroll")
 
 
-def _judged(rows: dict[str, Any]) -> np.ndarray:
-    """The rows of the complete episodes whose return is one finite number."""
-    returns = rows["return"]
-    if not isinstance(returns, np.ndarray) or returns.ndim != 1:
-        return np.zeros(0, np.int64)
-    return np.flatnonzero(rows["complete"] & drawable(returns))
-
-
-def _tiles(rows: dict[str, Any]) -> Html:
-    tiles = {"Steps": f"{rows['length'].sum():,}", "Episodes": f"{len(rows['id']):,}"}
-    tiles["Complete episodes"] = f"{rows['complete'].sum():,}"
-    if rows["complete"].any():
-        tiles["Their mean length"] = number(rows["length"][rows["complete"]].mean())
-    if len(judged := _judged(rows)):
-        tiles["Their mean return"] = number((rows["return"][judged] / len(judged)).sum())
-        tiles["Their best return"] = number(rows["return"][judged].max())
+def _tiles(rows: dict[str, Any], fps: float | None, returns_vary: bool) -> Html:
+    steps, complete = rows["length"].sum(), rows["complete"]
+    tiles = {"Steps": f"{steps:,}", "Episodes": f"{len(complete):,}"}
+    if fps:
+        unit, size = ("h", 3600) if steps / fps >= 7200 else ("min", 60) if steps / fps >= 120 else ("s", 1)
+        tiles[f"Time, at {fps:g} a second"] = f"{steps / fps / size:,.1f} {unit}"
+    if not complete.all():
+        tiles["Complete episodes"] = f"{complete.sum():,}"
+    mean = "Mean" if complete.all() else "Their mean"
+    if complete.any():
+        tiles[f"{mean} length"] = number(rows["length"][complete].mean())
+    if len(finite := judged(rows)):
+        tiles[f"{mean} return"] = number((rows["return"][finite] / len(finite)).sum())
+    if returns_vary:
+        tiles["Best return"] = number(rows["return"][finite].max())
     cards = (tag("div", tag("dt", name), tag("dd", value), class_="card") for name, value in tiles.items())
     return tag("dl", *cards, class_="tiles")
 
@@ -81,14 +87,15 @@ def _endings(rows: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _health(found: dict[str, Check]) -> Html:
     items = []
-    for name, check in found.items():
+    for name, check in sorted(found.items(), key=lambda pair: pair[1]["ok"]):
         state = "ok" if check["ok"] else "warning"
-        cells = tag("span", state, class_="badge"), tag("b", TITLES[name]), tag("p", check["message"])
+        words = tag("div", tag("p", check["message"]), *(tag("code", line) for line in check["commands"]))
+        cells = tag("span", state, class_="badge"), tag("b", TITLES[name]), words
         items.append(tag("li", *cells, class_=state, id=name))
     return tag("ul", *items, class_="card")
 
 
-def _plots(parts: list[panels.Panel], inches: float = 3.3) -> Html:
+def _plots(parts: list[panels.Panel], inches: float = 3.3) -> list[Html]:
     """An image for each panel, so that they flow with the window's width."""
     new_figure, images = require("matplotlib.figure", "plot").Figure, []
     # The browser sets the text, so a letter that matplotlib's font lacks does no harm.
@@ -101,70 +108,71 @@ def _plots(parts: list[panels.Panel], inches: float = 3.3) -> Html:
             panel.draw(figure.add_subplot())
             figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
             images.append(image(file.getvalue(), "svg+xml", panel.title))
-    return tag("div", *images, class_="plots")
+    return [tag("div", *images, class_="plots")] if images else []
 
 
-def _examples(buffer: ReplayBuffer, episodes: Episodes, rows: dict[str, Any]) -> Iterator[Html]:
-    fields = numeric(buffer, "obs")
-    if not fields or not len(episodes):
+def _examples(buffer: BufferView, listing: Listing) -> Iterator[Html]:
+    """The curves of the best and the worst episode, or else of one of the usual length."""
+    rows, fields = listing.rows, [leaf for leaf in numeric(buffer, "obs") if not leaf.is_image]
+    actions = [leaf for leaf in numeric(buffer, "action") if leaf.dtype.kind == "f"][:1]
+    if not len(rows["id"]) or not fields + actions:
         return
-    chosen = {"Longest": int(rows["length"].argmax())}
-    if len(judged := _judged(rows)) and np.ptp(returns := rows["return"][judged]):
-        chosen = {"Best": int(judged[returns.argmax()]), "Worst": int(judged[returns.argmin()])}
-    for word, row in chosen.items():
-        title = f"{word}: episode {rows['id'][row]}, {counted(rows['length'][row], 'step')}"
+    usual = int(np.argsort(rows["length"])[len(rows["id"]) // 2])
+    for row, word in (listing.notable or {usual: "typical"}).items():
+        title = f"{word.title()}: episode {rows['id'][row]}, {counted(rows['length'][row], 'step')}"
         title += f", {rows['ending'][row]}"
-        title += "" if word == "Longest" else f", return {number(rows['return'][row])}"
+        title += f", return {number(rows['return'][row])}" if listing.notable else ""
         try:
-            ids = episodes[row].ids
-            strips = [_strip(buffer, leaf, ids) for leaf in [f for f in fields if f.is_image][:_MOST_FIELDS]]
+            ids = listing.episodes[row].ids
         except GoneError:  # a writer evicted it meanwhile
             continue
-        vectors = [leaf for leaf in fields if not leaf.is_image]
         shown = pictures.evenly(ids, panels.MOST_POINTS)
-        batches = fetch(buffer, shown, vectors, "id", *(leaf.path for leaf in vectors))
-        varies = Variation(vectors, batches).found
-        vectors = sorted(vectors, key=lambda leaf: not varies[leaf.path].any())[:_MOST_FIELDS]
-        wide = 5.0 if len(vectors) == 1 else 3.6
-        curves = [_plots([panels.curves(buffer, leaf, ids) for leaf in vectors], wide)] if vectors else []
-        yield tag("div", tag("h3", title), *strips, *curves, class_="card strips" if strips else "card")
+        varies = Variation(fields, fetch(buffer, shown, fields, "id", *(leaf.path for leaf in fields))).found
+        chosen = sorted(fields, key=lambda leaf: not varies[leaf.path].any())[:_MOST_FIELDS] + actions
+        curves = _plots([panels.curves(buffer, leaf, ids) for leaf in chosen], 5.4)
+        yield tag("div", tag("h3", title), *curves, class_="card")
 
 
-def _strip(buffer: ReplayBuffer, leaf: Leaf, ids: np.ndarray) -> Html:
-    figures = []
-    for time, frame in zip(*pictures.pictures(buffer, leaf, pictures.evenly(ids, _STRIP)), strict=True):
-        picture = image(pictures.encoded(frame[None], "PNG"), "png", f"{leaf.name} at t = {time}")
-        figures.append(tag("figure", picture, tag("figcaption", f"t = {time:,}")))
-    name = [tag("p", leaf.name, class_="quiet")] if len(leaf.path) > 1 else []
-    return tag("div", *name, tag("div", *figures, class_="strip"))
-
-
-def _fields(buffer: ReplayBuffer) -> list[Html]:
+def _fields(buffer: BufferView) -> list[Html]:
     fields = leaves(buffer)
-    found = statistics(buffer, fields=[leaf.path for leaf in fields])
+    measured = [leaf.path for leaf in fields if not (leaf.is_text or leaf.is_image)]
+    found = statistics(buffer, fields=measured) if measured else {}
+    codecs = {each.field.path: each.geometry.codec for each in engine_of(buffer).manifest.layout.placements}
     rows: list[tuple[object, ...]] = []
     for leaf in fields:
-        if leaf.is_text:
-            rows.append((leaf.name, *summary.describe(leaf), *[""] * 5))
+        if leaf.path not in measured:
+            rows.append((leaf.name, *summary.describe(leaf), _codec(codecs[leaf.path]), *[""] * 4))
             continue
         figures = look_up(found, leaf.path)
-        rows.append((leaf.name, *summary.describe(leaf), *_pooled(figures, slice(None))))
+        rows.append((leaf.name, *summary.describe(leaf), "", *_pooled(figures, slice(None))))
         for index in range(figures.mean.size) if 1 < figures.mean.size <= _MOST_ELEMENTS else ():
-            name = tag("span", leaf.element(index).removeprefix(leaf.name), class_="element")
-            rows.append((name, "", "", "", *_pooled(figures, slice(index, index + 1))))
-    header = ("field", *summary.COLUMNS, "mean", "std", "min", "max", "not finite")
-    remark = "Over the finite values of every step. A field's own row pools all its elements."
-    return [_card(table(header, rows)), tag("p", remark, class_="quiet")]
+            name = tag("span", short_name(leaf, index), class_="element")
+            rows.append((name, *[""] * 4, *_pooled(figures, slice(index, index + 1))))
+    header = (
+        "field",
+        *summary.COLUMNS,
+        "stored as" * any(row[4] for row in rows),
+        "mean",
+        "std",
+        "min",
+        "max",
+    )
+    remark = "Over the finite values of every step. A field's own row pools all its numbers."
+    return [tag("p", remark, class_="quiet"), _card(table(header, rows))]
+
+
+def _codec(name: str) -> object:
+    return tag("b", f"{name}, lossy") if name.startswith("jpeg") else "" if name == "none" else name
 
 
 def _pooled(figures: Statistics, part: slice) -> list[str]:
-    count, non_finite = figures.count.ravel()[part], f"{figures.non_finite.ravel()[part].sum():,}"
+    count = figures.count.ravel()[part]
     if not count.any():
-        return [*[number(None)] * 4, non_finite]
+        return [number(None)] * 4
     arrays = (figures.mean, figures.std, figures.min, figures.max)
     mean, std, low, high = (array.ravel()[part][count > 0] for array in arrays)
     unit = max(-low.min(), high.max()) or 1.0  # or the squares of huge values would overflow
     weights, mean, std = count[count > 0] / count.sum(), mean / unit, std / unit
     centre = mean[0] + weights @ (mean - mean[0])
     spread = np.sqrt(weights @ (std**2 + (mean - centre) ** 2))
-    return [*map(number, (centre * unit, spread * unit, low.min(), high.max())), non_finite]
+    return [*map(number, (centre * unit, spread * unit, low.min(), high.max()))]

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from gymnasium import spaces
 
 import mmreplay
-from mmreplay.reporting import checks, reading
+from mmreplay.reporting import reading
 from mmreplay_cli.report import report as command
 
 HOSTILE = '"><script>document.title=1</script><img src=x>$\\bad{$位\u202e' + "w" * 90
@@ -46,8 +46,8 @@ def warned(monkeypatch):
     """The checks that fail. Pieces are a few steps long, so every finding spans several."""
     monkeypatch.setattr(reading, "PIECE_BYTES", 100)
 
-    def warned(buffer, advance=lambda count: None):
-        found = checks.run(buffer, buffer.episodes.table(), advance)
+    def warned(buffer, progress=None):
+        found = mmreplay.health(buffer, progress=progress)
         return {name: check for name, check in found.items() if not check["ok"]}
 
     return warned
@@ -63,7 +63,7 @@ def test_values_that_are_not_finite_are_counted_once_even_in_a_final_observation
     first["obs"][2, :2] = second["reward"][1] = second["reward"][5] = np.nan
     second["next_obs"][5, 0] = -np.inf
     ((name, check),) = warned(store([first, second])).items()
-    assert name == "non_finite"
+    assert (name, check["episodes"]) == ("non_finite", [0, 1])
     assert [tuple(f.values()) for f in check["fields"]] == [
         ("obs", 1, 2),
         ("reward", 2, 7),
@@ -81,7 +81,7 @@ def test_a_field_is_constant_only_if_no_step_differs(make, warned, last, constan
         obs = {"big": 2**60 + change, "image": image, "task": "ab"[change]}
         buffer.add(obs, [step / 9, 1], None, None, False, False)
     assert warned(buffer).get("constant_fields", {}).get("fields") == constant
-    found = checks.run(buffer, buffer.episodes.table(), lambda count: None)
+    found = mmreplay.health(buffer)
     assert found["constant_fields"]["elements"] == ["action[1]"]
 
 
@@ -142,7 +142,7 @@ def test_cuts_are_many_above_a_tenth(store, warned, cut, total, many):
 def test_a_writer_that_evicts_meanwhile_causes_no_false_warning(make, fill, warned):
     buffer = make(capacity=60)
     fill(buffer, 63, 5)
-    assert warned(buffer, lambda count: fill(buffer, 7, 5)) == {}
+    assert warned(buffer, lambda *_: fill(buffer, 7, 5)) == {}
 
 
 def cells(page, heading):
@@ -160,7 +160,7 @@ def test_the_page_lands_beside_an_untouched_store_with_pooled_statistics(store, 
     assert result["ok"] and calls[-1][0] == calls[-1][1] and fingerprint(buffer.path) == before
     figures = [f"{figure:.4g}" for figure in (obs.mean(), obs.std(), obs.min(), obs.max())]
     page = buffer.path.with_suffix(".html").read_text("utf-8")
-    assert cells(page, "obs") == ["float32", "3", "Box, -9 to 9", *figures, "0"]
+    assert cells(page, "obs") == ["float32", "3", "Box, -9 to 9", "", *figures]
 
 
 @pytest.mark.filterwarnings("error")
@@ -238,9 +238,9 @@ PROBE = """<!doctype html><pre></pre>
   return {
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     images: all("img").map(image => image.naturalWidth > 0 && image.width > 40),
-    frames: all(".strip img").length,
+    frames: all(".strip").length,
     scripts: page.scripts.length,
-    links: all("[src], [href]").map(link => (link.src || link.href).slice(0, 5)),
+    links: all("[src], [href]:not([href^='#'])").map(link => (link.src || link.href).slice(0, 5)),
     warnings: all("li.warning").map(item => item.id),
     text: page.body.innerText,
   };
@@ -255,6 +255,7 @@ def test_in_a_browser_the_page_is_whole_inert_and_fits_wide_and_narrow(make, ata
     buffer.info[HOSTILE] = HOSTILE
     for obs, action, _, next_obs, *ends in atari_play[2]:
         buffer.add({HOSTILE: obs}, {HOSTILE: action}, 0, {HOSTILE: next_obs}, *ends)
+    buffer.set_episode_info(1, {"task": HOSTILE})
     buffer.close()
     mmreplay.report(buffer.path.rename(tmp_path / "<img src=y>&amp;"), tmp_path / "page.html")
     (tmp_path / "probe.html").write_text(PROBE)
@@ -266,8 +267,8 @@ def test_in_a_browser_the_page_is_whole_inert_and_fits_wide_and_narrow(make, ata
     wide, narrow = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom, re.DOTALL)[1]))
     for seen in (wide, narrow):
         assert (seen["overflow"], seen["scripts"], set(seen["links"])) == (0, 0, {"data:"})
-        assert seen["images"] == [True] * 12 and seen["frames"] == 8
-        assert seen["warnings"] == ["constant_fields", "actions_out_of_bounds"]
+        assert seen["images"] == [True] * 5 and seen["frames"] == 3
+        assert seen["warnings"] == ["actions_out_of_bounds", "constant_fields"]
         assert HOSTILE.replace("\u202e", "\\u202e") in seen["text"] and "<img src=y>&amp;" in seen["text"]
 
 
