@@ -1,12 +1,14 @@
-"""Plots of a buffer. They need matplotlib, and read in bounded memory.
+"""Plots of a buffer or a view, and its episodes in Rerun. They read in bounded memory.
 
-Each makes a figure that pyplot does not know of, so nothing piles up and no window opens. It shows in Jupyter
-and has `savefig`. To draw elsewhere, pass an empty figure or subfigure as `figure`.
+Each plot needs matplotlib, and makes a figure that pyplot does not know of, so nothing piles up and no window
+opens. It shows in Jupyter and has `savefig`. To draw elsewhere, pass an empty figure or subfigure as
+`figure`.
 """
 
 import functools
 import io
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +16,9 @@ import numpy as np
 
 from mmreplay.buffer import BufferView, engine_of
 from mmreplay.buffer.episodes import Episode, is_from
-from mmreplay.errors import GoneError, SchemaError
+from mmreplay.errors import GoneError, NotEnoughData, SchemaError
 from mmreplay.layout.leaves import Leaf
-from mmreplay.reporting import panels, pictures
+from mmreplay.reporting import panels, pictures, viewer
 from mmreplay.reporting.reading import leaves
 from mmreplay.schema.arguments import local_path, real, whole
 from mmreplay.schema.fields import FieldPath
@@ -26,7 +28,7 @@ from mmreplay.system.optional import require
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["Animation", "actions", "animation", "frames", "lengths", "priorities", "returns"]
+__all__ = ["Animation", "actions", "animation", "frames", "lengths", "priorities", "returns", "view"]
 
 
 def returns(buffer: BufferView, *, figure: Any = None) -> "Figure":
@@ -85,7 +87,7 @@ def frames(
     """
     _prepare(buffer)
     leaf, count, ids = _field(buffer, field), whole("count", count, 1, 256), _ids(buffer, episode)
-    if not _has_rows(leaf):
+    if not pictures.has_rows(leaf):
         return _arrange([panels.curves(buffer, leaf, ids)], figure)
     times, images = pictures.pictures(buffer, leaf, pictures.evenly(ids, count))
     height = 0.3 + 1.4 * np.clip(images.shape[1] / images.shape[2], 0.25, 2)
@@ -133,30 +135,57 @@ def animation(
     """
     _prepare(buffer)
     leaf, count, fps = _field(buffer, field), whole("count", count, 1), real("fps", fps, 0.1, 50)
-    if not _has_rows(leaf):
+    if not pictures.has_rows(leaf):
         raise SchemaError(
             f"{leaf.name} is no image, so it cannot be animated; plot.frames draws it as curves"
         )
     return Animation(pictures.pictures(buffer, leaf, pictures.evenly(_ids(buffer, episode), count))[1], fps)
 
 
-def _prepare(buffer: BufferView) -> None:
+def view(
+    buffer: BufferView,
+    episodes: Iterable[Episode | int] | None = None,
+    *,
+    save: str | os.PathLike[str] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[int]:
+    """Shows episodes of `buffer` in a window of the Rerun viewer, and returns their ids once it is closed.
+
+    Args:
+        episodes: Ids, or members of `buffer.episodes`. By default ten, spread evenly.
+        save: A new file ending in `.rrd`, which is written instead.
+        progress: Called with the steps that were read and their total.
+
+    Raises:
+        KeyError: An episode has no live step.
+        NotEnoughData: There is no episode to show.
+        FileExistsError: `save` exists.
+    """
+    _prepare(buffer, "rerun", "view")
+    if save is not None and Path(save).suffix != ".rrd":
+        raise SchemaError(f"Rerun knows a recording by its name, so {save} must end in .rrd")
+    if episodes is None:
+        live = buffer.episodes
+        chosen = [live[row] for row in pictures.evenly(np.arange(len(live)), 10).tolist()]
+    else:
+        chosen = _episodes(buffer, episodes if isinstance(episodes, Iterable) else [episodes])
+    if not chosen:
+        raise NotEnoughData("there is no episode to show")
+    viewer.show(buffer, chosen, None if save is None else local_path(save), progress)
+    return [episode.id for episode in chosen]
+
+
+def _prepare(buffer: BufferView, library: str = "matplotlib.figure", extra: str = "plot") -> None:
     """Fails before the long read rather than after it."""
-    require("matplotlib.figure", "plot")
+    require(library, extra)
     if not isinstance(buffer, BufferView):
-        raise SchemaError(
-            f"expected a buffer from mmreplay.open, or a view of one, not {type(buffer).__name__}"
-        )
+        raise SchemaError(f"expected a buffer from mmreplay.open, or a view, not {type(buffer).__name__}")
     engine_of(buffer).check_open()
-
-
-def _has_rows(leaf: Leaf) -> bool:
-    return sum(length > 1 for length in leaf.shape) >= 2
 
 
 def _field(buffer: BufferView, field: str | FieldPath | None) -> Leaf:
     if field is None:
-        return max(leaves(buffer, "obs"), key=lambda f: (f.is_image, _has_rows(f), not f.is_text))
+        return max(leaves(buffer, "obs"), key=lambda f: (f.is_image, pictures.has_rows(f), not f.is_text))
     known = leaves(buffer)
     for leaf in known:
         if field in (leaf.name, leaf.path):
@@ -164,16 +193,22 @@ def _field(buffer: BufferView, field: str | FieldPath | None) -> Leaf:
     raise SchemaError(f"there is no field {field!r}; the fields are {', '.join(f.name for f in known):.500}")
 
 
+def _episodes(buffer: BufferView, wanted: Iterable[Episode | int]) -> list[Episode]:
+    live, found = buffer.episodes, {}
+    ids = live.table()["id"]
+    for each in wanted:
+        if isinstance(each, Episode) and not is_from(each, engine_of(buffer)):
+            raise SchemaError(f"{each!r} belongs to another store")
+        id = each.id if isinstance(each, Episode) else whole("episode", each, 0, 1 << 62)
+        row = int(np.searchsorted(ids, id))
+        if row == len(ids) or ids[row] != id:
+            raise GoneError(f"no live episode has the id {id}")
+        found[id] = live[row]
+    return list(found.values())
+
+
 def _ids(buffer: BufferView, episode: Episode | int) -> np.ndarray:
-    if isinstance(episode, Episode):
-        if not is_from(episode, engine_of(buffer)):
-            raise SchemaError(f"{episode!r} belongs to another store")
-        return episode.ids
-    wanted, episodes = whole("episode", episode, 0, 1 << 62), buffer.episodes
-    rows = np.flatnonzero(episodes.table()["id"] == wanted)
-    if not len(rows):
-        raise GoneError(f"no live episode has the id {wanted}")
-    return episodes[int(rows[0])].ids
+    return _episodes(buffer, [episode])[0].ids
 
 
 def _arrange(parts: list[panels.Panel], figure: Any) -> "Figure":

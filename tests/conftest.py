@@ -2,9 +2,11 @@
 
 import hashlib
 import itertools
+import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -60,6 +62,15 @@ def fill():
         return buffer.extend(ids, ids % 4, rewards, next_obs, last, np.zeros(count, bool), **options)
 
     return fill
+
+
+@pytest.fixture
+def real_data():
+    """Other people's datasets, which are not ours to ship. MMREPLAY_DATASETS names their folder."""
+    folder = Path(os.environ.get("MMREPLAY_DATASETS", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the real datasets are absent")
+    return folder
 
 
 @pytest.fixture

@@ -15,14 +15,13 @@ from mmreplay.reporting.cameras import Camera
 from mmreplay.reporting.duplicates import Duplicates
 from mmreplay.reporting.outliers import FEWEST, apart
 from mmreplay.reporting.pictures import evenly
-from mmreplay.reporting.reading import Piece, Variation, by_episode, fetch, leaves, opened, rate
+from mmreplay.reporting.reading import Piece, Progress, Variation, by_episode, fetch, leaves, opened, rate
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import look_up
 from mmreplay.system.markup import counted, visible
 
 Check = dict[str, Any]
-Progress = Callable[[int, int], None] | None
 
 TITLES = {
     "frozen_cameras": "Frozen camera",
@@ -184,7 +183,7 @@ def _some(words: list[str], separator: str = ", ") -> str:
 
 
 def _odd(table: dict[str, Any], has_start: np.ndarray) -> np.ndarray:
-    """The rows of the episodes that are too long or too short. One that is open or partly gone seems short."""
+    """The rows of those that are too long or too short. What is open or partly gone only seems short."""
     lengths = table["length"] + 2.0  # or every step among the shortest would be a gap
     is_whole = has_start & (table["ending"] != "open")
     whole = np.where(is_whole, lengths, np.nan)

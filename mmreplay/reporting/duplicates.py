@@ -43,7 +43,7 @@ class Duplicates:
             for row, start, length in zip(piece.rows, piece.starts, piece.lengths, strict=True):
                 hashes[row].update(steps[start : start + length])
                 unread[row] -= length
-            # Only an episode's last next_obs is no other step's obs. One that lost steps meanwhile is left out.
+            # Only an episode's last next_obs is no other step's obs. One that has lost steps is left out.
             is_whole = np.array([not unread[row] for row in piece.rows])
             lasts = piece.batch["id"][(piece.starts + piece.lengths - 1)[is_whole]]
             ends = dict(zip(lasts.tolist(), piece.rows[is_whole].tolist(), strict=True))

@@ -8,7 +8,7 @@ from mmreplay.buffer import BufferView
 from mmreplay.errors import StoreExistsError
 from mmreplay.reporting import checks, sections
 from mmreplay.reporting.listing import Listing
-from mmreplay.reporting.reading import opened
+from mmreplay.reporting.reading import Progress, opened
 from mmreplay.schema.arguments import is_address, local_path
 from mmreplay.system import disk, drafts
 from mmreplay.system.markup import tag
@@ -80,7 +80,7 @@ _Path = str | os.PathLike[str]
 
 
 def report(
-    path: _Path | BufferView, dest: _Path | None = None, *, progress: checks.Progress = None
+    path: _Path | BufferView, dest: _Path | None = None, *, progress: Progress = None
 ) -> dict[str, Any]:
     """Writes a page of plots and health checks, by default beside the store.
 

@@ -1,7 +1,7 @@
 """Reads a buffer's fields in bounded memory, also beside a live writer."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,8 @@ from mmreplay.errors import GoneError
 from mmreplay.layout.leaves import Leaf, leaves_of
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch, look_up
+
+Progress = Callable[[int, int], None] | None
 
 PIECE_BYTES = 1 << 22
 _MOST_ROWS = 1 << 15
@@ -79,6 +81,21 @@ def fetch(buffer: BufferView, ids: np.ndarray, chosen: Sequence[Leaf], *fields: 
     rows = _rows(chosen)
     for start in range(0, len(ids), rows):
         yield from surviving(lambda some: buffer.get(some, fields=fields), ids[start : start + rows])
+
+
+def priorities(buffer: BufferView, ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The places in `ids` of the steps that are still live, with their priorities."""
+    return surviving(lambda places: (places, buffer.priorities(ids[places])), np.arange(len(ids)))
+
+
+def priorities_vary(buffer: BufferView) -> bool:
+    seen: set[float] = set()
+    for batch in scan(buffer, [], "id") if engine_of(buffer).has_priorities() else ():
+        for _, values in priorities(buffer, batch["id"]):
+            seen |= {values.min(), values.max()}
+        if len(seen) > 1:
+            return True
+    return False
 
 
 class Piece:

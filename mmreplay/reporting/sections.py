@@ -13,7 +13,7 @@ from mmreplay.errors import GoneError
 from mmreplay.reporting import panels, pictures
 from mmreplay.reporting.checks import TITLES, Check
 from mmreplay.reporting.listing import Listing, judged
-from mmreplay.reporting.reading import Variation, fetch, leaves, numeric, rate, short_name
+from mmreplay.reporting.reading import Variation, fetch, leaves, numeric, priorities_vary, rate, short_name
 from mmreplay.schema import trees
 from mmreplay.schema.trees import look_up
 from mmreplay.system.markup import Html, counted, image, number, table, tag
@@ -28,10 +28,10 @@ def body(buffer: BufferView, location: str, listing: Listing, found: dict[str, C
     """A plot is left out where it would show one value, or none."""
     rows, engine = listing.rows, engine_of(buffer)
     constant = found["constant_fields"]["fields"]
-    returns = [values for values in trees.leaves(rows["return"]) if (values != values[:1]).any()]
-    overview = panels.returns(buffer, rows) if returns else []
+    returns_vary = any((values != values[:1]).any() for values in trees.leaves(rows["return"]))
+    overview = panels.returns(buffer, rows) if returns_vary and numeric(buffer, "reward") else []
     overview += panels.lengths(rows) if len(set(rows["length"])) > 1 else []
-    overview += panels.priorities(buffer) if engine.has_priorities() else []
+    overview += panels.priorities(buffer) if priorities_vary(buffer) else []
     actions = panels.actions(buffer) if any(f.name not in constant for f in numeric(buffer, "action")) else []
     if len(actions) == 1:
         overview, actions = [*overview, *actions], []
@@ -137,7 +137,9 @@ def _fields(buffer: BufferView) -> list[Html]:
     fields = leaves(buffer)
     measured = [leaf.path for leaf in fields if not (leaf.is_text or leaf.is_image)]
     found = statistics(buffer, fields=measured) if measured else {}
-    codecs = {each.field.path: each.geometry.codec for each in engine_of(buffer).manifest.layout.placements}
+    codecs = {
+        each.field.path: each.geometry.compression for each in engine_of(buffer).manifest.layout.placements
+    }
     rows: list[tuple[object, ...]] = []
     for leaf in fields:
         if leaf.path not in measured:

@@ -19,7 +19,7 @@ _HEIGHT, _WIDEST, _GAP = 84, 150, 2  # of a frame, in pixels
 
 
 class Strips:
-    """It takes the frames of the episodes in `rows` from the checks' pieces, since a video is slow to seek in."""
+    """Those of `rows` come from the pieces that the checks read, since a video is slow to seek in."""
 
     def __init__(self, buffer: BufferView, episodes: Episodes, cameras: list[Leaf], rows: list[int]) -> None:
         self.cameras, self._buffer, self._episodes = cameras, buffer, episodes

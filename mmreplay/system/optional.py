@@ -5,7 +5,12 @@ from typing import Any
 
 from mmreplay.errors import MissingLibraryError
 
-_PACKAGES = {"PIL": "Pillow", "stable_baselines3": "stable-baselines3", "torchrl": "'torchrl==0.15.*'"}
+_PACKAGES = {
+    "PIL": "Pillow",
+    "rerun": "rerun-sdk",
+    "stable_baselines3": "stable-baselines3",
+    "torchrl": "'torchrl==0.15.*'",
+}
 
 
 def require(module: str, extra: str) -> Any:

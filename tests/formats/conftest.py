@@ -1,21 +1,10 @@
 """Fixtures for the importers."""
 
 import itertools
-import os
-from pathlib import Path
 
 import pytest
 
 import mmreplay
-
-
-@pytest.fixture
-def real_data():
-    """Other people's datasets, which are not ours to ship. MMREPLAY_DATASETS names their folder."""
-    folder = Path(os.environ.get("MMREPLAY_DATASETS", Path(__file__).parents[3] / "shared" / "data"))
-    if not folder.is_dir():
-        pytest.skip("the real datasets are absent")
-    return folder
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import re
 import shlex
 from pathlib import Path
@@ -16,7 +17,6 @@ import mmreplay
 from mmreplay.reporting import reading
 from mmreplay.reporting.outliers import Runs
 
-DATA = Path(__file__).parents[3] / "shared" / "data"
 COMPARING = ("frozen_cameras", "blank_cameras", "idle_episodes", "spikes", "odd_lengths")
 JOINTS = spaces.Box(-np.inf, np.inf, (4,))
 NAMES = ["<b>hip", "$\\bad{$", "wrist", "gripper"]
@@ -116,32 +116,34 @@ def test_atari_passes_with_its_still_screens_unless_it_hangs(make, atari_play, f
     if frozen:
         stacks[340:400] = stacks[340]
     for at in np.arange(600).reshape(6, 100):
-        buffer.extend(stacks[at], at % 18, at % 2, stacks[np.minimum(at + 1, 599)], at == at[-1], at < 0)
+        buffer.extend(stacks[at], at % 18, at % 2, stacks[np.minimum(at + 1, at[-1])], at == at[-1], at < 0)
     assert named(buffer) == ({"frozen_cameras": [3]} if frozen else {})
 
 
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs the real datasets")
 @pytest.mark.parametrize("name", ["minari", "d4rl", "rlds", "diffusion_policy", "dreamerv3", "lerobot"])
-def test_real_datasets_pass(name, tmp_path, no_syncs):
-    mmreplay.import_dataset(DATA / name, tmp_path / "store")
+def test_real_datasets_pass(name, real_data, tmp_path, no_syncs):
+    mmreplay.import_dataset(real_data / name, tmp_path / "store")
     assert named(tmp_path / "store") == {}
 
 
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs the real datasets")
-def test_a_freeze_is_found_in_real_footage_after_a_lossy_codec(make):
-    with av.open(DATA / "cameras" / "so100_wrist.mp4") as video:
-        frames = np.array([f.to_ndarray(width=96, height=72, format="rgb24") for f in video.decode(video=0)])
-    frames[330:440] = frames[330]
+def test_a_freeze_is_found_in_real_footage_after_a_lossy_codec(make, real_data):
+    with av.open(real_data / "cameras" / "so100_wrist.mp4") as video:
+        decoded = itertools.islice(video.decode(video=0), 100, 401)
+        frames = np.array([frame.to_ndarray(width=96, height=72, format="rgb24") for frame in decoded])
+    frames[125:175] = frames[125]
     with av.open(file := io.BytesIO(), "w", "mp4") as video:
-        stream = video.add_stream("libx264", 30, {"g": "2", "crf": "23"}, width=96, height=72)
-        for frame in (*(av.VideoFrame.from_ndarray(frame) for frame in frames), None):
+        stream = video.add_stream("libx264", 30, {"g": "4", "b": "100k"}, width=96, height=72)
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts = number
             video.mux(stream.encode(frame))
+        video.mux(stream.encode())
     with av.open(io.BytesIO(file.getvalue())) as video:
         frames = np.array([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
-    assert (frames[340:420] != frames[341:421]).any(axis=(1, 2, 3)).mean() > 0.5
+    assert (frames[130:170] != frames[131:171]).any(axis=(1, 2, 3)).sum() > 5
     buffer = make(spaces.Box(0, 255, frames.shape[1:], np.uint8))
-    for at in np.arange(770).reshape(5, -1):
-        buffer.extend(frames[at], at % 4, at % 2, frames[at + 1], at == at[-1], at < 0)
+    for at in np.arange(300).reshape(5, -1):
+        buffer.extend(frames[at], at % 4, at % 2, frames[np.minimum(at + 1, at[-1])], at == at[-1], at < 0)
     assert named(buffer) == {"frozen_cameras": [2]}
 
 
