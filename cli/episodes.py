@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +11,7 @@ import click
 import mmreplay
 
 from .options import COUNT, EPISODES, json_option, path_argument
-from .output import aligned, counted, print_json, readable, say
+from .output import aligned, counted, print_json, progress_bar, readable, say
 
 _MOST_INFOS = 12  # columns that are shown unasked
 _WIDTH = 60  # of their cells
@@ -22,6 +22,7 @@ Row = dict[str, Any]
 @click.command()
 @path_argument
 @click.option("--episodes", "chosen", type=EPISODES, help="List only these episodes, as in 0,3-9.")
+@click.option("--flagged", is_flag=True, help="List only those that the report's checks name.")
 @click.option("--sort", metavar="COLUMN", default="id", show_default=True, help="As in return or info/task.")
 @click.option("--reverse", is_flag=True, help="Put the largest first.")
 @click.option("--limit", type=COUNT, help="List only the first so many, after sorting.")
@@ -30,6 +31,7 @@ Row = dict[str, Any]
 def episodes(
     path: str,
     chosen: list[int] | None,
+    flagged: bool,
     sort: str,
     reverse: bool,
     limit: int | None,
@@ -42,6 +44,7 @@ def episodes(
     """
     with mmreplay.open(path) as buffer:
         rows = _rows(buffer if chosen is None else buffer.select(episodes=chosen))
+        rows = _flagged(buffer, rows) if flagged else rows
     cells = [dict(_cells("", row)) for row in rows]
     counts = Counter(name for row in cells for name in row)
     asked = [_column(f"info/{key}", counts, "--info") for key in keys]
@@ -72,6 +75,17 @@ def _rows(buffer: Any) -> list[Row]:
     if buffer.reward_space is None:
         del table["return"]
     return [row | {"info": episode.info} for row, episode in zip(_by_row(table), listed, strict=True)]
+
+
+def _flagged(buffer: Any, rows: list[Row]) -> list[Row]:
+    """Each is judged against the whole store, whichever are listed."""
+    with progress_bar("Checking") as update:
+        checks = mmreplay.health(buffer, progress=update)
+    names = defaultdict(list)
+    for name, check in checks.items():
+        for id in check["episodes"]:
+            names[id].append(name)
+    return [row | {"flagged": ", ".join(names[row["id"]])} for row in rows if row["id"] in names]
 
 
 def _by_row(nest: Any) -> Any:

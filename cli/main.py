@@ -23,6 +23,7 @@ from .report import report
 from .resize import resize
 from .sync import sync
 from .verify import verify
+from .view import view
 
 
 class Commands(click.Group):
@@ -57,6 +58,7 @@ class Commands(click.Group):
         copy,
         sync,
         report,
+        view,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

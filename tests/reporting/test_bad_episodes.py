@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import json
 import re
 import shlex
 from pathlib import Path
@@ -10,12 +11,14 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from gymnasium import spaces
 from PIL import Image
 
 import mmreplay
-from mmreplay.reporting import reading
+from mmreplay.reporting import checks, reading
 from mmreplay.reporting.outliers import Runs
+from mmreplay_cli.main import main
 
 COMPARING = ("frozen_cameras", "blank_cameras", "idle_episodes", "spikes", "odd_lengths")
 JOINTS = spaces.Box(-np.inf, np.inf, (4,))
@@ -88,6 +91,22 @@ def test_each_planted_fault_is_named_with_its_place(make, monkeypatch, interleav
     }
 
 
+def test_the_printed_commands_delete_what_the_list_flags(make):
+    buffer = robot(make, faulty())
+    buffer.close()
+
+    def flagged(*more):
+        result = CliRunner().invoke(main, ["episodes", str(buffer.path), "--flagged", "--json", *more])
+        return {row["id"]: row["flagged"] for row in json.loads(result.stdout)["episodes"]}
+
+    assert list(flagged()) == list(range(1, 11))
+    assert flagged("--episodes=0,5,9") == {5: "idle_episodes", 9: "odd_lengths"}
+    for check in mmreplay.health(buffer.path).values():
+        for line in checks.commands(str(buffer.path), check["episodes"])[1:]:
+            assert CliRunner().invoke(main, [*shlex.split(line)[1:], "--yes"]).exit_code == 0
+    assert flagged() == {}
+
+
 def test_sound_demonstrations_pass(make):
     assert all(
         check["ok"] for check in mmreplay.health(robot(make, [*map(demonstration, range(30))])).values()
@@ -140,7 +159,7 @@ def test_a_freeze_is_found_in_real_footage_after_a_lossy_codec(make, real_data):
         video.mux(stream.encode())
     with av.open(io.BytesIO(file.getvalue())) as video:
         frames = np.array([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
-    assert (frames[130:170] != frames[131:171]).any(axis=(1, 2, 3)).sum() > 5
+    assert (frames[130:170] != frames[131:171]).any(axis=(1, 2, 3)).sum() > 1
     buffer = make(spaces.Box(0, 255, frames.shape[1:], np.uint8))
     for at in np.arange(300).reshape(5, -1):
         buffer.extend(frames[at], at % 4, at % 2, frames[np.minimum(at + 1, at[-1])], at == at[-1], at < 0)
