@@ -44,7 +44,7 @@ class Recorder:
         done, total = 0, sum(map(len, episodes))
         for episode in episodes:
             # A stream of our own, so that the caller's recording, if any, stays as it is.
-            stream = self._rr.RecordingStream(name, recording_id=uuid.uuid4())
+            stream = self._rr.RecordingStream(name, recording_id=f"episode {episode.id} {uuid.uuid4()}")
             files.append(folder / f"episode-{episode.id}.rrd")
             stream.save(files[-1])
             try:
@@ -128,5 +128,7 @@ class Recorder:
             parts.Vertical(heading, parts.Horizontal(*columns), row_shares=[1, 16]),
             parts.BlueprintPanel(state="expanded" if episodes > 1 else "collapsed"),  # it lists the episodes
             parts.SelectionPanel(state="collapsed"),
-            parts.TimePanel(state="collapsed", timeline=_TIMELINE, fps=rate(self._buffer) or _FPS),
+            parts.TimePanel(
+                state="collapsed", timeline=_TIMELINE, loop_mode="all", fps=rate(self._buffer) or _FPS
+            ),
         )

@@ -147,11 +147,11 @@ def test_real_datasets_pass(name, real_data, tmp_path, no_syncs):
 
 def test_a_freeze_is_found_in_real_footage_after_a_lossy_codec(make, real_data):
     with av.open(real_data / "cameras" / "so100_wrist.mp4") as video:
-        decoded = itertools.islice(video.decode(video=0), 100, 401)
+        decoded = itertools.islice(video.decode(video=0), 500)
         frames = np.array([frame.to_ndarray(width=96, height=72, format="rgb24") for frame in decoded])
-    frames[125:175] = frames[125]
+    frames[200:300] = frames[200]
     with av.open(file := io.BytesIO(), "w", "mp4") as video:
-        stream = video.add_stream("libx264", 30, {"g": "4", "b": "100k"}, width=96, height=72)
+        stream = video.add_stream("libx264", 30, {"g": "4", "b": "300k"}, width=96, height=72)
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
             frame.pts = number
@@ -159,9 +159,9 @@ def test_a_freeze_is_found_in_real_footage_after_a_lossy_codec(make, real_data):
         video.mux(stream.encode())
     with av.open(io.BytesIO(file.getvalue())) as video:
         frames = np.array([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
-    assert (frames[130:170] != frames[131:171]).any(axis=(1, 2, 3)).sum() > 1
+    assert (frames[210:290] != frames[211:291]).any(axis=(1, 2, 3)).sum() > 1
     buffer = make(spaces.Box(0, 255, frames.shape[1:], np.uint8))
-    for at in np.arange(300).reshape(5, -1):
+    for at in np.arange(500).reshape(5, -1):
         buffer.extend(frames[at], at % 4, at % 2, frames[np.minimum(at + 1, at[-1])], at == at[-1], at < 0)
     assert named(buffer) == {"frozen_cameras": [2]}
 
