@@ -4,7 +4,7 @@ import numpy as np
 
 from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting import pictures
-from mmreplay.reporting.outliers import Runs, apart
+from mmreplay.reporting.outliers import FEWEST, Runs, apart
 from mmreplay.reporting.reading import Piece
 from mmreplay.schema.trees import look_up
 
@@ -69,5 +69,8 @@ def _standing_out(runs: np.ndarray, lengths: np.ndarray, fps: float | None) -> d
     is_long = runs >= np.maximum(
         _SHORTEST, np.minimum(lengths / 4, _LONG_SECONDS * fps if fps else _LONG_STEPS)
     )
-    rows = np.flatnonzero(is_long & apart(runs + 2.0, 3, 20))
+    stands_out = apart(runs + 2.0, 3, 20)
+    if len(runs) >= FEWEST and np.median(runs / lengths) < 0.5:  # however long the others pause, they do move
+        stands_out |= (runs >= 0.9 * lengths) & (runs > np.median(runs))
+    rows = np.flatnonzero(is_long & stands_out)
     return dict(zip(rows.tolist(), runs[rows].tolist(), strict=True))
