@@ -30,16 +30,18 @@ def plan(schema: Schema, capacity: int | None, frame_stack: int | None, compress
         _geometry(field, codec, step_rows, capacity, frame_stack)
         for field, codec in zip(schema.fields, chosen, strict=True)
     ]
-    if has_groups:  # the unused end of a wide column would outweigh a good many small frames
-        for number, (field, geometry) in enumerate(zip(schema.fields, geometries, strict=True)):
-            if geometry.codec == "none" and not field.is_image:
-                rows = max(
-                    power_below(step_rows * _WIDE_BYTES // field.size),
-                    2 * power_below(geometry.margin),
-                    geometry.block,
-                )
-                geometries[number] = replace(geometry, rows=min(geometry.rows, rows))
+    if has_groups:
+        geometries = [_narrowed(*pair, step_rows) for pair in zip(schema.fields, geometries, strict=True)]
     return Layout(schema, step_rows, geometries)
+
+
+def _narrowed(field: Field, geometry: Geometry, step_rows: int) -> Geometry:
+    """Beside encoded pictures, the unused end of a wide column's last file would be much of the store."""
+    if geometry.codec != "none" or field.is_image:
+        return geometry
+    fewest = max(2 * power_below(geometry.margin), geometry.block)
+    rows = max(fewest, power_below(step_rows * _WIDE_BYTES // field.size))
+    return replace(geometry, rows=min(geometry.rows, rows))
 
 
 def rows_of_steps(schema: Schema, capacity: int | None, has_groups: bool) -> int:

@@ -1,5 +1,6 @@
 """Turns the values of encoded fields into groups before they are added, so that they never change later."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,10 @@ from mmreplay.system import threads
 _MOST_REMEMBERED = 256 << 20  # bytes of one field's last values; forgetting one only costs encoding it again
 
 
+@dataclass
 class _Value:
-    """Pixels, and their frame once that is made."""
-
-    def __init__(self, pixels: np.ndarray | None, frame: Any = None) -> None:
-        self.pixels, self.frame = pixels, frame
+    pixels: Any  # as flat bytes, or None if it came encoded
+    frame: Any = None  # once that is made
 
 
 class _Field:
@@ -39,14 +39,14 @@ class _Field:
                 continue
             pixels = pixels.reshape(-1).view(np.uint8)  # by bytes, since values would mix up 0.0 with -0.0
             before = last.get(stream) or self._last.get(stream)
-            if before is None or not np.array_equal(before.pixels, pixels):  # type: ignore[arg-type]
+            if before is None or not np.array_equal(before.pixels, pixels):
                 new.append(before := _Value(pixels))
                 last[stream] = before
             values.append(before)
         threads.do_all(self._encode, new, len(new) * field.size)
         if (len(self._last) + len(last)) * field.size > _MOST_REMEMBERED:
             self._last = {}
-        self._last |= {stream: _Value(np.copy(value.pixels), value.frame) for stream, value in last.items()}  # type: ignore[arg-type]
+        self._last |= {stream: _Value(np.copy(value.pixels), value.frame) for stream, value in last.items()}
         return [value.frame for value in values]
 
     def _with_unfit_decoded(self, given: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
@@ -60,7 +60,7 @@ class _Field:
         is_wanted = not self._quality or jpeg.quality_of(frame.group) <= self._quality
         return is_wanted and len(frame.group.data) <= self._most_bytes
 
-    def _encode(self, value: Any) -> None:
+    def _encode(self, value: _Value) -> None:
         pixels = value.pixels.view(self._field.dtype).reshape(self._field.shape)
         value.frame = jpeg.encode(pixels, self._quality) if self._quality else None
         if value.frame is None or len(value.frame.group.data) > self._most_bytes:
