@@ -1,14 +1,11 @@
 """Drawing windows, uniformly or by priority, from among those that a rule admits."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from mmreplay.errors import NotEnoughData
 from mmreplay.kernels.priorities.tree import SumTree
 from mmreplay.kernels.reading.selection import Selection, Source
 from mmreplay.kernels.reading.windows import CROSS, TRANSITION, WITHIN, Rule
-from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.sampling.scope import Scope
 from mmreplay.storage.reading.view import View
 
@@ -19,25 +16,13 @@ _SEED_MASK = (1 << 63) - 1
 _SEED_STEP = 0x2545F4914F6CDD1D  # far from any small multiple of the generator's own step
 
 
-def id_pieces(view: View, size: int = _PIECE) -> Iterator[np.ndarray]:
-    """The ids that are live now, in order."""
-    ranges = [(p << PARTITION_SHIFT, live) for p in view.manifest.partitions for live in view.live_ranges(p)]
-    return (
-        np.arange(base + start, base + min(start + size, end))
-        for base, (first, end) in ranges
-        for start in range(first, end, size)
-    )
-
-
 def draw(scope: Scope, selection: Selection, rule: Rule, count: int, tree: SumTree | None, seed: int) -> None:
     """Fills the selection. Rejected draws are made again, which leaves each eligible window its share."""
     view = scope.view
     source: Source = tree
-    if not scope.is_whole or view.has_holes:
-        scope.follow()
+    total = view.count()
+    if not scope.is_whole or (tree is None and 2 * total < view.total):  # a tree has no mass in holes
         source, total = _source(scope, tree)
-    else:
-        total = view.total
     if not total:
         raise NotEnoughData("the buffer is empty" if scope.is_whole else "the view has no live step")
     if not rule.could_fit(total):
@@ -61,15 +46,10 @@ def draw(scope: Scope, selection: Selection, rule: Rule, count: int, tree: SumTr
 
 def _source(scope: Scope, tree: SumTree | None) -> tuple[Source, int]:
     """What to draw a scope's steps from. There are at most so many, and 0 only if there is none."""
+    scope.follow()
     if tree is None:
         ranked = scope.ranked()
-        total = ranked.ranks.total + ranked.loose
-        return (
-            None if scope.is_whole and not ranked.ranks.total and total == scope.view.total else ranked,
-            total,
-        )
-    if scope.is_whole:
-        return tree, scope.count()
+        return ranked, ranked.ranks.total + ranked.loose
     marked = scope.marked(tree)
     return marked, sum(end - first for first, end in scope.bounds) if marked.total else 0
 

@@ -64,6 +64,9 @@ def test_update_reaches_the_shards_of_its_ids_and_the_other_changes_are_refused(
     for call, argument in ("delete", first), ("resize", 9), ("add_extras", {}), ("drop_extras", []):
         with pytest.raises(mmreplay.SchemaError, match=f"has no {call};"):
             getattr(buffer, call)(argument)
+    for call in lambda: buffer.select(newest=1), lambda: buffer.split(0.5):
+        with pytest.raises(mmreplay.SchemaError, match="has no s"):
+            call()
     batch = buffer.sample(5000)
     is_new = batch["reward"] != batch["obs"]
     changed = dict(zip(batch["id"][is_new], batch["reward"][is_new], strict=True))

@@ -65,7 +65,7 @@ def played(make):
 
 def steps_of(buffer, ids=None):
     engine, ids = engine_of(buffer), buffer.ids() if ids is None else ids
-    plan = engine.plan(("id", "episode", "stream", "t", "reward", "terminated", "is_last"), ("is_cut",))
+    plan = engine.plan(("id", "episode", "stream", "t", "reward", "terminated", "is_last"), ("was_cut",))
     return engine.read(engine.reader.get, plan, Rule(LOOKUP), ids, 1.0, None)
 
 
@@ -79,7 +79,7 @@ def assert_episodes(view, ids):
         ended = "terminated" if last["terminated"] else "truncated"
         assert episode.ids.tolist() == own["id"].tolist()
         assert (table["length"][row], table["return"][row]) == (len(own["id"]), own["reward"].sum())
-        assert table["ending"][row] == (ended if last["is_last"] else "cut" if last["is_cut"] else "open")
+        assert table["ending"][row] == (ended if last["is_last"] else "cut" if last["was_cut"] else "open")
         assert table["complete"][row] == (last["is_last"] and len(own["id"]) == last["t"] + 1)
 
 

@@ -288,6 +288,14 @@ class ShardedBuffer(Buffer):
         """Raises SchemaError, whatever the `capacity`: that of a sharded buffer is fixed."""
         raise _only_local("resize")
 
+    def select(self, *, episodes: Any = None, streams: Any = None, newest: Any = None) -> NoReturn:
+        """Raises SchemaError, whatever the `episodes`, `streams` and `newest`: it has no views."""
+        raise _only_local("select")
+
+    def split(self, fraction: Any, *, seed: Any = 0) -> NoReturn:
+        """Raises SchemaError, whatever the `fraction` and `seed`: it has no views."""
+        raise _only_local("split")
+
     # Upkeep
 
     def flush(self) -> None:
@@ -350,7 +358,7 @@ class ShardedBuffer(Buffer):
 
 
 def _only_local(call: str) -> SchemaError:
-    return SchemaError(f"a ShardedBuffer has no {call}; of the calls that change a store, it has only update")
+    return SchemaError(f"a ShardedBuffer has no {call}; only a ReplayBuffer has")
 
 
 @atexit.register  # after Ray's own, and so it runs first

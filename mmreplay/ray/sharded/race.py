@@ -20,7 +20,7 @@ from mmreplay.kernels.reading.selection import propose
 from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.ray.sharded import wire
 from mmreplay.ray.sharded.calls import Shards
-from mmreplay.sampling.draw import id_pieces, nothing_eligible
+from mmreplay.sampling.draw import nothing_eligible
 from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.reader import Reader
 from mmreplay.sampling.requests import Request
@@ -98,7 +98,8 @@ def _run(
         size = min(_MOST, max(_FEWEST, proposed // 2))
     share = kept / proposed
     if kept < count and now <= horizon:  # the same process goes on, at the rate of the eligible steps alone
-        starts = np.concatenate([reader.eligible(request.rule, piece) for piece in id_pieces(view)])
+        reader.scope.follow()
+        starts = np.concatenate([reader.eligible(request.rule, piece) for piece in reader.scope.id_pieces()])
         masses = np.ones(len(starts)) if tree is None else tree.masses(starts)
         share = float(masses.sum()) / mass
         if len(starts):
