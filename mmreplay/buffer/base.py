@@ -29,6 +29,7 @@ class Buffer(ABC):
         self._settings, self._spaces = manifest.settings, manifest.layout.schema.spaces
         self._manifest = manifest
         self._last_request: tuple[Any, Any] = None, None
+        self._other_request = self._last_request
 
     @property
     def alpha(self) -> float:
@@ -228,13 +229,18 @@ class Buffer(ABC):
     def _resolve(
         self, check: Callable[..., Request], given: tuple[Any, ...], is_plain: bool
     ) -> tuple[Plan, Request]:
-        """A training loop asks the same again and again. Plain arguments cannot change, so they are kept."""
+        """A training loop asks the same again and again. Plain arguments cannot change, so they are kept.
+
+        The request before is kept too, for a loop that looks up more about each batch, such as its goals.
+        """
         last, resolved = self._last_request
         if not (is_plain and given == last):
-            request = check(*given)
-            resolved = self._plan(request.keys), request
+            other, resolved = self._other_request
+            if not (is_plain and given == other):
+                request = check(*given)
+                resolved = self._plan(request.keys), request
             if is_plain:
-                self._last_request = given, resolved
+                self._last_request, self._other_request = (given, resolved), self._last_request
         return resolved
 
     def update_priorities(self, ids: Any, priorities: Any) -> int:

@@ -16,6 +16,7 @@ from mmreplay.schema.trees import Batch, look_up
 from mmreplay.training.returns import TO_THE_END, steps_after
 
 _GoalFunction = Callable[[Any, Any, Batch], Any]
+_FIELDS = ("obs", "next_obs", "terminated", "truncated", "id", "has_next_obs", "is_last")
 _USUAL_KEYS = ("achieved_goal", "desired_goal")
 
 
@@ -70,7 +71,7 @@ def hindsight(
     if buffer.reward_space is None and not is_plain:
         raise SchemaError(f"the store at {buffer.path} has no rewards to relabel")
     probability = (1 if is_plain else 0.8) if probability is None else real("probability", probability, 0, 1)
-    rng, batch = np.random.default_rng(rng), buffer.get(ids)
+    rng, batch = np.random.default_rng(rng), buffer.get(ids, fields=_usual_fields(buffer))
 
     # What a step without its next_obs achieved is unknown, and so is its reward under another goal.
     ids, is_known = batch["id"], batch["has_next_obs"]
@@ -98,6 +99,12 @@ def hindsight(
         # The recording stops there all the same, but the new task does not.
         batch["truncated"] |= was_terminated & ~batch["terminated"] & batch["is_last"]
     return batch
+
+
+def _usual_fields(buffer: BufferView) -> tuple[str, ...]:
+    """Those of `sample`. Left to itself, `get` would also look for cuts."""
+    optional = {"action": buffer.action_space, "reward": buffer.reward_space, "extras": buffer.extras or None}
+    return (*_FIELDS, *(key for key, space in optional.items() if space is not None))
 
 
 def _goal_keys(buffer: BufferView, achieved: Any, desired: Any) -> tuple[FieldPath, Any]:
@@ -169,7 +176,7 @@ def _for_all_rows(
 
 def _rows(array: np.ndarray, axes: int) -> np.ndarray:
     """A view in which the leading axes are one."""
-    return array.reshape(-1, *array.shape[axes:])
+    return array if axes == 1 else array.reshape(-1, *array.shape[axes:])
 
 
 def _put(name: str, target: Any, marks: np.ndarray, values: Any) -> None:
@@ -180,4 +187,8 @@ def _put(name: str, target: Any, marks: np.ndarray, values: Any) -> None:
         if path not in given:
             raise SchemaError(f"{label} is missing")
         checked = given[path] if array.dtype == object else convert(label, given[path], array.dtype, shape)
-        _rows(array, marks.ndim)[places] = checked
+        rows = _rows(array, marks.ndim)
+        if rows.ndim > 1 and array.dtype != object:  # numpy moves a row much faster if it is one item
+            item = np.dtype((np.void, rows.strides[0]))
+            rows, checked = (each.reshape(-1).view(item) for each in (rows, checked))
+        rows[places] = checked
