@@ -20,7 +20,7 @@ in_env = HF_HUB_OFFLINE=1 HF_HOME='$(CURDIR)/build/envs/$(1)/hub' \
 	NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
 
 .PHONY: demo check test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
-	bench-changes bench-datasets bench-views bench-windows bench-ray
+	bench-changes bench-datasets bench-goals bench-views bench-windows bench-ray
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
@@ -102,6 +102,9 @@ bench-compat: .venv/installed-bench $(DROP_INS:%=build/envs/%/installed)
 bench-datasets: .venv/installed-bench
 	$(RUN) benchmarks/importing.py
 	$(RUN) benchmarks/datasets.py
+
+bench-goals: .venv/installed-bench
+	$(RUN) benchmarks/goals.py
 
 bench-views: .venv/installed-bench
 	$(RUN) benchmarks/views.py $(BENCH_ARGS)

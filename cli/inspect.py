@@ -76,14 +76,14 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _info(name: str, value: Any, room: int) -> Iterator[tuple[str, str]]:
-    """A row for each member, if there is room for so many. A list that fits one row stays whole."""
+    """A row for each member, if there is room for so many. A short list stays whole."""
     text, members = readable(value, _INFO_WIDTH), value if isinstance(value, dict | list) else ()
-    is_cut = text != readable(value)
-    if 0 < len(members) <= room and (is_cut or isinstance(value, dict)):
+    if 0 < len(members) <= room and (isinstance(value, dict) or len(text) > _INFO_WIDTH // 2):
         for key, member in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _info(f"{name}/{key}", member, room // len(members))
     else:
-        yield name, f"{text} ({len(members):,} in all)" if members and is_cut else text
+        is_counted = len(members) > _INFO_ROWS and text != readable(value)
+        yield name, f"{text} ({len(members):,} in all)" if is_counted else text
 
 
 def _spread(stats: dict[str, float | None] | None) -> str:

@@ -29,7 +29,7 @@ class Buffer(ABC):
         self._settings, self._spaces = manifest.settings, manifest.layout.schema.spaces
         self._manifest = manifest
         self._last_request: tuple[Any, Any] = None, None
-        self._other_request = self._last_request
+        self._other_request: tuple[Any, Any] = None, None
 
     @property
     def alpha(self) -> float:

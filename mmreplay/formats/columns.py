@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mmreplay.buffer import ReplayBuffer
+from mmreplay.buffer import BufferView
 from mmreplay.errors import DatasetError
 from mmreplay.schema import trees
 from mmreplay.schema.fields import GROUPS, FieldPath
@@ -59,7 +59,7 @@ def columns(nest: Mapping[str, Any], name: Callable[[FieldPath], str] = trees.na
     return [Column(name(path), path, space) for path, space in trees.items(nest)]
 
 
-def spaces_of(buffer: ReplayBuffer) -> dict[str, Any]:
+def spaces_of(buffer: BufferView) -> dict[str, Any]:
     """Its spaces under the names that batches have, without those that it lacks."""
     obs = buffer.observation_space
     nest = {"obs": obs, "action": buffer.action_space, "reward": buffer.reward_space, "next_obs": obs}

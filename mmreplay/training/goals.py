@@ -166,7 +166,7 @@ def _for_all_rows(
     own = trees.map(np.copy, look_up(batch["obs"], path))
     whole = {"goal": own, "goal_distance": np.zeros(chosen.shape, np.int64)}
     _put("the new goal", whole, chosen, made)
-    if count := np.count_nonzero(others := batch["has_next_obs"] & ~chosen):
+    if count := int(np.count_nonzero(others := batch["has_next_obs"] & ~chosen)):
         drawn = buffer.sample(count, fields=(("obs", *path),), rng=rng)["obs"]
         _put(
             "the new goal", whole, others, {"goal": look_up(drawn, path), "goal_distance": np.full(count, -1)}

@@ -94,9 +94,9 @@ class Infos:
     def episode(self, manifest: Manifest, commit: Commit, episode_id: int) -> Any:
         """An episode's info. One that was set before its id was issued again does not count."""
         with self._guard:
-            self._load(manifest)
+            journal = self._load(manifest)
             text = self._text(commit, episode_id)
-        with decoding(manifest.journal("notes").path):
+        with decoding(journal.path):
             return json.loads(text or "{}")
 
     def texts(self, manifest: Manifest, commits: list[Commit], episodes: list[int]) -> list[str | None]:

@@ -145,6 +145,10 @@ def test_jpeg_xl_chunks_are_kept_beside_a_missing_one(root, imported):
     assert_array_equal(buffer.get(np.arange(10))["obs"]["camera0_rgb"], frames)
     kept = engine_of(buffer).frames(np.arange(9), ("obs", "camera0_rgb"))
     assert [frame.group.packets[0].data for frame in kept] == files
+    last = buffer.episodes[-1]
+    _, part = imported(root, missing_chunks="fill", episodes=[last.id], rename={"camera0_rgb": "eye"})
+    assert_array_equal(part.get(part.ids())["obs"]["eye"], frames[last.ids])
+    assert imported(root, drop="camera0_rgb")[0]["steps"] == 10  # so the missing chunk was not looked for
 
 
 def test_a_missing_chunk_is_filled_only_on_request(root, load):
