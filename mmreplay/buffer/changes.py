@@ -158,7 +158,7 @@ def resize(engine: Engine, capacity: Any) -> None:
 
 @interrupts.postponed()
 def _revise(engine: Engine, change: Callable[[Manifest], Manifest]) -> None:
-    """Publishes the store again with a changed manifest. The handle's open episodes go on."""
+    """Gives the store a changed manifest. The handle's open episodes go on."""
     engine.check_writable()
     if change(manifest := engine.current()) == manifest:
         return

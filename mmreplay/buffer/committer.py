@@ -123,7 +123,7 @@ class Committer:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[Manifest]:
-        """Commits, and holds every lock for a block that replaces the generation. Afterwards it has none."""
+        """Commits, and holds every lock for a block that replaces the manifest. Afterwards it has none."""
         guards, reader = self._guards, self._reader
         with guards.committing, guards.adding, guards.reading, contextlib.ExitStack() as locks:
             self.commit()  # so that nothing is lost if it fails

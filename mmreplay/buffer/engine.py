@@ -92,9 +92,8 @@ class Engine:
     def _tidy(self) -> None:
         """Finishes or clears what killed processes left."""
         standings = enumerate(self.reader.view.standings)
-        takeover.tidy(
-            self.root, [number for number, own in standings if not (own.commit.closed or own.is_live)]
-        )
+        takeover.tidy(self.root, [number for number, own in standings if not (own.is_tidy or own.is_live)])
+        revising.tidy(self.manifest)
         checkpoints.tidy(self.root)
         folders.sweep(self.root)
 

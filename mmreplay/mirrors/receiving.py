@@ -91,6 +91,8 @@ class Receiver:
     def _differs(self, part: str | None) -> bool:
         if self._mirror is None or (part is None and not self._mirror.is_closed):
             return True
+        if part is None and self._mirror.standing()[0].settings != self._origin.standing()[0].settings:
+            return True  # a larger capacity changes nothing but the manifest
         return self._mirror.contents(part) != self._origin.contents(part)
 
     def _fetch(self, parts: list[str | None], tally: Tally) -> None:

@@ -57,8 +57,17 @@ def amend(root: Path, change: Callable[[Manifest], Manifest], *, wait: bool = Tr
         locking.settle(root)
         old = Manifest.read(root)
         if (new := change(old)).encode() != old.encode():
-            write_manifests(new)
-        Control(new, writable=True).announce(WRITERS)
+            replace_manifest(new)
+        else:
+            Control(new, writable=True).announce(WRITERS)  # whoever named it may have died before this
+
+
+def replace_manifest(manifest: Manifest) -> None:
+    """Within its generation. The caller holds the notes lock."""
+    try:
+        write_manifests(manifest)
+    finally:
+        Control(manifest, writable=True).announce(WRITERS)
 
 
 def write_manifests(manifest: Manifest) -> None:

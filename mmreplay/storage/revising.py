@@ -1,15 +1,19 @@
-"""Publishes a store again with its updates folded in, and with other extras or another capacity."""
+"""Folds a store's updates in, and gives it other extras or another capacity."""
 
 import contextlib
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from mmreplay.errors import LockedError
+from mmreplay.layout.columns import Column
 from mmreplay.storage import generation, locking
-from mmreplay.storage.format import commits
-from mmreplay.storage.format.commits import Commit
+from mmreplay.storage.format import commits, metadata
+from mmreplay.storage.format.commits import Commit, Head
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import SHARED_JOURNALS, Manifest
+from mmreplay.storage.recovery.damage import has_spare
 from mmreplay.storage.rewriting import Rewriter, damaged
 from mmreplay.storage.updates.overlay import Overlay
 from mmreplay.storage.writing.takeover import close_abandoned
@@ -38,9 +42,80 @@ def checked_overlay(manifest: Manifest, last: list[Commit]) -> Overlay:
 
 
 def revise(old: Manifest, wanted: Manifest) -> None:
-    """Makes `wanted` the next generation. The caller holds every lock."""
-    for partition in old.partitions:
-        close_abandoned(old, Control(old, writable=True), partition)
+    """Makes `wanted` the store's manifest. The caller holds every lock."""
+    _close_all(old)
+    kept = len(old.layout.columns)
+    if wanted.layout.columns[:kept] != old.layout.columns:
+        return _rewrite(old, wanted)
+    # The files stay as they are, so this costs little whatever the store's size.
+    try:
+        for partition, commit in enumerate(last_commits(old)):
+            for number in range(kept, len(wanted.layout.columns)):
+                _write_zeros(
+                    wanted.column_folder(partition, number), wanted.layout.columns[number], commit.head
+                )
+            if len(wanted.layout.columns) > kept:
+                disk.sync(wanted.folder(partition))  # or the manifest could outlive the folders that it names
+    except OSError:
+        for path in _strays(old):
+            disk.remove_tree(path)
+        raise
+    generation.replace_manifest(wanted)
+    _close_all(wanted)
+
+
+def _close_all(manifest: Manifest) -> None:
+    shared = Control(manifest, writable=True)
+    for partition in manifest.partitions:
+        close_abandoned(manifest, shared, partition)
+
+
+def _write_zeros(folder: Path, column: Column, head: Head) -> None:
+    """A new column. Its full files never change, so they are all one file."""
+    disk.remove_tree(folder)
+    disk.make_folder(folder)
+    chunks, zeros = column.chunks(head.first, head.end), np.zeros(column.file_bytes, np.uint8)
+    source = folder / column.key(chunks.start)
+    for chunk in chunks:
+        path, rows = folder / column.key(chunk), head.end - chunk * column.rows
+        if chunk > chunks.start and rows >= column.rows:
+            generation.link_or_copy(source, path)
+        else:
+            generation.write(path, zeros, np.arange(column.rows) < rows)
+    metadata.write(folder, metadata.array(column, head.first, head.end))
+
+
+def tidy(manifest: Manifest) -> None:
+    """Takes back what a killed process had done towards a manifest that it never published."""
+    if _strays(manifest) or _has_other_spare(manifest):
+        with contextlib.suppress(LockedError), locking.notes_lock(manifest.root, wait=False):
+            locking.settle(manifest.root)
+            manifest = Manifest.read(manifest.root)
+            if _has_other_spare(manifest):
+                disk.publish(manifest.spare_path, [manifest.encode()])
+            for path in _strays(manifest):
+                disk.remove_tree(path)
+
+
+def _has_other_spare(manifest: Manifest) -> bool:
+    return (
+        has_spare(manifest)
+        and Manifest.read(manifest.root, manifest.spare_path).encode() != manifest.encode()
+    )
+
+
+def _strays(manifest: Manifest) -> list[Path]:
+    names = {column.name for column in manifest.layout.columns}
+    return [
+        path
+        for p in manifest.partitions
+        for path in manifest.folder(p).glob("extras-*")
+        if path.name not in names
+    ]
+
+
+def _rewrite(old: Manifest, wanted: Manifest) -> None:
+    """Makes `wanted` the next generation of a closed store."""
     last = last_commits(old)
     overlay = checked_overlay(old, last)
     with generation.building(folded(wanted)) as new:
@@ -59,7 +134,8 @@ def fold_if_unused(root: Path) -> None:
     if (manifest := Manifest.read(root)).updated:
         with contextlib.suppress(LockedError), locking.exclusive(manifest, keeps_gate=True) as current:
             if current.updated:
-                revise(current, current)
+                _close_all(current)
+                _rewrite(current, current)
 
 
 def fold_copy(source: Manifest, copy: Manifest) -> None:

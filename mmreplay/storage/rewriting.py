@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from mmreplay.errors import CorruptError
-from mmreplay.kernels.checksums import checksum
 from mmreplay.layout.columns import Column, Layout
 from mmreplay.layout.rows import PRIORITY, STEPS
 from mmreplay.storage import generation
@@ -28,7 +27,7 @@ def damaged(path: object, problem: str) -> CorruptError:
 
 
 class Rewriter:
-    """`target` may have other extras, codecs, sizes of file and a smaller capacity than `source`.
+    """`target` may have fewer extras than `source`, and other codecs and sizes of file.
 
     The two may be the same, if it is not published yet. Columns go by their number in `target`.
     """
@@ -62,42 +61,17 @@ class Rewriter:
             if given and number in given:
                 extents.append(given[number])
                 continue
-            origin = self._origins.get(number)
-            old = Extent(head.first, head.end) if origin is None else self._commit.extents[origin]
-            extent = _fitted(
-                column,
-                old,
-                None if origin is None else self._old.columns[origin],
-                (firsts or {}).get(number, old.first),
-            )
-            if origin is None:
-                self._write_zeros(number, extent)
-            for chunk in column.chunks(extent.first, extent.end) if origin is not None else ():
+            origin = self._origins[number]
+            old = self._commit.extents[origin]
+            extent = _fitted(column, old, self._old.columns[origin], (firsts or {}).get(number, old.first))
+            for chunk in column.chunks(extent.first, extent.end):
                 interrupts.allow()
                 self._carry(number, chunk, extent, needed(number, chunk) if needed else None)
                 advance()
             extents.append(extent)
         head = replace(head, frame_ends=tuple(extents[p.column].end for p in self._target.layout.framed))
-        first = max(head.first, head.end - (self._target.settings.partition_capacity or head.end))
         commit = replace(self._commit, head=head, extents=tuple(extents))
-        generation.finish_partition(self._target, self._partition, commit, replace(head, first=first))
-
-    def _write_zeros(self, number: int, extent: Extent) -> None:
-        """A new column. Its full files never change, so they are all one file."""
-        column = self._new.columns[number]
-        span = np.zeros(column.span * column.row_bytes, np.uint8)
-        extent.sums[:] = checksum(span)
-        if rest := extent.end % column.span:
-            extent.sums[-1] = checksum(span[: rest * column.row_bytes])
-        chunks = column.chunks(extent.first, extent.end)
-        for chunk in chunks:
-            if chunks[0] < chunk < extent.end // column.rows:
-                generation.link_or_copy(self._new.path(number, chunks[0]), self._new.path(number, chunk))
-            else:
-                zeros, rows = np.zeros(column.file_bytes, np.uint8), np.arange(column.rows)
-                generation.write(
-                    self._new.path(number, chunk), zeros, rows < extent.end - chunk * column.rows
-                )
+        generation.finish_partition(self._target, self._partition, commit, head)
 
     def _carry(self, number: int, chunk: int, extent: Extent, needed: np.ndarray | None) -> None:
         origin, column = self._origins[number], self._new.columns[number]
@@ -228,13 +202,13 @@ def _origins(old: Layout, new: Layout) -> dict[int, int]:
     return origins
 
 
-def _fitted(column: Column, old: Extent, was: Column | None, first: int) -> Extent:
+def _fitted(column: Column, old: Extent, was: Column, first: int) -> Extent:
     """A closed column's extent from `first` on, with room for its checksums, and those that still hold."""
     if column.is_compressed or not column.kind.is_final:
         return Extent(first, old.end, old.end)
     first_sum = first // column.rows * column.rows // column.span
     sums = np.zeros(max(0, -(-old.end // column.span) - first_sum), np.uint32)
-    if was and (was.rows, was.codec) == (column.rows, column.codec):
+    if (was.rows, was.codec) == (column.rows, column.codec):
         kept = old.sums[first_sum - old.first_sum :][: len(sums)]
         sums[: len(kept)] = kept
     return Extent(first, old.end, old.end, first_sum, sums)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.kernels.checksums import checksum
 from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import PRIORITY, STEP_MASK
 from mmreplay.schema.fields import MAX_STREAMS
@@ -118,6 +119,7 @@ def replay(journal: Journal, entries: list[SavedEntry], layout: Layout) -> Commi
                 known[4 * (count - given) :] = entry.blob[offset : offset + 4 * given].tobytes()
                 sums[number], offset = (first_sum, known), offset + 4 * given
         commit = _decode(entries[-1], [np.frombuffer(known, np.uint32) for _, known in sums])
+        commit = _with_added_extras(commit, layout)
         if sizes := entries[0].body.get("deletions"):
             commit = replace(commit, deletions=Deletions.decode(sizes, entries[0].blob))
         _check(commit, layout)
@@ -127,7 +129,7 @@ def replay(journal: Journal, entries: list[SavedEntry], layout: Layout) -> Commi
 def read_alone(journal: Journal, entry: SavedEntry, layout: Layout, earlier: Commit) -> Commit:
     """The commit of an entry whose forerunners are lost. It has the sums and deletions of `earlier`."""
     with decoding(journal.path):
-        commit = _decode(entry, [extent.sums for extent in earlier.extents])
+        commit = _with_added_extras(_decode(entry, [extent.sums for extent in earlier.extents]), layout)
         pairs = zip(commit.extents, earlier.extents, strict=True)
         extents = tuple(
             Extent(new.first, new.end, old.settled, old.first_sum, old.sums) for new, old in pairs
@@ -161,7 +163,7 @@ def _decode(entry: SavedEntry, sums: list[np.ndarray]) -> Commit:
             pairs(rest[0]),
             pairs(rest[1]),
         )
-        for row, known, rest in zip(body["extents"], sums, body["open"], strict=True)
+        for row, known, rest in zip(body["extents"], sums[: len(body["open"])], body["open"], strict=True)
     )
     newest = np.frombuffer(entry.blob[: 16 * _count(body["tails"])].tobytes(), np.int64).reshape(-1, 2)
     closed, resumes = bool(body["closed"]), bool(body["resumes"])
@@ -179,6 +181,26 @@ def _decode(entry: SavedEntry, sums: list[np.ndarray]) -> Commit:
     )
 
 
+def _with_added_extras(commit: Commit, layout: Layout) -> Commit:
+    """A closed commit lacks the extras that were added since. Their columns come last, and are zeros."""
+    first, end, extents = commit.head.first, commit.head.end, list(commit.extents)
+    for placement in layout.placements:
+        path, column = placement.field.path, layout.columns[placement.column]
+        if (
+            placement.column == len(extents)
+            and commit.closed
+            and path[0] == "extras"
+            and path[1] in layout.schema.optional
+        ):
+            first_sum = first // column.rows * column.rows // column.span
+            sums = np.full(
+                -(-end // column.span) - first_sum, checksum(bytes(column.span * column.row_bytes)), np.uint32
+            )
+            sums[end // column.span - first_sum :] = checksum(bytes(end % column.span * column.row_bytes))
+            extents.append(Extent(first, end, end, first_sum, sums))
+    return replace(commit, extents=tuple(extents))
+
+
 def _count(value: Any) -> int:
     if type(value) is not int or not 0 <= value <= STEP_MASK:
         raise ValueError(f"{value!r} is no count")
@@ -189,7 +211,8 @@ def _check(commit: Commit, layout: Layout) -> None:
     head, streams, steps = commit.head, commit.newest[:, 0], commit.newest[:, 1]
     edges = [edge for hole in commit.lost for edge in hole]
     sound = (
-        head.first <= head.end == commit.extents[0].end
+        len(commit.extents) == len(layout.columns)
+        and head.first <= head.end == commit.extents[0].end
         and head.priorities_from <= head.end
         and 1 <= head.top_priority < np.inf
         and head.frame_ends == tuple(commit.extents[placement.column].end for placement in layout.framed)

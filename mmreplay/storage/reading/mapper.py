@@ -42,7 +42,7 @@ class Mapper:
         """With `checks`, a file must pass its checksums before it is read."""
         self._manifest, self._remote, self.checks = manifest, remote, checks
         self._most_bytes = remote.most_bytes if remote else _CHECKED_BYTES if checks else None
-        layout, self.updated = manifest.layout, manifest.updated
+        layout = manifest.layout
         files = [UpdateFiles(manifest, field) for field in manifest.updated]
         self._columns = layout.columns + [column for own in files for column in (own.pointers, own.slots)]
         self.table = FileTable(self._columns, manifest.settings.writers, layout.placements)
@@ -59,6 +59,12 @@ class Mapper:
             self._files[partition] = Files(self._manifest, partition)
         return self._files[partition]
 
+    def suits(self, manifest: Manifest, checks: bool) -> bool:
+        """Whether it still serves for a later manifest of its generation."""
+        own = self._manifest
+        is_same = (own.updated, own.settings, self.checks) == (manifest.updated, manifest.settings, checks)
+        return is_same and own.layout.columns == manifest.layout.columns
+
     def split(self, column: int) -> tuple[int, int]:
         """Its partition, and its number there."""
         return divmod(column, len(self._columns))
@@ -71,7 +77,7 @@ class Mapper:
             return None
         if self.checks:
             overlay.check()
-        field = self.updated[position]
+        field = self._manifest.updated[position]
         self._overlaid.add((column, chunk))
         if is_slots:
             return overlay.files[field].map_slots(chunk)

@@ -127,7 +127,7 @@ class View(LiveSteps):
                     raise
         is_void = self._voids(manifest, standings)
         self.history += is_void
-        if is_void or (self._checks, manifest.updated) != (self.mapper.checks, self.mapper.updated):
+        if is_void := is_void or not self.mapper.suits(manifest, self._checks):  # kernels know its numbers
             self.mapper = Mapper(manifest, self._remote, checks=self._checks)
         commits = [standing.commit for standing in standings]
         self.mapper.drop_updates()

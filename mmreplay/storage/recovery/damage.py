@@ -1,7 +1,7 @@
 """Finds what is damaged in one partition, and which steps that costs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -43,19 +43,19 @@ def check_shared_files(manifest: Manifest) -> list[Fault]:
             faults.append(Fault.of(manifest.journal(name).path, error))
     if not metadata.matches(manifest.root / JOURNAL, metadata.JOURNAL_FOLDER):
         faults.append(Fault(manifest.root / JOURNAL / METADATA, "is missing or damaged"))
-    if not _has_spare(manifest):
+    if not has_spare(manifest):
         faults.append(Fault(manifest.spare_path, "is missing or damaged"))
     return faults
 
 
-def _has_spare(manifest: Manifest) -> bool:
-    """The spare may be the first to name a new feature."""
+def has_spare(manifest: Manifest) -> bool:
+    """Whether the spare is sound. It is replaced first, so it may be a change ahead."""
     try:
         spare = Manifest.read(manifest.root, manifest.spare_path)
     except (CorruptError, NotAStoreError, SchemaError):
         return False
-    amended = replace(manifest, updated=spare.updated, has_deletions=spare.has_deletions, reach=spare.reach)
-    return manifest.spare_path.read_bytes() == amended.encode()
+    is_ours = (spare.store_id, spare.generation) == (manifest.store_id, manifest.generation)
+    return is_ours and manifest.spare_path.read_bytes() == spare.encode()
 
 
 class Examination:

@@ -1,6 +1,6 @@
 """Finds out where a partition stands: its last commit, and the steps beyond it that count."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mmreplay.storage.format import commits, control
 from mmreplay.storage.format.commits import Commit, Head
@@ -22,6 +22,11 @@ class Standing:
     head: Head  # at or beyond the commit's
     is_live: bool  # a writer on this host keeps moving the head in the control file
 
+    @property
+    def is_tidy(self) -> bool:
+        """Whether the files and their metadata show just the live steps."""
+        return self.commit.closed and self.head == self.commit.head
+
 
 def survey(manifest: Manifest, shared: Control, partition: int, *, checks_copies: bool = True) -> Standing:
     """Reads where a partition stands, and writes nothing.
@@ -33,7 +38,7 @@ def survey(manifest: Manifest, shared: Control, partition: int, *, checks_copies
         status = journal.status()
         commit = commits.read(journal, manifest.layout)
         if commit.closed:
-            return Standing(journal, commit, commit.head, False)
+            return Standing(journal, commit, _within_capacity(commit.head, manifest), False)
         is_signed = shared.is_signed(manifest, partition)
         if is_signed and is_held(live_lock_path(manifest.root, partition)):
             head = control.read_head(shared.head_words(partition), manifest)
@@ -48,7 +53,12 @@ def survey(manifest: Manifest, shared: Control, partition: int, *, checks_copies
                 )
         # A writer that took over meanwhile may have committed the steps, and moved the head words on.
         if head != commit.head or is_live or journal.status() == status:
-            return Standing(journal, commit, head, is_live)
+            return Standing(journal, commit, _within_capacity(head, manifest), is_live)
+
+
+def _within_capacity(head: Head, manifest: Manifest) -> Head:
+    """A smaller capacity counts from when the manifest has it, before any commit does."""
+    return replace(head, first=max(head.first, head.end - (manifest.settings.partition_capacity or head.end)))
 
 
 def is_copy(commit: Commit, journal: Journal) -> bool:

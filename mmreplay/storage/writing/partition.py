@@ -1,5 +1,6 @@
 """Keeps one partition durable: recovers it, seals its files, commits, and deletes what was evicted."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,8 @@ from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.ranges import Ranges
 from mmreplay.storage.reading.files import Files, episodes, open_sum, step_rows
 from mmreplay.system import disk
+
+_CHUNK_NAME = re.compile(r"(?:c|raw)\.(\d+)")
 
 
 @dataclass(frozen=True)
@@ -88,13 +91,13 @@ class Partition:
         """Deletes unfinished files, and those without rows from `first` to `end`."""
         chunks = self._layout.columns[number].chunks(first, end)
         try:
-            paths = list(self.files.folders[number].iterdir())
+            names = os.listdir(self.files.folders[number])
         except FileNotFoundError:
             raise CorruptError(f"{self.files.folders[number]} is missing") from None
-        for path in paths:
-            found = re.match(r"(?:c|raw)\.(\d+)", path.name)
-            if path.name.endswith(disk.UNFINISHED) or (found and int(found[1]) not in chunks):
-                disk.remove(path)
+        for name in names:
+            found = _CHUNK_NAME.match(name)
+            if name.endswith(disk.UNFINISHED) or (found and int(found[1]) not in chunks):
+                disk.remove(self.files.folders[number] / name)
 
     def _rewrite(self, number: int, start: int, end: int) -> None:
         """Writes the uncommitted rows again, and clears what lies beyond them.

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from mmreplay.errors import LockedError
 from mmreplay.kernels.control import WRITERS
-from mmreplay.storage.format import commits
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.locking import check_not_barred, gate, writer_lock_path
@@ -36,8 +35,8 @@ def take_over(manifest: Manifest, shared: Control, number: int, *, cuts: bool) -
 
 
 def close_abandoned(manifest: Manifest, shared: Control, number: int) -> None:
-    """Finishes what a dead writer left. The caller holds the partition's lock."""
-    if not commits.read(manifest.journal("commits", number), manifest.layout).closed:
+    """Finishes what a dead writer or a smaller capacity left. The caller holds the partition's lock."""
+    if not survey(manifest, shared, number, checks_copies=False).is_tidy:
         partition, progress = take_over(manifest, shared, number, cuts=False)
         # Closing rewrites the arrays' metadata, so a power cut must not bring back an older, closed commit.
         partition.commit(progress, whole=True)
