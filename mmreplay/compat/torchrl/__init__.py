@@ -48,6 +48,8 @@ class Storage(TensorStorage):  # type: ignore[misc]
         SchemaError: The store at `path` has another `max_size` or `ndim`.
     """
 
+    supports_conditional_update = True
+
     def __init__(self, max_size: int, *, device: Any = "cpu", ndim: int = 1, path: Location = None) -> None:
         self._table: Table | None = None  # made by the first write, which shows what a row is
         self._classes: trees.Classes = {}
