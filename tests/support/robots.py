@@ -13,13 +13,16 @@ STARTS = np.cumsum([0, *LENGTHS])
 PLACE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 FIRST = PLACE.format(chunk_index=0, file_index=0)
 _X265 = "log-level=none:keyint=8:min-keyint=8:scenecut=0"
-# The encoder, its pixels and its options. Only "hevc-open" has frames that need the next group's key frame.
+# The encoder, its pixels and its options. In "hevc-open" three frames of a group need the next key frame,
+# and in "hevc-lead" one does, as in LeRobot's own HEVC.
 CODECS = {
     "h264": ("libx264", "yuv420p", {"x264-params": "keyint=8:scenecut=0:bframes=3:b-adapt=0"}),
     "h264-709": ("libx264", "yuv444p", {"x264-params": "keyint=8:scenecut=0:colormatrix=bt709:fullrange=on"}),
     "hevc": ("libx265", "yuv420p", {"x265-params": f"{_X265}:open-gop=0:bframes=3:b-adapt=0"}),
     "hevc-cra": ("libx265", "yuv420p", {"x265-params": f"{_X265}:open-gop=1:bframes=0"}),
     "hevc-open": ("libx265", "yuv420p", {"x265-params": f"{_X265}:open-gop=1:bframes=3:b-adapt=0"}),
+    "hevc-lead": ("libx265", "yuv420p", {"x265-params": f"{_X265}:open-gop=1:bframes=1:b-adapt=0"}),
+    "hevc-10": ("libx265", "yuv420p10le", {"x265-params": f"{_X265}:open-gop=0"}),
     "av1": ("libsvtav1", "yuv420p", {"g": "8", "preset": "12"}),
     "vp9": ("libvpx-vp9", "yuv420p", {"g": "8", "keyint_min": "8", "crf": "20"}),
     "mpeg4": ("mpeg4", "yuv420p", {"g": "8", "qmax": "3", "sc_threshold": "1000000000"}),
@@ -105,7 +108,7 @@ def read(root):
         pd.concat(map(pd.read_parquet, sorted(root.glob(f"{name}/*/*.parquet"))), ignore_index=True)
         for name in ("meta/episodes", "data")
     )
-    values = {name: np.array(column.tolist()) for name, column in steps.items()}
+    values = {name: np.array(list(column.to_numpy())) for name, column in steps.items()}
     values["task"] = np.array(
         pd.read_parquet(root / "meta/tasks.parquet").index[values["task_index"]].tolist()
     )

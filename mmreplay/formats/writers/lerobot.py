@@ -17,7 +17,7 @@ from mmreplay.formats.writers import lerobot_meta as meta
 from mmreplay.formats.writers.common import segments
 from mmreplay.formats.writers.lerobot_cameras import Camera, image_column, pixels
 from mmreplay.formats.writers.lerobot_features import COUNTERS, Feature, added, features
-from mmreplay.formats.writers.lerobot_stats import EVERY, Stats
+from mmreplay.formats.writers.lerobot_stats import Stats, spacing
 from mmreplay.formats.writers.lerobot_tasks import Tasks
 from mmreplay.formats.writers.parquet import arrow_array
 from mmreplay.formats.writing import Progress
@@ -74,10 +74,7 @@ class _Export:
             *_FLAGS.values(),
             "t",
         ]
-        self._has_stamps = getattr(stored.spaces.get("extras", {}).get("timestamp"), "shape", None) in (
-            (),
-            (1,),
-        )
+        self._has_stamps = "features" in stored.store_info and "timestamp" in stored.spaces.get("extras", {})
         self.fields += [("extras", "timestamp")] * self._has_stamps
         self._restamped = set[int]()
         self._texts = self._constant_texts()
@@ -85,7 +82,7 @@ class _Export:
         self._flags = _FLAGS if self._needs_flags() else {}
         for name, dtype in (dict.fromkeys(self._flags, bool) | COUNTERS).items():
             self._features.setdefault(name, added(name, dtype))
-        self._stats = self._new_stats()
+        self._stats, self._spacing = self._new_stats(), spacing(len(stored))
         self._cameras = {
             name: stack.enter_context(contextlib.closing(Camera(root, feature, rate)))
             for name, feature in self._features.items()
@@ -148,13 +145,14 @@ class _Export:
             if name in self._flags:
                 values = sample = ((values.ravel() != 0) | batch[self._flags[name]]).astype(values.dtype)
             if feature.is_picture:
-                sample = pixels(feature, values[frames % EVERY == 0])
+                sample = pixels(feature, values[frames % self._spacing == 0])
             if feature.kind == "video":
                 self._cameras[name].add(values)
             elif feature.kind == "image":
                 arrays[name] = image_column(feature, values)
-            else:  # LeRobot has one number where we have an array of one
-                arrays[name] = arrow_array(feature, values.ravel() if feature.shape == (1,) else values)
+            else:
+                array = arrow_array(feature, values)
+                arrays[name] = array.flatten() if feature.shape == (1,) else array  # LeRobot wants a number
             for stats in () if feature.is_text else (self._stats, self._own_stats):
                 stats[name].add(sample, count)
         self._data.add(self._arrow.table(arrays))

@@ -76,6 +76,12 @@ def features(stored: Stored) -> list[Feature]:
     for field in fields:
         name = _name(field, former, taken)
         if name in (*COUNTERS, "task"):
+            is_task = (name == "task" and field.is_text) or (
+                name == "task_index" and "tasks" in stored.store_info
+            )
+            if not (is_task or name in former):
+                hint = option("rename", f"{field.name}=NAME")
+                stored.notes.append(f"left out {field.name}, since LeRobot needs that name; {hint} keeps it")
             continue
         if len(field.shape) > _MOST_AXES:
             raise DatasetError(

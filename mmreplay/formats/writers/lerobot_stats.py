@@ -8,9 +8,13 @@ from mmreplay.formats.writers.lerobot_features import DEPTH_BITS, Feature
 from mmreplay.training.moments import Moments
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-EVERY = 16  # one picture in so many is looked at, since decoding them all would take longer than the export
-_PIXELS = 48  # of each side of those, at least
+_PIXELS = 48  # of each side of a picture that are looked at, at least
 _MOST_VALUES = 4096  # of a step that each get figures of their own. More are pooled
+
+
+def spacing(steps: int) -> int:
+    """One picture in so many is looked at, since decoding them all would take longer than the export."""
+    return max(1, min(16, steps // 500))
 
 
 class Stats:

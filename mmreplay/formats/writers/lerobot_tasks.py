@@ -34,6 +34,11 @@ class Tasks:
             # GR00T's annotations index the same table, so each task has to keep its number.
             count = max((int(key) + 1 for key in self._table if key.isdecimal() and len(key) < 7), default=0)
             self.texts = [self._table.get(str(number), f"unused {number}") for number in range(count)]
+        elif self._field and not self._field.is_text:  # those that are still used keep their order
+            used = set[Any]()
+            for _, batch in stored.batches(self.fields):
+                used.update(np.unique(self._field.values(batch)).tolist())
+            self.texts = [text for text in dict.fromkeys(map(self._text, sorted(used))) if text is not None]
         self._numbers = {text: number for number, text in reversed(list(enumerate(self.texts)))}
         self._bare, self._disputed = set[int](), set[int]()
 

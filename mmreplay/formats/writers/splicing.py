@@ -73,7 +73,8 @@ class Splicer:
     def _take(self, part: _Part, is_linked: bool) -> Iterator[Piece]:
         """Takes a part of which all frames have come."""
         key, last, codec = part.packets[0], self._waiting[-1], self.settings.codec
-        if part.is_lead and is_linked:
+        # LeRobot writes leads of one frame, and cannot seek to the frames of longer ones.
+        if part.is_lead and is_linked and part.frames == 1:
             self._lead, self._lead_bytes, self._waiting, self._next = self._waiting, part.lead(), [], None
             return
         packets = part.packets

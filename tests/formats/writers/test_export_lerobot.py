@@ -84,8 +84,7 @@ def test_only_the_groups_that_lost_a_frame_are_encoded_again(tmp_path, codec):
     assert_array_equal(values[STATE], expected[STATE][kept])
     assert episodes["length"].tolist() == [10, 11, 1, 10, 4, 8]
     is_broken = np.isin(kept // 8, (0, 4))
-    if codec == "hevc-open":  # these need the next group's key frame
-        is_broken |= np.isin(kept, (29, 30, 31))
+    is_broken |= {"hevc-open": (kept % 8 > 4) & (kept < 40), "hevc-lead": kept == 31}.get(codec, False)
     lost = errors(values[CAMERA], expected[CAMERA][kept])
     assert lost.max() <= (0 if codec == "depth" else LOSS)
     assert not lost[~is_broken].any()
@@ -149,11 +148,13 @@ def test_files_roll_over_between_episodes_and_groups(tmp_path, monkeypatch):
     assert_array_equal(values["action"], expected["action"])
 
 
-@pytest.mark.parametrize("codec", ["h264", "depth"])
+@pytest.mark.parametrize("codec", ["h264", "hevc-10", "depth"])
 def test_a_store_of_pixels_is_encoded_and_says_how(tmp_path, codec):
     expected, path = stored(tmp_path, "a", codec, compression="lz4")
     notes, _, _, values = export(path)
-    how = "HEVC, without loss" if codec == "depth" else "H.264, which is lossy"
+    how = {"h264": "H.264, which is lossy", "hevc-10": "HEVC, which is lossy", "depth": "HEVC, without loss"}[
+        codec
+    ]
     assert notes == f"encoded 48 frames of {CAMERA} as {how}"
     assert errors(values[CAMERA], expected[CAMERA]).max() <= (0 if codec == "depth" else LOSS)
 
@@ -194,6 +195,7 @@ def test_a_recording_gets_lerobots_names(make, compression):
     assert_array_equal(depths, obs["depth"][:6, ..., 0])
     assert_array_equal([np.stack(rows) for rows in values["observation.qpos"]], obs["qpos"][:6])
     assert values["task"].tolist() == tasks and values["next.truncated"].tolist() == ends.tolist()
+    assert_array_equal(values["grip"], np.ones(6, np.float32), strict=True)
     assert (episodes["seed"][0], list(episodes["goal"][0])) == (3, [1, 2.5])
     for part in ("final observations of 1", "fit no column: options", "--rename obs/qpos=obs/state"):
         assert part in notes
@@ -220,6 +222,23 @@ def test_bad_options_are_refused(tmp_path, make, fill, options):
         export(buffer.path, **options)
     with pytest.raises(SchemaError, match="--fps .* no option of the format npz"):
         mmreplay.export(buffer.path, tmp_path / "out", format="npz", **options)
+
+
+def test_a_renamed_depth_camera_keeps_its_scale(tmp_path):
+    expected, path = stored(tmp_path, "a", "depth", rename={CAMERA: "range"})
+    _, info, _, values = export(path)
+    assert_array_equal(values[name := "observation.images.range"], expected[CAMERA])
+    assert info["features"][name]["info"].items() >= {"is_depth_map": True, "video.depth_max": 3.0}.items()
+    # Logarithmic codes from 0.2 to 3 m, shifted by LeRobot's usual 3.5 m.
+    lengths = 1000 * (3.7 * (6.5 / 3.7) ** (expected[CAMERA] / 4095) - 3.5)
+    stats = json.loads((tmp_path / "a-out/meta/stats.json").read_text())[name]
+    assert_allclose(np.ravel([stats["mean"], stats["max"]]), [lengths.mean(), lengths.max()])
+
+
+def test_a_field_with_a_name_of_lerobots_own_is_not_lost_unnoticed(make, fill):
+    fill(buffer := make(extras={"index": spaces.Discrete(9)}), 2, extras={"index": [7, 5]})
+    notes, _, _, values = export(buffer.path, fps=1)
+    assert "left out extras/index" in notes and values["index"].tolist() == [0, 1]
 
 
 def test_two_fields_never_share_a_name(make, fill):
