@@ -20,7 +20,7 @@ in_env = HF_HUB_OFFLINE=1 HF_HOME='$(CURDIR)/build/envs/$(1)/hub' \
 	NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
 
 .PHONY: demo check test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
-	bench-changes bench-datasets bench-goals bench-views bench-windows bench-ray
+	bench-changes bench-datasets bench-goals bench-views bench-windows bench-cameras bench-ray
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
@@ -111,6 +111,9 @@ bench-views: .venv/installed-bench
 
 bench-windows: build/envs/lerobot/installed
 	$(call in_env,lerobot) benchmarks/windows.py $(BENCH_ARGS)
+
+bench-cameras: build/envs/lerobot/installed
+	$(call in_env,lerobot) benchmarks/cameras.py $(BENCH_ARGS)
 
 bench-ray: .venv/installed-bench
 	$(RUN) tests/loopback.py benchmarks/shards.py
