@@ -136,7 +136,7 @@ def test_a_draw_says_why_nothing_is_eligible(local):
 def test_atari_steps_travel_as_one_frame_each_and_arrive_unchanged(local, atari_play):
     *spaces, steps = atari_play
     shards, columns = local(1, tuple(spaces)), [np.array(column) for column in zip(*steps, strict=True)]
-    rows = Intake(shards.manifest.layout.schema, 0.6).rows(*columns, None, None, None, None, stream=0)
+    rows = Intake(shards.manifest.layout.schema, 0.6).rows(*columns, *[None] * 5, stream=0)
     pieces = pack(rows, shards.manifest.layout)
     assert sum(map(len, pieces)) < 600 * 84 * 84
     assert [a.tobytes() for a in unpack(pieces, BatchMemory()).arrays] == [a.tobytes() for a in rows.arrays]
@@ -183,7 +183,7 @@ def test_nested_steps_keep_their_bytes(local):
     }
     obs, next_obs = (trees.map(lambda a, s=s: a[s], values) for s in (slice(40), slice(1, 41)))
     never = np.zeros(40, bool)
-    step = obs, None, np.zeros(40), next_obs, never, never, None, None, None, None
+    step = obs, None, np.zeros(40), next_obs, never, never, *[None] * 5
     shards.actors[0].raise_top(1.0)
     shards.actors[0].add(
         "client",
