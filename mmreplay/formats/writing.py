@@ -14,7 +14,7 @@ from mmreplay.formats.columns import filled
 from mmreplay.formats.reading import slices
 from mmreplay.formats.source import Source, Steps
 from mmreplay.layout import choices
-from mmreplay.layout.choices import Compression
+from mmreplay.layout.choices import Compression, is_bulky
 from mmreplay.layout.codecs import KEPT
 from mmreplay.layout.columns import Layout, Placement
 from mmreplay.media import decoding
@@ -25,6 +25,8 @@ from mmreplay.system import threads
 
 Progress = Callable[[int, int], None] | None
 
+_WIDE_BYTES = 256
+
 
 def write(
     source: Source, path: Path, progress: Progress, compression: Compression | None, **options: Any
@@ -34,13 +36,20 @@ def write(
     pieces = filter(len, source.steps)
     first = list(itertools.islice(pieces, 1))
     had = {trees.name(path): KEPT for piece in first for path in _with_frames(piece)} | source.codecs
+    fields = opening.schema_of(*given).fields
+    if had and not source.codecs:  # beside small frames, wide vectors would be much of the store
+        wide = (
+            f for f in fields if f.group in ("obs", "action") and f.size >= _WIDE_BYTES and not is_bulky(f)
+        )
+        had = {field.name: "zstd" for field in wide} | had
+        compression = None if compression == "auto" else compression
     with opening.create(
         path,
         source.observation_space,
         source.action_space,
         reward_space=source.reward_space,
         extras=source.extras,
-        compression=choices.carried_over(opening.schema_of(*given).fields, had, compression),
+        compression=choices.carried_over(fields, had, compression),
         **{"frame_stack": source.frame_stack, **options},
     ) as buffer:
         engine = engine_of(buffer)

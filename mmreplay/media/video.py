@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.media import units
 from mmreplay.media.groups import Group, Packet, Settings
 from mmreplay.system import threads
 from mmreplay.system.optional import require
@@ -59,6 +60,8 @@ class Decoder:
         self._group: Group | None = None
         self._packets: list[Packet] = []
         self._latest: Any = None
+        self._frames: Iterator[Any] = iter(())
+        self._wanted, self._skipped = 0, set[int]()
 
     @property
     def has_little_to_lose(self) -> bool:
@@ -74,12 +77,14 @@ class Decoder:
         keys = [n for n, packet in enumerate(self._packets) if packet.is_key and packet.order <= index]
         start = max(keys, default=0)
         first = self._packets[start].order
+        self._wanted = index
         if self._latest is None or not first - 1 <= self._latest.pts <= index:
-            self._frames, self._latest = _decoded(self._av, self._context, self._packets[start:]), None
+            self._frames, self._latest, self._skipped = self._decoded(self._packets[start:]), None, set()
         while self._latest is None or self._latest.pts < index:
             expected = first if self._latest is None else self._latest.pts + 1
-            self._latest = next((f for f in self._frames if f.pts is None or f.pts >= expected), None)
-            if self._latest is None or self._latest.pts != expected or self._latest.is_corrupt:
+            self._latest = frame = next((f for f in self._frames if f.pts is None or f.pts >= expected), None)
+            is_sound = frame is not None and frame.pts is not None and not frame.is_corrupt
+            if not is_sound or not self._skipped.issuperset(range(expected, self._latest.pts)):
                 raise ValueError("a frame is missing or damaged")
         if self._latest.pts != index:
             raise ValueError("a frame is missing")
@@ -88,15 +93,26 @@ class Decoder:
     def fill(self, group: Group, index: int, out: np.ndarray) -> None:
         self._converter.fill(self.frame(group, index), out)
 
+    def close(self) -> None:
+        """Its pass refers to it, so its frames would otherwise wait for the collector of cycles."""
+        self._frames = iter(())
 
-def _decoded(av: Any, context: Any, packets: list[Packet]) -> Iterator[Any]:
-    context.flush_buffers()
-    for data, order, is_key in packets:
-        packet = av.Packet(len(data))  # in FFmpeg's memory, which has the padding that decoders read into
-        packet.update(data)
-        packet.pts, packet.is_keyframe = order, is_key
-        yield from context.decode(packet)
-    yield from context.decode(None)
+    def _decoded(self, packets: list[Packet]) -> Iterator[Any]:
+        """It passes over the frames before the wanted one that no other needs."""
+        self._context.flush_buffers()
+        for data, order, is_key in packets:
+            if (
+                order < self._wanted
+                and self.settings.codec == "h264"
+                and units.is_dispensable(units.split(data))
+            ):
+                self._skipped.add(order)
+                continue
+            packet = self._av.Packet(len(data))  # FFmpeg's memory has the padding that decoders read into
+            packet.update(data)
+            packet.pts, packet.is_keyframe = order, is_key
+            yield from self._context.decode(packet)
+        yield from self._context.decode(None)
 
 
 class _Idle:
@@ -123,9 +139,16 @@ def decoder_for(group: Group, index: int) -> Iterator[Decoder]:
         for decoder in found:
             _idle.decoders.remove(decoder)
     decoder = found[0] if found else Decoder(group.settings)
-    yield decoder
+    try:
+        yield decoder
+    except BaseException:
+        decoder.close()
+        raise
     with _idle.lock:
-        _idle.decoders = [*_idle.decoders, decoder][-room:]
+        _idle.decoders.append(decoder)
+        for old in _idle.decoders[:-room]:
+            old.close()
+        del _idle.decoders[:-room]
 
 
 def pixel_format(group: Group) -> str:

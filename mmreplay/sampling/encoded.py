@@ -38,8 +38,9 @@ class Encoded:
             field = self._view.manifest.layout.placements[number].field
             found = np.concatenate([find_frames(self._view, windows, number, is_next) for is_next in sides])
             values = [value for side in sides.values() for value in arrays[side].reshape(-1, *field.shape)]
-            for row in np.flatnonzero(found[:, 1] == 0).tolist():
-                values[row][...] = 0
+            for value, rows in zip(values, found[:, 1].tolist(), strict=True):
+                if not rows:
+                    value[...] = 0
             for part in self._parts(number, found):
                 try:
                     decoding.decode_into((frame, values[row]) for row, frame in part)
@@ -52,18 +53,22 @@ class Encoded:
 
     def _parts(self, number: int, found: np.ndarray) -> Iterator[list[tuple[int, Frame]]]:
         """The rows that have a value, each with its frame. Those of one group come together."""
-        view, known = self._view, np.flatnonzero(found[:, 1])
-        firsts, places, owners = np.unique(found[known, 0], return_index=True, return_inverse=True)
-        rows, workspace = found[known[places], 1], self._gatherer.workspace(view.manifest.layout)
-        parts = np.cumsum(rows) // _MOST_ROWS
-        for part in np.unique(parts):
-            chosen, mask = np.flatnonzero(parts == part), parts[owners] == part
-            data = copy_groups(view, workspace, number, firsts[chosen], rows[chosen])
-            groups = {n: self._checked(number, firsts[n], own) for n, own in zip(chosen, data, strict=True)}
-            each = zip(
-                known[mask].tolist(), owners[mask].tolist(), found[known[mask], 2].tolist(), strict=True
-            )
-            yield [(row, Frame(groups[owner], index)) for row, owner, index in each]
+        owners: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        for row, (first, rows, index, _) in enumerate(found.tolist()):
+            if rows:
+                owners.setdefault((first, rows), []).append((row, index))
+        view, part, size = self._view, [], 0
+        for count, group in enumerate(sorted(owners), 1):
+            part.append(group)
+            size += group[1]
+            if size >= _MOST_ROWS or count == len(owners):
+                data = copy_groups(view, self._gatherer.workspace(view.manifest.layout), number, part)
+                groups = [
+                    self._checked(number, first, own) for (first, _), own in zip(part, data, strict=True)
+                ]
+                each = zip(groups, map(owners.__getitem__, part), strict=True)
+                yield [(row, Frame(checked, index)) for checked, own in each for row, index in own]
+                part, size = [], 0
 
     def _checked(self, number: int, first: int, data: np.ndarray) -> Group:
         """Only sealed files have checksums that the kernel tests."""

@@ -162,8 +162,8 @@ def test_every_way_to_read_decodes(store, frames, monkeypatch):
 
 
 def test_reading_on_decodes_each_packet_once(store, monkeypatch):
-    decoded, passes = video._decoded, []
-    monkeypatch.setattr(video, "_decoded", lambda *arguments: passes.append(1) or decoded(*arguments))
+    decoded, passes = video.Decoder._decoded, []
+    monkeypatch.setattr(video.Decoder, "_decoded", lambda *arguments: passes.append(1) or decoded(*arguments))
     monkeypatch.setattr(video._idle, "decoders", [])
     with mmreplay.open(store) as buffer:
         groups = {frame.group for frame in engine_of(buffer).frames(IDS[:21], ("obs", "top"))}

@@ -1,30 +1,38 @@
 """A video's packets, sorted into groups that decode alone."""
 
 import itertools
+import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from mmreplay.errors import DatasetError
 from mmreplay.layout import planning
+from mmreplay.media import units
 from mmreplay.media.groups import VIDEO_CODECS, Frame, Group, Packet, Settings, as_array
 
 _ENTRY = np.dtype(
-    [("tick", np.int64), ("size", np.int64), ("is_key", bool), ("is_shown", bool), ("has_changed", bool)]
+    [
+        ("tick", np.int64),
+        ("size", np.int64),
+        ("position", np.int64),
+        ("is_key", bool),
+        ("is_shown", bool),
+        ("has_changed", bool),
+    ]
 )
 _NO_TICK = np.iinfo(np.int64).min
 _FAR = 256  # packets ahead, beyond which seeking is cheaper than reading on
 _MOST_REPEATED, _ENOUGH_BYTES = 0.02, 4 << 20
 _HEVC_MESSAGES = (39, 40)
-# Where a unit's first byte has its type, and the types that hold parameters.
-_PARAMETERS = {"h264": (0, 31, (7, 8)), "hevc": (1, 63, (32, 33, 34))}
 
 
 class Packets:
     """A tick is a frame's time in its stream's units. A packet's place is that in the order of decoding."""
 
-    def __init__(self, container: Any, stream: Any, name: str) -> None:
+    def __init__(self, file: BinaryIO, container: Any, stream: Any, name: str) -> None:
+        self._file, self._is_mp4 = file, "mp4" in container.format.name
         self._container, self._stream, self._name = container, stream, name
         context = stream.codec_context
         entries = _described(self._demux(), context.codec.canonical_name, context.extradata or b"")
@@ -53,32 +61,43 @@ class Packets:
         return bool(self._spans) and all(ends[end] - ends[start] <= room for start, end in self._spans)
 
     def frames(self, ticks: Any) -> np.ndarray:
-        frames = []
-        for number, tick in zip(
-            (np.searchsorted(self._key_ticks, ticks, "right") - 1).tolist(), ticks, strict=True
-        ):
+        frames, ticks = [], np.asarray(ticks)
+        numbers = np.searchsorted(self._key_ticks, ticks, "right") - 1
+        for number, tick in zip(numbers.tolist(), ticks.tolist(), strict=True):
             if number != self._latest[0]:
                 self._latest = number, self._group(*self._spans[number])
             frames.append(Frame(self._latest[1], self._orders[tick]))
         return as_array(frames)
 
     def _group(self, start: int, end: int) -> Group:
-        if not self._place <= start <= self._place + _FAR:
-            self._seek(start)
-        ticks, packets = self._all["tick"][start:end].tolist(), []
+        entries = self._all[start:end]
+        ticks = entries["tick"].tolist()
         self._orders = {tick: order for order, tick in enumerate(sorted(ticks))}
-        for self._place in range(self._place + 1, end + 1):  # noqa: B020 - it counts the packets that were read
-            packet = next(self._reading, None)
-            if packet is None or packet.pts != self._all["tick"][self._place - 1]:
-                raise DatasetError(f"{self._name} is damaged: its packets differ each time it is read")
-            if self._place > start:
-                is_key = bool(self._all["is_key"][self._place - 1])
-                packets.append(Packet(bytes(packet), self._orders[packet.pts], is_key))
+        data = self._read(entries) if self._is_mp4 else self._demuxed(start, end)
+        packets = list(map(Packet, data, map(self._orders.__getitem__, ticks), entries["is_key"].tolist()))
         group = Group.of(
             self.settings._replace(has_own_parameters=bool(self._all["has_changed"][start])), packets
         )
         group.origin = self._name
         return group
+
+    def _read(self, entries: np.ndarray) -> list[bytes]:
+        """In an MP4 file, a packet lies at its position just as it is."""
+        data = [
+            os.pread(self._file.fileno(), size, at) for size, at in entries[["size", "position"]].tolist()
+        ]
+        if sum(map(len, data)) != entries["size"].sum():
+            raise DatasetError(f"{self._name} is damaged: a packet is cut short")
+        return data
+
+    def _demuxed(self, start: int, end: int) -> list[bytes]:
+        if not self._place <= start <= self._place + _FAR:
+            self._seek(start)
+        packets = list(itertools.islice(self._reading, start - self._place, end - self._place))
+        if [packet.pts for packet in packets] != self._all["tick"][start:end].tolist():
+            raise DatasetError(f"{self._name} is damaged: its packets differ each time it is read")
+        self._place = end
+        return list(map(bytes, packets))
 
     def _seek(self, start: int) -> None:
         """Goes to that packet or an earlier one. An index of decoding times can lead to a later one."""
@@ -98,29 +117,14 @@ def _described(packets: Iterator[Any], codec: str, extradata: bytes) -> Iterator
     has_changed = False  # the parameters in force are not those of the extradata
     for packet in packets:
         is_key = packet.is_keyframe
-        if is_key and codec in _PARAMETERS:
-            units, (shift, mask, kinds) = _units(bytes(packet)), _PARAMETERS[codec]
-            if own := [unit for unit in units if unit[0] >> shift & mask in kinds]:
+        if is_key and codec in ("h264", "hevc"):
+            parts = units.split(bytes(packet))
+            if own := units.parameters(codec, parts):
                 has_changed = any(unit not in extradata for unit in own)
-            is_key = (bool(own) or not has_changed) and (codec != "h264" or _is_intra(units))
+            # H.264 also marks where a gradual refresh begins.
+            is_key = (bool(own) or not has_changed) and (codec != "h264" or units.is_intra(parts))
         tick = _NO_TICK if packet.pts is None else packet.pts
-        yield tick, packet.size, is_key, not packet.is_discard, has_changed
-
-
-def _is_intra(units: list[bytes]) -> bool:
-    """H.264 also marks where a gradual refresh begins. A slice starts with its place and its type."""
-    first = next((unit for unit in units if unit[0] & 31 in (1, 5)), b"\5")
-    return first[0] & 31 == 5 or first[1] == 0b1_0001000 or first[1] >> 4 == 0b1_011
-
-
-def _units(data: bytes) -> list[bytes]:
-    """The parts of an H.264 or HEVC packet, which have either their lengths or a mark before them."""
-    units, at = [], 0
-    while at < len(data):
-        start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4])
-        units.append(data[start:at])
-    units = units if at == len(data) else [unit.rstrip(b"\0") for unit in data.split(b"\0\0\1")]
-    return [unit for unit in units if len(unit) > 1]
+        yield tick, packet.size, packet.pos or 0, is_key, not packet.is_discard, has_changed
 
 
 def _spans(packets: np.ndarray) -> list[tuple[int, int]]:

@@ -45,7 +45,7 @@ class Video:
             self._stream = stream = self._container.streams.video[0]
             stream.codec_context.options = dict(STRICT)
             row_bytes(name, (stream.codec_context.height, stream.codec_context.width, 3), np.uint8)
-            self._packets = packets = Packets(self._container, stream, name)
+            self._packets = packets = Packets(file, self._container, stream, name)
             self.times = packets.ticks * float(stream.time_base)  # of all frames
             self.end: float | None = None  # when the last frame stops being shown
             if stream.duration:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay.kernels.adding.append import append_steps
 from mmreplay.kernels.adding.state import MOST_PENDING, PendingState, StreamState, WriterState
-from mmreplay.kernels.addresses import NULL, Address, address, arrays_of, members, pointer, structs
+from mmreplay.kernels.addresses import NULL, address, arrays_of, members, pointer, structs
 from mmreplay.kernels.tables import FileTable
 from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import GROUP_ROW_BYTES
@@ -30,13 +30,20 @@ class Rows(NamedTuple):
         return Rows(tuple(a[index] for a in self.arrays), self.flags[index], self.streams[index], priorities)
 
 
-def ticket(group: bytes, index: int) -> tuple[int, int, Address, int]:
-    """What the kernel takes in place of an encoded value. The caller keeps `group` until it was added.
+def tickets(groups: list[bytes], indices: list[int]) -> np.ndarray:
+    """What the kernel takes in place of encoded values. The caller keeps `groups` until they were added.
 
-    The first two words are like a reference in `steps`, with a hash for the row. They tell values apart.
+    The first two of a ticket's words are like a reference in `steps`, with a hash for the row. They tell
+    values apart.
     """
-    rows = -(-len(group) // GROUP_ROW_BYTES)
-    return hash(group), index << 32 | rows, address(np.frombuffer(group, np.uint8)), len(group)
+    places = {group: place for place, group in enumerate(dict.fromkeys(groups))}
+    words = [
+        (hash(group), -(-len(group) // GROUP_ROW_BYTES), address(np.frombuffer(group, np.uint8)), len(group))
+        for group in places
+    ]
+    result = np.array(words, np.int64).reshape(-1, 4)[[places[group] for group in groups]]
+    result[:, 1] |= np.array(indices, np.int64) << 32
+    return result
 
 
 _STREAM_WORDS = StreamState.dtype.itemsize // 8

@@ -1,5 +1,7 @@
 """Finds the groups that the rows of a batch need, and copies their bytes out for the decoders."""
 
+import itertools
+
 import numpy as np
 
 from mmreplay.kernels.addresses import NULL, Address, Pointer, address
@@ -105,12 +107,12 @@ def _copy(
 
 
 def copy_groups(
-    view: LiveSteps, workspace: Pointer[WorkspaceState], number: int, firsts: np.ndarray, rows: np.ndarray
+    view: LiveSteps, workspace: Pointer[WorkspaceState], number: int, wanted: list[tuple[int, int]]
 ) -> list[np.ndarray]:
-    """The bytes of groups that `find_frames` has found."""
-    ends = np.cumsum(rows) * GROUP_ROW_BYTES
-    groups = np.stack([firsts, rows, ends - rows * GROUP_ROW_BYTES], axis=1)
-    data = np.empty(ends[-1], np.uint8)
+    """The bytes of groups, each given by its first row and its rows."""
+    edges = [0, *itertools.accumulate(rows * GROUP_ROW_BYTES for _, rows in wanted)]
+    groups = np.array([(*group, start) for group, start in zip(wanted, edges, strict=False)], np.int64)
+    data = np.empty(edges[-1], np.uint8)
     for depth in (1, 2, 3) if view.is_cold else (3,):
         view.run(_copy, len(groups), workspace, number, address(groups), address(data), depth)
-    return np.split(data, ends[:-1])
+    return [data[start:end] for start, end in itertools.pairwise(edges)]

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.kernels.adding.appender import Rows, Step, ticket
+from mmreplay.kernels.adding.appender import Rows, Step, tickets
 from mmreplay.kernels.adding.state import SKIPPED
 from mmreplay.layout.codecs import KEPT
 from mmreplay.layout.columns import Layout, Placement
 from mmreplay.layout.rows import GROUP_ROW_BYTES, HAS_NEXT_OBS
 from mmreplay.media import decoding, groups, jpeg
-from mmreplay.media.groups import Frame
+from mmreplay.media.groups import Frame, Group
 from mmreplay.system import threads
 
 _MOST_REMEMBERED = 256 << 20  # bytes of one field's last values; forgetting one only costs encoding it again
@@ -30,10 +30,15 @@ class _Field:
         self._most_bytes = geometry.margin // 2 * GROUP_ROW_BYTES
         self._last: dict[int, _Value] = {}  # of each stream
 
-    def frames(self, given: list[tuple[int, Any]]) -> list[Frame]:
-        """Takes each stream with its pixels or its frame. What a stream has just had is encoded only once."""
-        field, last, new, values = self._field, dict[int, _Value](), list[_Value](), []
-        for stream, pixels in self._with_unfit_decoded(given):
+    def frames(self, streams: np.ndarray, given: Any) -> list[Frame]:
+        """Takes pixels or frames, each with its stream. What a stream has just had is encoded only once."""
+        if all(isinstance(value, Frame) for value in given):
+            unfit = {group for group in {frame.group for frame in given} if not self._can_keep(group)}
+            if not unfit:
+                return list(given)
+            given = self._decoded(given, unfit)
+        last, new, values = dict[int, _Value](), list[_Value](), []
+        for stream, pixels in zip(streams.tolist(), given, strict=True):
             if isinstance(pixels, Frame):
                 values.append(_Value(None, pixels))
                 continue
@@ -43,22 +48,22 @@ class _Field:
                 new.append(before := _Value(pixels))
                 last[stream] = before
             values.append(before)
-        threads.do_all(self._encode, new, len(new) * field.size)
-        if (len(self._last) + len(last)) * field.size > _MOST_REMEMBERED:
+        threads.do_all(self._encode, new, len(new) * self._field.size)
+        if (len(self._last) + len(last)) * self._field.size > _MOST_REMEMBERED:
             self._last = {}
         self._last |= {stream: _Value(np.copy(value.pixels), value.frame) for stream, value in last.items()}
         return [value.frame for value in values]
 
-    def _with_unfit_decoded(self, given: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
-        unfit = dict.fromkeys(f for _, f in given if isinstance(f, Frame) and not self._can_keep(f))
-        if unfit:
-            values = decoding.decoded(groups.as_array(list(unfit)), self._field.shape, self._field.dtype)
-            unfit = dict(zip(unfit, values, strict=True))
-        return [(stream, unfit.get(f, f) if isinstance(f, Frame) else f) for stream, f in given]
+    def _decoded(self, given: list[Frame], unfit: set[Group]) -> list[Any]:
+        """With pixels in place of the frames of some groups."""
+        frames = list({frame for frame in given if frame.group in unfit})
+        values = decoding.decoded(groups.as_array(frames), self._field.shape, self._field.dtype)
+        pixels = dict(zip(frames, values, strict=True))
+        return [pixels.get(frame, frame) for frame in given]
 
-    def _can_keep(self, frame: Frame) -> bool:
-        is_wanted = not self._quality or jpeg.quality_of(frame.group) <= self._quality
-        return is_wanted and len(frame.group.data) <= self._most_bytes
+    def _can_keep(self, group: Group) -> bool:
+        is_wanted = not self._quality or jpeg.quality_of(group) <= self._quality
+        return is_wanted and len(group.data) <= self._most_bytes
 
     def _encode(self, value: _Value) -> None:
         pixels = value.pixels.view(self._field.dtype).reshape(self._field.shape)
@@ -76,22 +81,21 @@ class Encoder:
         self._held: list[Frame] = []
 
     def rows(self, rows: Rows) -> Rows:
-        arrays, flags, streams = list(rows.arrays), rows.flags.tolist(), rows.streams.tolist()
-        self._held = []
+        arrays, self._held = list(rows.arrays), []
+        is_given = np.stack(
+            [rows.flags & SKIPPED == 0, rows.flags & (SKIPPED | HAS_NEXT_OBS) == HAS_NEXT_OBS], 1
+        )
         for number, field in self._fields.items():
             # Observations come first, and so only they have a `next_obs` this far on.
             own = arrays[number :: self._count]
-            places = [
-                (side, row)
-                for row, flag in enumerate(flags)
-                for side in range(0 if flag & SKIPPED else len(own) if flag & HAS_NEXT_OBS else 1)
-            ]
-            frames = field.frames([(streams[row], own[side][row]) for side, row in places])
-            self._held += frames
-            tickets = np.zeros((len(own), len(flags), 4), np.int64)
-            for place, frame in zip(places, frames, strict=True):
-                tickets[place] = ticket(frame.group.data, frame.index)
-            arrays[number :: self._count] = tickets
+            places, sides = np.nonzero(is_given[:, : len(own)])
+            given = [own[side][row] for row, side in zip(places.tolist(), sides.tolist(), strict=True)]
+            self._held += (frames := field.frames(rows.streams[places], given))
+            both = np.zeros((len(own), len(is_given), 4), np.int64)
+            both[sides, places] = tickets(
+                [frame.group.data for frame in frames], [frame.index for frame in frames]
+            )
+            arrays[number :: self._count] = both
         return rows._replace(arrays=tuple(arrays))
 
     def step(self, step: Step) -> Step:
