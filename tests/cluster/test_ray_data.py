@@ -261,8 +261,9 @@ def test_a_dataset_has_the_steps_of_its_call_or_says_why_not(tmp_path):
 def test_a_dataset_follows_changes_before_its_call_and_never_passes_over_later_ones(make, fill):
     buffer = make()
     ids = fill(buffer, 12, 6)
+    buffer.add_extras({"value": spaces.Box(0, 9, (2,))})
     early = read_steps(buffer.path, override_num_blocks=1)
-    buffer.add_extras({"value": spaces.Box(0, 9, ())})
+    buffer.drop_extras(["value"]), buffer.add_extras({"value": spaces.Box(0, 9, ())})
     buffer.update(ids[4:6], {"reward": [-4, -5], "extras": {"value": [1, 2]}})
     buffer.delete(ids[[3, 11]])
     with pytest.raises(DatasetError, match="changed or replaced"):
