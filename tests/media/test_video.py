@@ -111,7 +111,8 @@ def test_the_description_of_the_format_decodes_a_frame(kind, tmp_path):
         assert_array_equal(names["picture"](tmp_path / "store", id), frames["top"][id])
 
 
-def test_parameters_that_change_within_a_file_reach_only_their_frames(tmp_path, monkeypatch):
+@pytest.mark.parametrize("where", ["packet", "index"])
+def test_parameters_that_change_within_a_file_reach_only_their_frames(where, tmp_path, monkeypatch):
     """As in a file that was joined from two encodings, and has the second one's parameters just once."""
     write_dataset(tmp_path / "set", {"top": "h264-bt709"}, SPANS)
     path, parts = tmp_path / "set/videos/top.mp4", [tmp_path / "first.mp4", tmp_path / "second.mp4"]
@@ -127,7 +128,13 @@ def test_parameters_that_change_within_a_file_reach_only_their_frames(tmp_path, 
         units = (record[8:split], record[split + 3 :][: int.from_bytes(record[split + 1 : split + 3])])
         news = b"".join(len(unit).to_bytes(4) + unit for unit in units)
         for number, old in enumerate(p for each in (first, second) for p in each.demux() if p.size):
-            packet = av.Packet(news * (number == 25) + bytes(old))
+            packet = av.Packet(news * (number == 25 and where == "packet") + bytes(old))
+            if number == 25 and where == "index":
+                side = av.packet.PacketSideData(
+                    av.packet.packet_sidedata_type_from_literal("new_extradata"), len(record)
+                )
+                side.update(record)
+                packet.set_sidedata(side)
             packet.pts = packet.dts = number
             packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, FPS), old.is_keyframe
             packet.duration = 1

@@ -2,12 +2,14 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from mmreplay.errors import DatasetError
+from mmreplay.formats.reading import MOST_BYTES
 from mmreplay.layout import planning
 from mmreplay.media import units
 from mmreplay.media.groups import VIDEO_CODECS, Frame, Group, Packet, Settings, as_array
@@ -42,7 +44,8 @@ class Packets:
         self.settings = _settings(stream.codec_context, bool((np.diff(every["tick"]) < 0).any()))
         # AVI has no times of showing, so those of frames that come out of order would be guesses.
         is_timed = not (container.format.name == "avi" and stream.codec_context.has_b_frames)
-        self._spans = _spans(every) if self.settings.codec in VIDEO_CODECS and is_timed else []
+        is_plain = is_timed and not (self._is_mp4 and _has_several_extradata(file))
+        self._spans = _spans(every) if self.settings.codec in VIDEO_CODECS and is_plain else []
         self.keys = every["tick"][every["is_key"] & every["is_shown"]].tolist()
         self._key_ticks = every["tick"][[start for start, _ in self._spans]]  # with which groups begin
         self._place, self._latest = len(every), (-1, Group(b""))
@@ -125,6 +128,20 @@ def _described(packets: Iterator[Any], codec: str, extradata: bytes) -> Iterator
             is_key = (bool(own) or not has_changed) and (codec != "h264" or units.is_intra(parts))
         tick = _NO_TICK if packet.pts is None else packet.pts
         yield tick, packet.size, packet.pos or 0, is_key, not packet.is_discard, has_changed
+
+
+def _has_several_extradata(file: BinaryIO) -> bool:
+    """An MP4 file that was joined from two encodings may describe each, and the demuxer switches unseen."""
+    at = 0
+    while len(start := os.pread(file.fileno(), 16, at)) == 16:
+        size = int.from_bytes(start[8:] if start[:4] == b"\0\0\0\1" else start[:4])
+        if start[4:8] == b"moov":
+            index = os.pread(file.fileno(), min(size or MOST_BYTES, MOST_BYTES), at)
+            return re.search(b"stsd\0{7}[^\0\1]", index) is not None
+        if not 8 <= size < 1 << 60:
+            break
+        at += size
+    return False
 
 
 def _spans(packets: np.ndarray) -> list[tuple[int, int]]:
