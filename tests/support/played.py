@@ -60,6 +60,7 @@ def episodes(path):
         found = []
         for episode, ending in zip(buffer.episodes, buffer.episodes.table()["ending"], strict=True):
             batch = buffer.get(episode.ids) | buffer.get(episode.ids, fields=FIELDS)
+            del batch["is_cut"]  # the ending says that
             batch["id"], batch["priority"] = None, buffer.priorities(episode.ids)
             found.append((named(batch), episode.info, str(ending)))
         return found
