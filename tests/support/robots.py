@@ -14,7 +14,7 @@ PLACE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 FIRST = PLACE.format(chunk_index=0, file_index=0)
 _X265 = "log-level=none:keyint=8:min-keyint=8:scenecut=0"
 # The encoder, its pixels and its options. In "hevc-open" three frames of a group need the next key frame,
-# and in "hevc-lead" one does, as in LeRobot's own HEVC.
+# and in those named "lead" one does, as in LeRobot's own HEVC.
 CODECS = {
     "h264": ("libx264", "yuv420p", {"x264-params": "keyint=8:scenecut=0:bframes=3:b-adapt=0"}),
     "h264-709": ("libx264", "yuv444p", {"x264-params": "keyint=8:scenecut=0:colormatrix=bt709:fullrange=on"}),
@@ -26,6 +26,7 @@ CODECS = {
     "av1": ("libsvtav1", "yuv420p", {"g": "8", "preset": "12"}),
     "vp9": ("libvpx-vp9", "yuv420p", {"g": "8", "keyint_min": "8", "crf": "20"}),
     "mpeg4": ("mpeg4", "yuv420p", {"g": "8", "qmax": "3", "sc_threshold": "1000000000"}),
+    "mpeg4-lead": ("mpeg4", "yuv420p", {"g": "8", "bf": "1", "qmax": "3", "sc_threshold": "1000000000"}),
     "depth": ("libx265", "gray12le", {"x265-params": f"{_X265}:open-gop=0:lossless=1"}),
 }
 

@@ -124,7 +124,7 @@ def test_trimmed_relabelled_and_merged_video_gives_each_step_its_frame(tmp_path,
     is_copied = errors(plain, expected) == 0
     assert is_copied.mean() > 0.4
     # torchcodec cannot seek to a frame that needs the next key frame, not even in LeRobot's own files.
-    for backend in ("pyav",) if codec == "hevc-lead" else ("torchcodec", "pyav"):
+    for backend in ("pyav",) if codec.endswith("lead") else ("torchcodec", "pyav"):
         ours, theirs = load(root, backend), [load(source, backend) for source in sources]
         for index in [*range(len(kept)), *np.random.default_rng(0).permutation(len(kept)).tolist()]:
             item, (source, step) = ours[index], divmod(int(kept[index]), 48)

@@ -68,7 +68,10 @@ class Mp4:
             self._rate,
         )
         context.color_range, context.colorspace, context.color_primaries, context.color_trc = self.form.colors
-        context.gop_size, context.max_b_frames = 2, 0
+        # An MPEG-4 decoder repeats a frame if the headers stop allowing for B-frames, so ours allow for them
+        # too. With key frames alone, none is made.
+        is_reordered = self.form.codec == "mpeg4" and self.form.delay > 0
+        context.gop_size, context.max_b_frames = (1, 1) if is_reordered else (2, 0)
         context.options = dict(_LOSSLESS if channels == 1 else ENCODERS[self.form.codec][1])
 
     def encode(self, picture: Any) -> None:

@@ -84,7 +84,7 @@ def test_only_the_groups_that_lost_a_frame_are_encoded_again(tmp_path, codec):
     assert_array_equal(values[STATE], expected[STATE][kept])
     assert episodes["length"].tolist() == [10, 11, 1, 10, 4, 8]
     is_broken = np.isin(kept // 8, (0, 4))
-    is_broken |= {"hevc-open": (kept % 8 > 4) & (kept < 40), "hevc-lead": kept == 31}.get(codec, False)
+    is_broken |= {"open": (kept % 8 > 4) & (kept < 40), "lead": kept == 31}.get(codec[-4:], False)
     lost = errors(values[CAMERA], expected[CAMERA][kept])
     assert lost.max() <= (0 if codec == "depth" else LOSS)
     assert not lost[~is_broken].any()
