@@ -8,14 +8,14 @@ import click
 
 import mmreplay
 
-from .options import Ranges, json_option, path_argument, yes_option
+from .options import Ranges, json_option, list_option, path_argument, yes_option
 from .output import confirm, counted, print_json, say
 
 
 @click.command()
 @path_argument
-@click.option("--episodes", type=Ranges("episodes"), help="Delete these episodes, as in 3,7-9.")
-@click.option("--steps", type=Ranges("steps"), help="Delete the steps with these ids, as in 0-99,250.")
+@list_option("--episodes", kind=Ranges("episodes"), help="Delete these episodes, as in 3,7-9.")
+@list_option("--steps", kind=Ranges("steps"), help="Delete the steps with these ids, as in 0-99,250.")
 @yes_option
 @json_option
 def delete(

@@ -10,18 +10,19 @@ import click
 
 import mmreplay
 
-from .options import COUNT, EPISODES, json_option, path_argument
+from .options import COUNT, json_option, list_option, path_argument
 from .output import aligned, counted, print_json, progress_bar, readable, say
 
 _MOST_INFOS = 12  # columns that are shown unasked
 _WIDTH = 60  # of their cells
+_ALWAYS_SHOWN = ["id", "length", "ending", "complete"]
 
 Row = dict[str, Any]
 
 
 @click.command()
 @path_argument
-@click.option("--episodes", "chosen", type=EPISODES, help="List only these episodes, as in 0,3-9.")
+@list_option("--episodes", "chosen", help="List only these episodes, as in 0,3-9.")
 @click.option("--flagged", is_flag=True, help="List only those that the report's checks name.")
 @click.option("--sort", metavar="COLUMN", default="id", show_default=True, help="As in return or info/task.")
 @click.option("--reverse", is_flag=True, help="Put the largest first.")
@@ -47,19 +48,14 @@ def episodes(
         rows = _flagged(buffer, rows) if flagged else rows
     cells = [dict(_cells("", row)) for row in rows]
     counts = Counter(name for row in cells for name in row)
-    asked = [_column(f"info/{key}", counts, "--info") for key in keys]
-    sort = _column(sort, counts, "--sort")
+    infos = [name for name, _ in counts.most_common() if name.partition("/")[0] == "info"]
+    asked = [name for key in keys for name in _below(key, infos)] if rows else []
+    sort = _column(sort, counts)
     order = _order([row.get(sort) for row in cells], reverse)[:limit]
     if as_json:
         print_json({"path": path, "episodes": [rows[number] for number in order]})
         return
-    infos = [name for name, _ in counts.most_common() if name.partition("/")[0] == "info"]
-    own = [name for name in counts if name.partition("/")[0] != "info"] or [
-        "id",
-        "length",
-        "ending",
-        "complete",
-    ]
+    own = [name for name in counts if name.partition("/")[0] != "info"] or _ALWAYS_SHOWN
     names, width = [*own, *(asked or infos[:_MOST_INFOS])], None if asked else _WIDTH
     table = [[readable(cells[n][name], width) if name in cells[n] else "-" for name in names] for n in order]
     click.echo(aligned(names, table))
@@ -106,14 +102,23 @@ def _cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from _cells(f"{name}/{key}" if name else key, member)
 
 
-def _column(given: str, counts: Counter[str], option: str) -> str:
+def _column(given: str, counts: Counter[str]) -> str:
     """A column's name. That of an info may lack `info/`."""
-    for name in (given, f"info/{given}", given.removeprefix("info/")):
+    for name in (given, f"info/{given}"):
         if name in counts or not counts:
             return name
     raise click.BadParameter(
-        f"there is no column {given!r}, only {readable(list(counts), 400)}", param_hint=option
+        f"there is no column {given!r}, only {readable(list(counts), 400)}", param_hint="--sort"
     )
+
+
+def _below(key: str, infos: list[str]) -> list[str]:
+    """The columns of an info, which are several if it is a dict. Its name may have `info/` before it."""
+    for name in (f"info/{key}", key):
+        if found := [column for column in infos if f"{column}/".startswith(f"{name}/")]:
+            return found
+    others = f"only {readable(infos, 400)}" if infos else "nor any other"
+    raise click.BadParameter(f"there is no column {f'info/{key}'!r}, {others}", param_hint="--info")
 
 
 def _order(values: list[Any], reverse: bool) -> list[int]:

@@ -89,6 +89,16 @@ capacity_option = click.option(
 )
 
 
+def list_option(*names: str, kind: Ranges = EPISODES, help: str) -> Any:
+    """Its lists add up if it is given several times. Click would silently keep only the last."""
+
+    def parse(ctx: click.Context, param: click.Parameter, lists: tuple[str, ...]) -> list[Any] | None:
+        typed = ",".join(each.strip().removesuffix(",") for each in lists)
+        return kind.convert(typed, param, ctx) if lists else None
+
+    return click.option(*names, multiple=True, callback=parse, metavar="LIST", help=help)
+
+
 def _renames(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     renames: dict[str, str] = {}
     for pair in pairs:
@@ -103,7 +113,7 @@ def _renames(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...])
 def choice_options(command: Callable[..., None]) -> Callable[..., None]:
     """The options `episodes`, `drop` and `rename`."""
     options = (
-        click.option("--episodes", type=EPISODES, help="Take only these episodes, as in 0,3-9."),
+        list_option("--episodes", help="Take only these episodes, as in 0,3-9."),
         click.option(
             "--drop", multiple=True, metavar="FIELD", help="Leave out a field, as in obs/wrist. Repeatable."
         ),

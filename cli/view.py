@@ -8,13 +8,13 @@ import click
 
 import mmreplay
 
-from .options import EPISODES, path_argument
+from .options import list_option, path_argument
 from .output import progress_bar, say
 
 
 @click.command()
 @path_argument
-@click.option("--episodes", type=EPISODES, help="Their ids, as in 0,3-9.  [default: ten, spread evenly]")
+@list_option("--episodes", help="Their ids, as in 0,3-9.  [default: ten, spread evenly]")
 @click.option("--save", type=click.Path(readable=False), metavar="FILE.rrd", help="Write a file instead.")
 def view(path: str, episodes: list[int] | None, save: str | None) -> None:
     """Watch episodes in the Rerun viewer.

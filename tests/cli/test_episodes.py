@@ -56,6 +56,8 @@ def test_the_table_has_a_line_for_each_episode_and_keeps_text_as_text(path):
     }
     chosen = table("episodes", path, "--info", "model", "--episodes", "1-2")
     assert (list(chosen)[5:], chosen["info/model"]) == (["info/model"], ["x" * 500, "-"])
+    assert list(table("episodes", path, "--info", "options"))[5:] == ["info/options/hard"]
+    assert table("episodes", path, "--episodes", "0", "--episodes", "2")["id"] == ["0", "2"]
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,7 @@ def test_a_log_numbers_its_episodes_as_its_whole_import_does(tmp_path, imported,
     ("arguments", "output"),
     [
         (["--episodes", "0, 2-4,3,"], "in 4 episodes"),
+        (["--episodes", "0,", "--episodes", "2-3"], "in 3 episodes"),
         (["--episodes", "4-2"], "runs backwards"),
         (["--episodes", "1:3"], "such as 0,3-9"),
         (["--episodes", ""], "such as 0,3-9"),
