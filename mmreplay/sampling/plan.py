@@ -166,6 +166,8 @@ class Plan:
         """By path, each window's name and offsets."""
         found: dict[FieldPath, tuple[Any, _Offsets]] = {}
         for name, steps in windows:
+            if _of_info(name):
+                raise SchemaError(f"{name!r} is the same all through an episode, so it takes no window")
             if (path := _find(name, known)) in found:
                 raise SchemaError(f"windows names one field twice, as {found[path][0]!r} and {name!r}")
             found[path] = name, _Offsets(steps, self._is_summed and path[0] in ("next_obs", "has_next_obs"))

@@ -12,6 +12,7 @@ from mmreplay.errors import SchemaError
 from mmreplay.sampling.requests import Fields
 from mmreplay.schema import trees
 from mmreplay.schema.arguments import real
+from mmreplay.schema.fields import FieldPath
 from mmreplay.training.quantiles import Counts, Sketch, column_bytes, is_bytes
 
 _PIECE_VALUES = 1 << 19
@@ -179,7 +180,7 @@ def _unit_for(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 def statistics(
     buffer: BufferView, *, fields: Fields = None, quantiles: Iterable[float] = (), per_channel: bool = False
 ) -> dict[str, Any]:
-    """Reads a store once, in bounded memory. Text and unknown `next_obs` are left out.
+    """Reads a store once, in bounded memory. Text, unknown `next_obs` and lacking infos are left out.
 
     Args:
         buffer: A buffer or a view.
@@ -219,8 +220,12 @@ def statistics(
     # Updating a part costs as much as adding several rows to it, so even large rows come several at a time.
     row_bytes = sum(size * arrays[path].itemsize for path, size in sizes.items())
     size = max(1, _PIECE_VALUES // (sum(sizes.values()) + 8), min(64, _PIECE_BYTES // row_bytes))
-    for batch in buffer.epoch(size, shuffle=False, fields=[*arrays, "has_next_obs"]):
+    masks: dict[FieldPath, FieldPath] = {path: ("has_next_obs",) for path in arrays if path[0] == "next_obs"}
+    masks |= {path: ("has_info", *path[1:]) for path in arrays if path[0] == "info"}
+    for batch in buffer.epoch(size, shuffle=False, fields=[*arrays, *masks.values()]):
         for path, leaf in trees.items(moments):
-            rows, is_known = trees.look_up(batch, path), batch["has_next_obs"]
-            leaf.add(rows[is_known] if path[0] == "next_obs" and not is_known.all() else rows)
+            rows = trees.look_up(batch, path)
+            if path in masks and not (is_known := trees.look_up(batch, masks[path])).all():
+                rows = rows[is_known]
+            leaf.add(rows)
     return trees.map(Moments.result, moments)

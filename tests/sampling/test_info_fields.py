@@ -132,3 +132,14 @@ def test_an_unknown_key_is_refused_until_an_episode_has_it(described):
             buffer.sample(1, fields=[field])
     buffer.set_episode_info(0, {"tsak": "a"})
     assert buffer.get(0, fields=["info/tsak"])["info"]["tsak"] == "a"
+
+
+def test_statistics_leave_out_the_episodes_that_lack_the_key(make, fill):
+    buffer = make()
+    fill(buffer, 30, 10)
+    for episode, level in ((0, 2), (2, 4)):
+        buffer.set_episode_info(episode, {"level": level})
+    level = mmreplay.offline.statistics(buffer, fields=["info/level"])["info"]["level"]
+    assert (level.count, level.mean, level.min) == (20, 3, 2)
+    with pytest.raises(mmreplay.SchemaError, match="takes no window"):
+        buffer.sample(1, windows={"info/level": [0]})
