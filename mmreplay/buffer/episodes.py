@@ -137,12 +137,12 @@ def split_in_two(episodes: Episodes, fraction: float, key: int) -> tuple[ChosenE
 
 
 def _chosen(episodes: Episodes, marks: np.ndarray) -> ChosenEpisodes:
-    ids, streams, firsts, lasts = (episodes._columns[key][marks] for key in ("id", "stream", "first", "last"))
-    return ChosenEpisodes(ids, streams, firsts, lasts, *episodes._history)
+    ids, streams, firsts = (episodes._columns[key][marks] for key in ("id", "stream", "first"))
+    return ChosenEpisodes(ids, streams, firsts, *episodes._history)
 
 
-def _take(reader: Reader) -> tuple[Batch, np.ndarray, tuple[int, list[int]]]:
-    """The columns of a reader's episodes, their runs, and the store's count of restores and rollbacks."""
+def _take(reader: Reader) -> tuple[Batch, np.ndarray, tuple[int, list[int], list[np.ndarray]]]:
+    """The columns of a reader's episodes, their runs, and the store's history as `ChosenEpisodes` has it."""
     view, scope = reader.view, reader.scope
     scope.follow()
     runs, returns = scope.runs_and_returns()
@@ -165,7 +165,12 @@ def _take(reader: Reader) -> tuple[Batch, np.ndarray, tuple[int, list[int]]]:
         "is_last": is_last,
         "was_cut": np.isin(lasts["last"], unended["id"][unended["was_cut"]] if unended else ()),
     }
-    return columns, runs, (view.manifest.restores, [len(own.commit.rollbacks) for own in view.standings])
+    commits = [standing.commit for standing in view.standings]
+    rollbacks, parts = (
+        [len(own.rollbacks) for own in commits],
+        [own.deletions.splits[:, 2] for own in commits],
+    )
+    return columns, runs, (view.manifest.restores, rollbacks, parts)
 
 
 def _nested(reader: Reader, sums: np.ndarray) -> Any:

@@ -212,6 +212,9 @@ class BufferView(Buffer):
                 shares of that.
             gamma: As in `sample`. With it, only the steps that `sample` can draw are yielded.
             n_step, fields, windows, out, rng: As in `sample`.
+
+        Raises:
+            NotEnoughData: It is a view without a step. This comes in place of the first batch.
         """
         kind = LOOKUP if gamma is None else TRANSITION
         added = () if shuffle else _cuts(gamma, fields, windows, out)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from mmreplay.errors import NotEnoughData
 from mmreplay.kernels.reading.shuffling import ranks_in_order
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.sampling.scope import Scope
@@ -20,6 +21,8 @@ def share_of_ids(
     A step's share depends on its id alone, so shares never overlap, whatever their seeds and start times.
     """
     scope.follow()
+    if not scope.is_whole and not scope.count():
+        return _refusal()
     if scope.is_filtered:
         return (ids[_are_dealt(ids, share)] for ids in scope.ids_in_order(read, seed))
     firsts, counts, bases, shares = [], [], [], math.prod(share[1::2])
@@ -40,6 +43,12 @@ def share_of_ids(
             yield _dealt(ranks + offsets[runs], share) + partitions[runs]
 
     return pieces()
+
+
+def _refusal() -> Iterator[np.ndarray]:
+    """Raises only once it is read, since a dataset may be set up before its view has steps."""
+    raise NotEnoughData("the view has no live step")
+    yield
 
 
 def in_batches(pieces: Iterator[np.ndarray], size: int) -> Iterator[np.ndarray]:

@@ -195,7 +195,7 @@ class Reader:
 
     def require_live(self, ids: np.ndarray) -> None:
         if (gone := first_gone(self.view, ids)) is not None:
-            raise GoneError(f"step {gone} is not in the buffer: it was evicted, or never added")
+            raise GoneError(f"step {gone} is not in the buffer: it was evicted, deleted or never added")
         if not self.scope.is_whole:
             self.scope.follow()
             if not (are_within := self.scope.limits.are_within(ids)).all():

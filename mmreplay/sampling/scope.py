@@ -30,9 +30,9 @@ class ChosenEpisodes(NamedTuple):
     ids: np.ndarray
     streams: np.ndarray
     firsts: np.ndarray
-    lasts: np.ndarray
     restores: int
     rollbacks: list[int]  # how many each partition had
+    parts: list[np.ndarray]  # for each partition, the episodes that deletions had split off by then
 
 
 class Choice(NamedTuple):
@@ -89,8 +89,7 @@ class Scope:
         self._inner: tuple[Bounds, Ranks] = [], _NO_RANKS
         self._listed: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         if (chosen := self.chosen) is not None:
-            has_parts = self.index.has_splits
-            self._episodes = np.union1d(chosen.ids, self._parts_of(chosen)) if has_parts else chosen.ids
+            self._episodes = self._with_parts(chosen) if self.index.has_splits else chosen.ids
         self.limits.keep_to(self.streams, self._episodes)
 
     def _check_history(self, chosen: ChosenEpisodes) -> None:
@@ -107,17 +106,17 @@ class Scope:
                 "in a crash, so their ids may name others now; select or split again"
             )
 
-    def _parts_of(self, chosen: ChosenEpisodes) -> np.ndarray:
-        """The episodes that begin within a chosen one. What follows a deleted step gets a new id."""
-        segments = self.index.segments(self.view.parts[["first", "end"]].tolist())
-        runs = all_of([segment.runs for segment in segments])
-        streams, firsts = np.append(chosen.streams, runs["stream"]), np.append(chosen.firsts, runs["first"])
-        order = np.lexsort((firsts, streams))
-        is_chosen = order < len(chosen.ids)
-        latest = np.maximum.accumulate(np.where(is_chosen, np.arange(len(order)), -1))
-        own, owner = (order[rows[~is_chosen & (latest >= 0)]] for rows in (np.arange(len(order)), latest))
-        is_part = (streams[own] == streams[owner]) & (firsts[own] <= chosen.lasts[owner])
-        return runs["episode"][own[is_part] - len(chosen.ids)]
+    def _with_parts(self, chosen: ChosenEpisodes) -> np.ndarray:
+        """The chosen episodes, and those that deletions have split off them since."""
+        found = [chosen.ids]
+        for partition, (standing, known) in enumerate(zip(self.view.standings, chosen.parts, strict=True)):
+            origins, _, parts = standing.commit.deletions.splits.T + (partition << PARTITION_SHIFT)
+            # A new part came from the nearest older part before it, or else from the episode in its rows.
+            is_old = np.isin(parts & STEP_MASK, known)
+            nearest = np.maximum.accumulate(np.where(is_old, np.arange(len(parts)), -1))
+            owners = np.where((nearest >= 0) & (origins[nearest] == origins), parts[nearest], origins)
+            found.append(parts[np.isin(owners, chosen.ids)])
+        return np.unique(np.concatenate(found))
 
     def _newest_bounds(self, count: int) -> Bounds:
         """Its newest steps. Partitions share no clock, so each gives as many as the others, if it can."""

@@ -174,6 +174,26 @@ def test_views_after_deletions_and_updates(played, pattern):
         assert_view(view, own(steps_of(buffer)))
 
 
+def test_a_view_keeps_the_parts_of_an_episode_that_grew_after_it_was_chosen(played):
+    buffer, player = played("alone", 20, ending=1e-9)
+    buffer.delete([10])
+    whole, first, second = (buffer.select(episodes=ids) for ids in ([0, 1], [0], [1]))
+    player.play(20)
+    buffer.delete([5, 30])
+    ids = buffer.ids()
+    for view, own in ((whole, ids), (first, ids[ids < 10]), (second, ids[ids > 10])):
+        assert_view(view, own)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_an_epoch_misses_no_step_beside_those_deleted_meanwhile(played, shuffle):
+    buffer, _ = played("random", 400, ending=0.01)
+    view = buffer.select(streams=[0, 1])
+    epoch = view.epoch(50, shuffle=shuffle, fields=["id"])
+    buffer.delete(buffer.ids()[::7])
+    assert sorted(np.concatenate([batch["id"] for batch in epoch]).tolist()) == view.ids().tolist()
+
+
 def test_a_view_follows_an_episode_whose_gap_was_evicted_unseen(played):
     buffer, player = played("alone", 300, ending=1e-9, capacity=300)
     view = buffer.select(episodes=[0])
@@ -295,6 +315,9 @@ def test_unknown_episodes_and_empty_selections_are_refused(played, make):
         first.split(0.5)
     assert_view(buffer.select(streams=[7]), np.zeros(0, np.int64))
     assert_view(make().select(newest=5), np.zeros(0, np.int64))
+    for read in (offline.statistics, lambda view: list(view.epoch(8))):
+        with pytest.raises(NotEnoughData, match="the view has no live step"):
+            read(buffer.select(streams=[7]))
 
 
 def episode_ids(view):

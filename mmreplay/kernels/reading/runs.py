@@ -188,13 +188,14 @@ def _search(view: ViewState, run: RunState, low: int, low_time: int, time: int) 
     high, high_time, oldest = run.last, run.time + run.count - 1, oldest_id(view, low)
     walks = time - low_time <= _NEAR  # a link lies in another file, so later a search is quicker
     while low_time < time < high_time:
+        step, row = -1, NULL
         if walks and is_live(view, low):
             step, row = successor(view, low)
         elif high_time - time <= _NEAR and is_live(view, high):
             row = row_of(view, high)
             step = predecessor(view, high, row) if row else -1
             row = row_of(view, step) if step >= 0 else NULL
-        else:
+        if not row and not view.stop:  # also where a walk has met a step that was deleted since
             near, least = _between(low, high, high_time - low_time, time - low_time), max(low + 1, oldest)
             pace = (high - low) / (high_time - low_time)
             step, row = _look_around(view, run.stream, pace, near, least, high - 1)

@@ -144,7 +144,7 @@ class Shard:
     def priorities(self, steps: np.ndarray) -> np.ndarray:
         if (gone := self._engine.read(first_gone, self._engine.reader.view, steps)) is not None:
             gone |= self._number << PARTITION_SHIFT  # the bare number is the id of a step on shard 0
-            raise GoneError(f"step {gone} is not in the buffer: it was evicted, or never added")
+            raise GoneError(f"step {gone} is not in the buffer: it was evicted, deleted or never added")
         return self._buffer.priorities(steps)
 
     # Reading
