@@ -9,7 +9,8 @@ from mmreplay.reporting.reading import Piece
 from mmreplay.schema.trees import look_up
 
 _MOST_VALUES = 1 << 14  # of a frame that are looked at, as whole rows from top to bottom
-_NOISE = 16  # the levels of 255 that a sensor or a lossy codec may add
+_NOISE, _RINGING = 16, 48  # the levels of 255 that a sensor may add, and a lossy codec at a sharp edge
+_CACHED_VALUES = 1 << 18
 _SHORTEST = 5  # steps
 _LONG_SECONDS, _LONG_STEPS = 2, 200
 
@@ -18,8 +19,9 @@ class Camera:
     def __init__(self, leaf: Leaf, episodes: int) -> None:
         self.leaf, self._noise = leaf, _NOISE if pictures.is_photo(leaf) else 0
         # A frozen picture repeats exactly, unless it went through a codec. But a quiet scene nearly repeats
-        # too, and then only the exact repeats stand out. So both are counted.
-        self._blank, self._same, self._alike = Runs(episodes), Runs(episodes), Runs(episodes)
+        # too, and then only the closer repeats stand out. So each tolerance has its own runs.
+        self._still = {most: Runs(episodes) for most in ((_RINGING, _NOISE, 0) if self._noise else (0,))}
+        self._blank = Runs(episodes)
         self._row, self._last = -1, np.zeros(0)
 
     def add(self, piece: Piece) -> None:
@@ -27,28 +29,29 @@ class Camera:
         frames = frames[:, :: -(-frames[0].size // _MOST_VALUES)]
         # In the order of the memory, whether the channels come first or last.
         flat = frames.transpose(0, *1 + np.argsort(frames.strides[1:])[::-1]).reshape(len(frames), -1)
-        is_same, is_alike, is_blank = np.zeros((3, len(flat)), bool)
-        is_same[1:], is_alike[1:] = self._compare(flat[:-1], flat[1:])
-        is_same[piece.starts] = is_alike[piece.starts] = False
+        changes, size = np.empty(len(flat)), _CACHED_VALUES // flat.shape[1] + 1
+        for start in range(0, len(flat) - 1, size):
+            some = flat[start : start + size + 1]
+            changes[start + 1 : start + len(some)] = self._change(some[:-1], some[1:])
+        changes[piece.starts] = np.inf
         if piece.rows[0] == self._row:
-            is_same[:1], is_alike[:1] = self._compare(self._last, flat[:1])
+            changes[:1] = self._change(self._last, flat[:1])
         self._row, self._last = piece.rows[-1], flat[-1:].copy()
         # One column tells most frames from a blank one.
-        maybe = np.flatnonzero(self._is_flat(frames[:, :, frames.shape[2] // 2, None]))
-        is_blank[maybe] = self._is_flat(frames[maybe])
+        is_blank = self._is_flat(frames[:, :, frames.shape[2] // 2, None].copy())
+        is_blank[is_blank] = self._is_flat(frames[is_blank])
         self._blank.add(piece, is_blank)
-        self._same.add(piece, is_same & ~is_blank)
-        self._alike.add(piece, is_alike & ~is_blank)
+        for most, runs in self._still.items():
+            runs.add(piece, (changes <= most) & ~is_blank)
 
-    def _compare(self, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _change(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The largest difference in each pair of photos. Other frames only differ or not."""
         if not self._noise:
             bits = f"u{first.itemsize}"  # so that a NaN equals itself
-            is_same = (first.view(bits) == second.view(bits)).all(axis=1)
-            return is_same, is_same
+            return (first.view(bits) != second.view(bits)).any(axis=1)
         change = np.maximum(first, second)
         change -= np.minimum(first, second)
-        largest = change.max(axis=1)
-        return largest == 0, largest <= self._noise
+        return change.max(axis=1)
 
     def _is_flat(self, frames: np.ndarray) -> np.ndarray:
         """Whether each has one colour. A frame without a finite value has."""
@@ -61,7 +64,7 @@ class Camera:
 
     def frozen(self, lengths: np.ndarray, fps: float | None) -> dict[int, int]:
         # A picture that repeats n times is shown n + 1 times.
-        runs = (self._alike.longest + 1, self._same.longest + 1)
+        runs = (each.longest + 1 for each in self._still.values())
         return {row: steps for run in runs for row, steps in _standing_out(run, lengths, fps).items()}
 
 

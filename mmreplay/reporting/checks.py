@@ -139,7 +139,9 @@ def run(
     checks = {
         "frozen_cameras": judged(frozen, cameras, "No camera freezes.", "The picture stands still", stretch),
         "blank_cameras": judged(blank, cameras, "No camera goes blank.", "The picture is blank", stretch),
-        "idle_episodes": judged(idle, motions, "No episode is idle.", "Hardly moves", "episode {episode}"),
+        "idle_episodes": judged(
+            idle, motions, "No episode is idle.", "Hardly any motion", "episode {episode}"
+        ),
         "spikes": judged(
             spikes,
             motions,

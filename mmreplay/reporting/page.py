@@ -46,8 +46,8 @@ a { color: #1f5da6; text-decoration: none }
 #examples img { border: 0 }
 #plots .plots { grid-template-columns: repeat(auto-fit, minmax(min(100%, 260px), 350px)) }
 ul.card { margin: 0; padding-block: 4px; list-style: none }
-li { display: grid; grid-template-columns: 76px 170px minmax(0, 1fr); gap: 0 12px; align-items: baseline }
-li.warning { padding: 4px 0 }
+li { display: grid; grid-template-columns: 76px 140px minmax(0, 1fr); gap: 0 12px; align-items: baseline }
+li { padding: 5px 0 }
 li code { display: block; margin: 4px 0; padding: 2px 8px; border-radius: 4px; background: #f4f6f9 }
 li + li, tbody tr + tr, thead + tbody { border-top: 1px solid #e8ebf0 }
 .badge { border-radius: 10px; padding: 2px 8px; text-align: center; font-size: 12px; font-weight: 600 }
@@ -69,7 +69,7 @@ tbody th { min-width: 9em; font-weight: 600 }
 .strip { display: block; min-width: 480px; max-width: 100%; margin-bottom: 2px }
 #store th { width: 25% }
 @media (max-width: 700px) {
-  li { grid-template-columns: 76px minmax(0, 1fr); padding-top: 4px }
+  li { grid-template-columns: 76px minmax(0, 1fr) }
   li div { grid-column: 1 / -1 }
 }
 @media print { .scroll { max-height: none } }

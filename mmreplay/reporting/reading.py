@@ -68,7 +68,9 @@ def numeric(buffer: BufferView, group: str | None = None) -> list[Leaf]:
 
 
 def _rows(chosen: Sequence[Leaf]) -> int:
-    return max(1, min(_MOST_ROWS, PIECE_BYTES // (1 + sum(leaf.size for leaf in chosen))))
+    # Images are not copied as floats, and a video is cheaper in long runs.
+    most = PIECE_BYTES * (4 if any(leaf.is_image for leaf in chosen) else 1)
+    return max(1, min(_MOST_ROWS, most // (1 + sum(leaf.size for leaf in chosen))))
 
 
 def scan(buffer: BufferView, chosen: Sequence[Leaf], *others: str) -> Iterator[Batch]:

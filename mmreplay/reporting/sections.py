@@ -38,9 +38,9 @@ def body(buffer: BufferView, location: str, listing: Listing, found: dict[str, C
     warned = sum(not check["ok"] for check in found.values())
     parts = {
         "health": (f"Health: {counted(warned, 'warning') if warned else 'no warnings'}", [_health(found)]),
-        "plots": ("Overview", _plots(overview)),
-        "tasks": ("Tasks", listing.of_tasks()),
         "episodes": ("Episodes", listing.of_episodes(found)),
+        "tasks": ("Tasks", listing.of_tasks()),
+        "plots": ("Plots", _plots(overview)),
         "examples": ("Example episodes", list(_examples(buffer, listing))),
         "actions": ("Actions", _plots(actions)),
         "fields": ("Fields", _fields(buffer)),
@@ -86,12 +86,20 @@ def _endings(rows: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _health(found: dict[str, Check]) -> Html:
+    """The checks that pass share one line, so that the warnings are what one sees."""
     items = []
-    for name, check in sorted(found.items(), key=lambda pair: pair[1]["ok"]):
-        state = "ok" if check["ok"] else "warning"
-        words = tag("div", tag("p", check["message"]), *(tag("code", line) for line in check["commands"]))
-        cells = tag("span", state, class_="badge"), tag("b", TITLES[name]), words
-        items.append(tag("li", *cells, class_=state, id=name))
+    for name, check in found.items():
+        if not check["ok"]:
+            words = tag("div", tag("p", check["message"]), *(tag("code", line) for line in check["commands"]))
+            cells = tag("span", "warning", class_="badge"), tag("b", TITLES[name]), words
+            items.append(tag("li", *cells, class_="warning", id=name))
+    if passed := [check["message"] for check in found.values() if check["ok"]]:
+        cells = (
+            tag("span", "ok", class_="badge"),
+            tag("b", counted(len(passed), "check")),
+            tag("div", *(tag("span", f"{words} ") for words in passed)),
+        )
+        items.append(tag("li", *cells, class_="ok"))
     return tag("ul", *items, class_="card")
 
 
