@@ -1,39 +1,36 @@
-"""Every notebook runs as it stands, in a real kernel."""
+"""Every notebook is saved with small outputs, and runs as it stands in a real kernel."""
 
-import json
-import sys
+import re
+import runpy
 from pathlib import Path
 
-import nbclient
 import nbformat
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+FOLDER = Path(__file__).resolve().parents[2] / "notebooks"
+each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_shows_its_plots_and_leaves_nothing_behind(path, tmp_path, monkeypatch):
-    notebook = nbformat.read(path, as_version=4)
+def check_outputs(notebook):
     nbformat.validate(notebook)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert not any(cell.outputs or cell.execution_count for cell in cells), "commit it without outputs"
-
-    # The user's own kernel of that name could be another Python.
-    work, kernel = tmp_path / "work", tmp_path / "kernels" / "python3"
-    work.mkdir()
-    kernel.mkdir(parents=True)
-    command = [sys.executable, "-m", "ipykernel_launcher", "--ip=127.0.0.1", "-f", "{connection_file}"]
-    spec = {"argv": command, "language": "python", "display_name": "test", "env": {"TMPDIR": str(work)}}
-    (kernel / "kernel.json").write_text(json.dumps(spec))
-    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    nbclient.execute(notebook, cwd=work, kernel_name="python3", timeout=240)
-
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert any(cell.outputs for cell in cells)
     for cell in cells:
         kinds = [kind for output in cell.outputs for kind in output.get("data", ())]
         assert not any(output.output_type == "error" for output in cell.outputs)  # as from a failed display
         if cell.source.splitlines()[-1].startswith("plot."):
             assert kinds.count("image/png") + kinds.count("text/html") == 1
-    assert list(work.rglob("zarr.json")) == []
+
+
+@each_notebook
+def test_a_notebook_is_saved_by_make_notebooks_small_and_without_local_paths(path):
+    check_outputs(nbformat.read(path, as_version=4))
+    assert path.stat().st_size < 250_000
+    assert not re.search(r"""[\s"'>]/(tmp|home|root|Users|var)/|site-packages""", path.read_text("utf-8"))
+
+
+@each_notebook
+def test_a_notebook_runs_shows_its_plots_and_leaves_nothing_behind(path, tmp_path):
+    check_outputs(runpy.run_path(FOLDER / "refresh.py")["run"](path, tmp_path))
+    assert list((tmp_path / "work").rglob("zarr.json")) == []
