@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     print(
-        "| Store | Two reads, s | `health`, s | `report`, s | Report / two reads | Peak, MB | Its growth, MB |"
+        "| Store | Two reads, s | `health`, s | `report`, s | Report / two reads | Peak, MB | Growth, MB |"
     )
     print("|---" + "|--:" * 6 + "|")
     for title, write in map(STORES.get, args.stores):

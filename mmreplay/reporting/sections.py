@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.buffer import BufferView, engine_of, summary
+from mmreplay.buffer import BufferView, ReplayBuffer, engine_of, summary
 from mmreplay.errors import GoneError
 from mmreplay.reporting import panels, pictures
 from mmreplay.reporting.checks import TITLES, Check
@@ -46,11 +46,12 @@ def body(buffer: BufferView, location: str, listing: Listing, found: dict[str, C
         "fields": ("Fields", _fields(buffer)),
         "store": ("Store", [_card(table((), [*_endings(rows), *summary.settings(engine)]))]),
     }
-    parts = {key: part for key, part in parts.items() if part[1]}
+    parts = {key: section for key, section in parts.items() if section[1]}
+    part = "" if isinstance(buffer, ReplayBuffer) else f", a selection of its {engine.state().steps:,} steps"
     return tag(
         "main",
         tag("h1", Path(location).name),
-        tag("p", "mmreplay report on ", tag("code", location), class_="quiet"),
+        tag("p", "mmreplay report on ", tag("code", location), part, class_="quiet"),
         _tiles(rows, rate(buffer), bool(listing.notable)),
         tag("nav", *(tag("a", title.partition(":")[0], href=f"#{key}") for key, (title, _) in parts.items())),
         *(tag("section", tag("h2", title), *inner, id=key) for key, (title, inner) in parts.items()),

@@ -201,6 +201,15 @@ def test_the_page_shows_tasks_joints_and_strips_with_the_bad_episodes_first(make
             assert np.abs(np.asarray(shown, float) - frame).mean() < 4
 
 
+def test_the_report_of_a_view_judges_and_shows_only_its_episodes(make):
+    buffer = robot(make, faulty())
+    result = mmreplay.report(buffer.select(episodes=[0, 6, 11, 12, 13]))
+    page = Path(result["page"]).read_text("utf-8")
+    assert {name: c["episodes"] for name, c in result["checks"].items() if not c["ok"]} == {"spikes": [6]}
+    assert re.findall('alt="obs/top in episode (\\d+)"', page) == ["6", "0", "11", "12", "13"]
+    assert f"a selection of its {len(buffer):,} steps" in page
+
+
 def test_the_page_says_where_pictures_are_lossy_and_shows_priorities_that_differ(make):
     buffer = make(CAMERAS["top"], compression="jpeg")
     frames, no = demonstration(0)["top"], np.zeros(9, bool)
