@@ -90,7 +90,8 @@ def run(
         for piece in pieces(others, "t", "terminated", "truncated"):
             first_times[piece.rows] = np.minimum(first_times[piece.rows], piece.batch["t"][piece.starts])
             piece.raise_to(last_ids, piece.batch["id"])
-            for each in (duplicates, *motions):
+            duplicates.add(piece)
+            for each in motions:
                 each.add(piece)
         for piece in pieces(images) if images else ():
             for camera in cameras:
@@ -203,7 +204,7 @@ class _Tally:
 
     def add(self, path: FieldPath, piece: Piece, is_bad: np.ndarray) -> None:
         if is_bad.any():
-            is_bad = is_bad.reshape(len(is_bad), -1).any(axis=1)
+            is_bad = np.asarray(is_bad.reshape(len(is_bad), -1).any(axis=1))
             ids = piece.batch["id"][is_bad]
             first = int(ids.min())
             found = self._found.setdefault(path, {"field": trees.name(path), "steps": 0, "first_id": first})

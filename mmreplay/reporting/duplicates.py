@@ -41,7 +41,7 @@ class Duplicates:
         for piece in by_episode(buffer, suspects.items(), fields, *others):
             steps = _as_bytes(piece.batch, _KEYS)
             for row, start, length in zip(piece.rows, piece.starts, piece.lengths, strict=True):
-                hashes[row].update(steps[start : start + length])
+                hashes[row].update(steps[start : start + length].data)
                 unread[row] -= length
             # Only an episode's last next_obs is no other step's obs. One that has lost steps is left out.
             is_whole = np.array([not unread[row] for row in piece.rows])

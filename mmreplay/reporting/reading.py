@@ -54,7 +54,7 @@ def short_name(leaf: Leaf, index: int) -> str:
 def rate(buffer: BufferView) -> float | None:
     """The steps in a second, if the store's info has them."""
     fps = buffer.info.get("fps")
-    return fps if type(fps) in (int, float) and 1e-6 < fps < 1e9 else None
+    return fps if isinstance(fps, int | float) and 1e-6 < fps < 1e9 else None
 
 
 def task(episode: Episode) -> str:
@@ -118,7 +118,7 @@ def by_episode(
     buffer: BufferView, episodes: Iterable[tuple[int, Episode]], chosen: Sequence[Leaf], *others: str
 ) -> Iterator[Piece]:
     """The steps of `episodes`, each of which comes with its row. One that fits into a piece is not parted."""
-    fields = (*(leaf.path for leaf in chosen), *others)
+    fields: tuple[Any, ...] = (*(leaf.path for leaf in chosen), *others)
 
     def read(steps: np.ndarray) -> Piece:
         return Piece(buffer.get(steps[:, 0], fields=fields), steps[:, 1])
