@@ -63,7 +63,7 @@ def verify(
 
 
 def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
-    """Starts again if another handle replaces the generation, as one that has updated does on closing."""
+    """Starts again if another handle replaces the manifest, as one that has updated does on closing."""
     while True:
         try:
             manifest = Manifest.read(root)
@@ -72,10 +72,10 @@ def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
             return {"ok": False, "steps": 0, "files": 1, "faults": _described(root, faults)}
         try:
             report = _check_generation(manifest, progress)
-            if report["ok"] or Manifest.read(root).generation == manifest.generation:
+            if report["ok"] or Manifest.read(root).encode() == manifest.encode():
                 return report
         except (CorruptError, FileNotFoundError):
-            if Manifest.read(root).generation == manifest.generation:
+            if Manifest.read(root).encode() == manifest.encode():
                 raise
 
 
