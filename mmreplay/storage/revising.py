@@ -123,7 +123,6 @@ def _rewrite(old: Manifest, wanted: Manifest) -> None:
             for partition, commit in enumerate(last):
                 Rewriter(old, new, partition, commit, overlay).run()
             for name in SHARED_JOURNALS:
-                disk.sync(old.journal(name).path)  # its last entry may be that of a killed handle
                 generation.link_or_copy(old.journal(name).path, new.journal(name).path)
         except FileNotFoundError as error:
             raise damaged(error.filename, "is missing") from None
