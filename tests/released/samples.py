@@ -134,8 +134,8 @@ def archive(writers, folder):
                 tar.add(Path(scratch, "store"), "store")
 
 
-def unpack(name, folder):
-    with tarfile.open(Path(__file__).parent / "format-1" / f"{name}.tar.xz") as tar:
+def unpack(name, folder, kind="format-1"):
+    with tarfile.open(Path(__file__).parent / kind / f"{name}.tar.xz") as tar:
         tar.extractall(folder, filter="data")
     return folder / "store"
 
