@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 
+import changing
 import numpy as np
 import pytest
 from children import TORTURE, Child, add_steps, assert_exact, assert_whole, create, priority
@@ -83,6 +84,43 @@ def test_a_buffer_goes_on_after_an_interrupt_anywhere(tmp_path, name):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         return ctrl_c.places, interrupt
 
+    interrupt_everywhere(attempt, MOST_PLACES)
+
+
+@pytest.mark.parametrize("name", [*changing.CHANGES, "first update"])
+def test_an_interrupted_change_leaves_whole_values_and_can_be_made_again(tmp_path, name):
+    original, path, states = changing.prepare(tmp_path / "original"), tmp_path / "store", []
+    kind = name.removeprefix("first ")
+    changing.load_kernels()
+
+    def attempt(target):
+        shutil.rmtree(path, ignore_errors=True)
+        with mmreplay.open(shutil.copytree(original, path), "a") as buffer:
+            changing.add(buffer, 1)
+            if name != "first update":
+                changing.update(buffer, [7, 8, 20], 1)
+            before, ctrl_c = changing.state_of(buffer), CtrlC(target)
+            interrupt = ctrl_c.run(changing.CHANGES[kind], buffer)
+            states.append(changing.state_of(buffer))
+            changing.assert_between(states[-1], before, states[0], kind)
+            if states[-1] != states[0]:
+                changing.CHANGES[kind](buffer)
+            for turn in (8.0, 9.0):  # which would show a slot that is both free and in use
+                buffer.flush()
+                buffer.update([21, 23], {"reward": [turn, turn]})
+            buffer.update([21, 23], {"reward": [0.0, 0.0]})
+            assert changing.state_of(buffer) == states[0]
+        assert changing.state_at(path) == states[0]
+        changing.assert_sound(path)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return ctrl_c.places, interrupt
+
+    interrupt_everywhere(attempt, MOST_PLACES // (4 if "update" in name else 20))
+
+
+def interrupt_everywhere(attempt, most):
+    """`attempt(target)` returns the places that a call passed, and the interrupt if there was one."""
+
     def job(say):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.unraisablehook = lambda _: None  # an interrupt in a finalizer is only printed
@@ -96,7 +134,7 @@ def test_a_buffer_goes_on_after_an_interrupt_anywhere(tmp_path, name):
             rng.permutation(turns[place]).tolist() for place in sorted(turns, key=lambda _: rng.random())
         ]
         targets = [index for turn in itertools.zip_longest(*shuffled) for index in turn if index is not None]
-        for target in targets[: min(MOST_PLACES, 2 * len(turns))]:
+        for target in targets[: min(most, 2 * len(turns))]:
             say("case", target)
             signal.alarm(60)
             say("struck", attempt(target)[1] is not None)

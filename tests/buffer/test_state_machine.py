@@ -1,13 +1,16 @@
 """Random sequences of every operation give the same answers from the buffer and from its twin."""
 
+import contextlib
+import copy
 import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from children import TORTURE
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -17,9 +20,14 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from model import DERIVED, Model, Player, assert_holds_the_steps, assert_same, stack
+from model import DERIVED, Model, Player, assert_holds_the_steps, assert_same, map_leaves, stack, zeros_like
 
 import mmreplay
+
+pytestmark = [
+    pytest.mark.usefixtures("tiny_files", "no_syncs"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),  # Irregular play earns the warnings about loops.
+]
 
 
 def image(*shape):
@@ -360,16 +368,162 @@ class Machine(RuleBasedStateMachine):
         assert shuffle or seen == sorted(seen)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # Irregular play earns the warnings about loops.
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_the_buffer_agrees_with_a_plain_list(name, tmp_path, tiny_files, no_syncs):
+LATER_EXTRAS = {
+    "latent": Box(-1, 1, (5,), np.float32),
+    "render": image(16, 16, 3),
+    "a/b": Dict(word=Text(4), pair=Tuple((Discrete(3), MultiBinary(3)))),
+    "essay": Text(70),
+}
+
+
+def some_members(rng, tree):
+    """A part of a nest of dicts, which is never empty."""
+    if not isinstance(tree, dict | Dict):
+        return tree
+    keys = [key for key in tree.keys() if rng.random() < 0.5] or [pick(rng, *tree.keys())]
+    return Dict({key: some_members(rng, tree[key]) for key in keys})
+
+
+class ChangingMachine(Machine):
+    """It also updates, deletes, changes the extras and the capacity, and goes back to checkpoints."""
+
+    def __init__(self, folder, options):
+        super().__init__(folder, options)
+        self.saved = {}
+
+    def some_ids(self, rng, count):
+        """Mostly live ones. Some are gone, still to come, repeated or -1."""
+        known = rng.integers(max(self.model.first - 2, 0), len(self.model.steps) + 1, count)
+        ids = np.where(rng.random(count) < 0.1, -1, known)
+        return ids[[id in self.model.ids() or id not in ids[:k] for k, id in enumerate(ids)]]
+
+    def update_through(self, handle, rng):
+        player = self.player
+        groups = {
+            "action": player.action_space,
+            "reward": player.reward_space,
+            "extras": player.extras or None,
+        }
+        groups = {key: space for key, space in groups.items() if space is not None}
+        if not groups:
+            return
+        ids, space = self.some_ids(rng, pick(rng, 1, 4, 12, 60)), some_members(rng, groups)
+        rows = [player.draw(space) for _ in ids]
+        for row in rows if "reward" in space.spaces else ():
+            row["reward"] = player.reward()
+        shape = (2, -1) if len(ids) % 2 == 0 else (-1,)
+        values = map_leaves(lambda leaf: leaf.reshape(ids.reshape(shape).shape + leaf.shape[1:]), stack(rows))
+        assert handle.update(ids.reshape(shape), values) == self.model.update(ids.tolist(), rows)
+
+    @rule(rng=seeds)
+    def update(self, rng):
+        for _ in range(pick(rng, 1, 1, 3)):
+            self.update_through(self.writer, rng)
+        assert_holds_the_steps(self.either(rng), self.model)
+
+    @rule(rng=seeds)
+    def update_and_commit_in_turns(self, rng):
+        for _ in range(3):
+            self.update_through(self.writer, rng)
+            self.extend_stream(rng, pick(rng, *STREAMS), rng.integers(1, 6))
+            self.writer.flush()
+
+    @rule(rng=seeds)
+    def update_from_a_learner(self, rng):
+        """It is refused if the writer owns the updates. Otherwise it leaves its own to the writer."""
+        with mmreplay.open(self.path, "a") as learner, contextlib.suppress(mmreplay.LockedError):
+            self.update_through(learner, rng)
+        assert_holds_the_steps(self.either(rng), self.model)
+
+    @precondition(Machine.has_steps)
+    @rule(rng=seeds)
+    def delete(self, rng):
+        _, ids = pick(rng, *self.model.episodes())
+        low, high = sorted(rng.integers(len(ids) + 1, size=2))
+        scattered, newest = self.some_ids(rng, 5).tolist(), self.model.ids()[-1:]
+        ids = pick(rng, ids, ids[low:high], ids[low : low + 1], ids[1::2], ids[low:], scattered, newest)
+        assert self.writer.delete(np.array(ids, np.int64)) == self.model.delete(ids)
+        self.check_episodes(self.either(rng))
+
+    @rule(rng=seeds)
+    def add_or_drop_extras(self, rng):
+        name, extras = pick(rng, *LATER_EXTRAS, *self.player.extras), self.player.extras
+        if name in extras:
+            self.writer.drop_extras([name])
+            self.model.drop_extras([name])
+            del extras[name]
+        else:
+            extras[name] = LATER_EXTRAS[name]
+            self.writer.add_extras({name: extras[name]})
+            self.model.add_extras({name: zeros_like(self.player.draw(extras[name]))})
+        assert_holds_the_steps(self.either(rng), self.model)
+
+    @precondition(lambda self: self.model.default_extras)
+    @rule(rng=seeds)
+    def add_without_the_later_extras(self, rng):
+        steps = [self.player.step(0, **self.chances) for _ in range(3)]
+        for step in steps:
+            kept = {
+                name: value for name, value in step["extras"].items() if name not in self.model.default_extras
+            }
+            step["extras"] = kept or None
+        assert self.writer.add(**steps[0]) == self.model.add(**steps[0])
+        ids = self.writer.extend(**self.player.batch(steps[1:]))
+        assert ids.tolist() == [self.model.add(**step) for step in steps[1:]]
+
+    @rule(rng=seeds)
+    def resize(self, rng):
+        self.options["capacity"] = capacity = pick(rng, 1, 5, 8, 14, 30, 100, None)
+        self.writer.resize(capacity)
+        self.model.resize(capacity)
+
+    @rule(rng=seeds)
+    def checkpoint_or_restore(self, rng):
+        if self.saved and rng.random() < 0.6:
+            self.extend_stream(rng, 0, 1)
+            name = pick(rng, *self.saved)
+            self.writer.restore(name)
+            self.model, self.info, self.player.extras = copy.deepcopy(self.saved[name])
+            self.model.resume()
+            self.options["capacity"] = self.model.capacity
+            self.check_everything(self.writer)
+        else:
+            self.extend_stream(rng, 0, 1)
+            self.writer.checkpoint(name := str(len(self.saved)))
+            self.saved[name] = copy.deepcopy((self.model, self.info, self.player.extras))
+        # Whether a later writer would go on with the checkpoint's episodes is tested elsewhere.
+        self.extend_stream(rng, 0, 1)
+
+    @precondition(lambda self: self.saved)
+    @rule(rng=seeds)
+    def read_a_checkpoint(self, rng):
+        name = pick(rng, *self.saved)
+        with mmreplay.open(self.path, checkpoint=name) as checkpoint:
+            assert_holds_the_steps(checkpoint, self.saved[name][0])
+
+    def check_episodes(self, buffer):
+        super().check_episodes(buffer)
+        assert (buffer.capacity, dict(buffer.extras or {})) == (self.model.capacity, self.player.extras)
+
+
+def run(machine, name, folder, examples):
     budget = settings(
-        max_examples=8,
+        max_examples=examples,
         stateful_step_count=40,
         database=None,
         deadline=None,
+        phases=[Phase.generate],  # shrinking seeds finds nothing simpler, and takes many minutes
         suppress_health_check=list(HealthCheck),
     )
     # A fixed seed for each schema: `derandomize` would give them all the same operations.
-    machine = seed(name)(lambda: Machine(tmp_path, SCHEMAS[name]))
-    run_state_machine_as_test(machine, settings=budget)
+    run_state_machine_as_test(seed(name)(lambda: machine(folder, SCHEMAS[name])), settings=budget)
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_the_buffer_agrees_with_a_plain_list(name, tmp_path):
+    run(Machine, name, tmp_path, 8)
+
+
+@pytest.mark.parametrize("name", SCHEMAS if TORTURE else ["vector", "nested", "image-extras"])
+def test_a_buffer_that_is_changed_agrees_with_a_plain_list(name, tmp_path):
+    run(ChangingMachine, name, tmp_path, 150 if TORTURE else 4)

@@ -21,6 +21,7 @@ from powerloss import Cut, Killed, Machine, Site, choose, in_variety
 from promises import ROWS_IN_FILE, Promise, User
 
 import mmreplay
+from mmreplay.storage.format.manifest import Manifest
 
 IS_LONG = os.environ.get("MMREPLAY_TORTURE") == "1"
 STORE = "runs/store"
@@ -137,9 +138,7 @@ def repair(user, machine):
     """The writer was killed, so the repair takes over steps that are only cached."""
     user.open()
     user.add(3)
-    machine.is_dead = True
-    user.abandon()
-    machine.is_dead = False
+    die(user, machine)
     user.repair()
 
 
@@ -166,6 +165,169 @@ def sync(user, machine):
     user.sync()
 
 
+def reach_back(user, machine):
+    user.open()
+    for count in (9, 8, 9, 8):
+        user.add(count)
+        user.flush()
+    user.close()
+    assert Manifest.read(user.root).reach > 1
+
+
+def rewrite(user, machine):
+    """The first update of a store. Slots are freed and taken again, and closing folds the rest."""
+    user.open()
+    for count, every in ((0, 1), (2, 3), (7, 2), (1, 1)):
+        user.add(count)
+        user.update(every)
+        user.update(every + 1)
+        user.flush()
+    user.update(4)
+    user.close()
+
+
+def rewrite_beside_an_actor(user, machine):
+    """The learner commits values for steps that may yet be lost, while evicted ones may yet come back."""
+    user.open()
+    user.open_learner()
+    user.update()
+    for count in (2, 5):
+        user.add(count)
+        for _ in range(2):
+            user.update(2)
+            user.flush(user.learner)
+        user.add(1)
+        user.flush()
+    user.close()
+
+
+def rewrite_amid_commits(user, machine):
+    """The learner drops the updates of steps that a commit evicts, which the actor has yet to sync."""
+    user.open()
+    user.open_learner()
+    for path, commit in (("0/journal/commits", user.flush), ("0/journal", user.close)):
+        user.update()
+        user.flush(user.learner)
+        user.add(8)
+        len(user.learner)
+        machine.before_sync[path] = lambda: user.flush(user.learner)
+        commit()
+
+
+def rewrite_past_a_checkpoint(user, machine):
+    user.open()
+    user.add(1)
+    user.update(2)
+    name = user.checkpoint()
+    user.update(3)
+    user.add(2)
+    user.flush()
+    user.restore(name)
+    user.update(5)
+    user.flush()
+
+
+def die(user, machine):
+    machine.is_dead = True
+    user.abandon()
+    machine.is_dead = False
+
+
+def compact_what_a_learner_left(user, machine):
+    user.open()
+    user.update(2)
+    user.delete(4)
+    user.flush()
+    die(user, machine)
+    user.compact("zstd")
+
+
+def delete(user, machine):
+    """Cuts episodes in two, one with an info, and takes the newest step of an open one."""
+    user.open()
+    user.add(7)
+    user.learn()
+    user.flush()
+    user.delete(3, 6)
+    user.add(2)
+    user.delete(0, -1)
+    user.add(3)
+    user.close()
+    user.compact("none")
+
+
+def change_the_extras(user, machine):
+    user.open()
+    user.add(2)
+    user.add_extra("picture")
+    user.add(3)
+    user.update(2)
+    user.drop_extra("latent")
+    user.add(1)
+    user.close()
+
+
+def add_the_first_extra(user, machine):
+    user.open()
+    user.add_extra("latent")
+    user.add(5)
+    user.flush()
+
+
+class Stopped(BaseException):
+    """The program ends without cleaning up."""
+
+
+def give_up_adding_an_extra(user, machine):
+    """The spare manifest names it, but the root's never does. The next opening takes it back."""
+
+    def stop():
+        raise Stopped
+
+    user.open()
+    machine.before_sync["store/zarr.json.unfinished"] = stop
+    with contextlib.suppress(Stopped):
+        user.add_extra("latent")
+    die(user, machine)
+    user.look(after_power_cut=False)
+    user.open()
+    user.close()
+
+
+def resize(user, machine):
+    user.open()
+    user.add(2)
+    user.update(2)
+    user.learn()
+    user.resize(5)
+    user.add(2)
+    user.resize(16)
+    user.add(3)
+    user.flush()
+
+
+def fall_behind_a_changed_source(user):
+    other = fill_a_source(user)
+    user.sync()
+    other.open()
+    other.update(2)
+    other.delete(4)
+    other.add_extra("latent")
+    other.resize(9)
+    other.close()
+    user.promise = replace(user.promise, source=other.promise.state, serial=other.promise.serial)
+
+
+def rewrite_again(user):
+    user.update(2)
+    user.flush()
+    user.update(3)
+
+
+def changing(act, prepare=fill, **options):
+    return Scenario(act, prepare, **{"kind": "extras", "again": rewrite_again, "share": 0.3} | options)
+
+
 class Scenario(NamedTuple):
     act: Callable
     prepare: Callable = fill
@@ -173,6 +335,7 @@ class Scenario(NamedTuple):
     has_links: bool = True
     again: Callable = lambda user: None  # what a restarted program does besides training
     is_slow: bool = False  # then the quick run cuts the power only during its first try
+    share: float = 1.0  # of the quick run's images
 
 
 SCENARIOS = {
@@ -190,6 +353,19 @@ SCENARIOS = {
     "repair": Scenario(repair, fill_and_damage),
     "first-sync": Scenario(sync, fill_a_source, kind="vectors", is_slow=True),
     "later-sync": Scenario(sync, fall_behind_a_source, kind="vectors", is_slow=True),
+    "reach": Scenario(reach_back, lambda user: None, kind="streams", is_slow=True, share=0.5),
+    "update": changing(rewrite),
+    "update-beside-an-actor": changing(rewrite_beside_an_actor, is_slow=True),
+    "update-amid-commits": changing(rewrite_amid_commits, share=0),
+    "update-and-restore": changing(rewrite_past_a_checkpoint, is_slow=True),
+    "update-without-links": changing(rewrite_past_a_checkpoint, has_links=False, share=0),
+    "update-and-compact": changing(compact_what_a_learner_left, is_slow=True),
+    "delete": Scenario(delete, again=lambda user: user.delete(1), is_slow=True),
+    "extras": changing(change_the_extras, is_slow=True),
+    "first-extra": Scenario(add_the_first_extra, is_slow=True, share=0.5),
+    "half-an-extra": Scenario(give_up_adding_an_extra, kind="vectors", share=0),
+    "resize": changing(resize, is_slow=True),
+    "sync-of-changes": changing(sync, fall_behind_a_changed_source, share=0),
 }
 
 
@@ -317,9 +493,17 @@ def folder(tmp_path, monkeypatch, no_syncs):
 @pytest.mark.parametrize("when", COUNTS, ids=lambda when: when.__name__)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_power_cut_loses_nothing_that_was_flushed(name, when, folder, monkeypatch, record_property):
-    if SCENARIOS[name].is_slow and when is not Trial.at_work and not IS_LONG:
+    scenario, (quick, long) = SCENARIOS[name], COUNTS[when]
+    count = (
+        long
+        if IS_LONG
+        else 0
+        if scenario.is_slow and when is not Trial.at_work
+        else int(quick * scenario.share)
+    )
+    if not count:
         pytest.skip("part of `make torture`")
-    trial, count = Trial(name, folder, monkeypatch), COUNTS[when][IS_LONG]
+    trial = Trial(name, folder, monkeypatch)
     cuts = list(choose(when(trial), count, trial.rng))
     assert len(cuts) == count
     for cut in cuts:

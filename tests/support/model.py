@@ -191,6 +191,7 @@ class Model:
         self.default_extras = self.default_extras | zeros
         for step in self.steps:
             step.extras = (step.extras or {}) | zeros
+        self.resume()
 
     def drop_extras(self, names):
         def without(extras):
@@ -199,6 +200,7 @@ class Model:
         self.default_extras = without(self.default_extras)
         for step in self.steps:
             step.extras = without(step.extras) or None
+        self.resume()
 
     def delete(self, ids):
         doomed = [self.steps[id] for id in self.ids() if id in ids]
@@ -216,9 +218,16 @@ class Model:
         return len(doomed)
 
     def resize(self, capacity):
-        self.capacity = capacity
-        if capacity is not None:
-            self.trim(len(self.steps) - capacity)
+        if capacity != self.capacity:
+            self.capacity = capacity
+            self.trim(len(self.steps) - (capacity or len(self.steps)))
+            self.resume()
+
+    def resume(self):
+        """In a new generation an open episode goes on from its newest step, unless that was evicted."""
+        for episode in self.all_episodes:
+            if episode.ending == "open" and not self._live(episode):
+                episode.ending = "cut"
 
     def end_episode(self, stream):
         self._start_writing()
