@@ -65,8 +65,7 @@ class Camera:
         if not self._splicer.goes_on(first):  # episodes may share a group, and then share a file
             self._settle()
             settings = first.group.settings if isinstance(first, Frame) and first.group.is_video else None
-            is_known = settings is not None and settings == self._splicer.settings
-            form = self._forms[-1] if is_known else settings and self._form_of(first.group)
+            form = self._forms[-1] if self._splicer.takes(first) else settings and self._form_of(first.group)
             self._splicer.settings, form = form and settings, form or self._own_form()
             self._splicer.delay = form.delay
             if self._forms[-1:] != [form] or self._file.size >= meta.VIDEO_MB << 20:
@@ -108,7 +107,7 @@ class Camera:
     def _write(self, pieces: Iterable[Piece]) -> None:
         for packets, frames in pieces:
             for frame in frames:
-                if frame.group.settings == self._splicer.settings:
+                if self._splicer.takes(frame):
                     self._recode(frame)
                 else:
                     self._encode(as_array([frame]))

@@ -14,6 +14,11 @@ from mmreplay.system.optional import require
 _START = b"\0\0\1"  # before each unit of theirs. No unit holds it
 _H264_RESTARTS = [_START + bytes([importance << 5 | 5]) for importance in (1, 2, 3)]
 _USUAL_DELAYS = {"h264": 2, "hevc": 2, "mpeg4": 1}  # of encoders that may put frames out of order
+_HEADER_STARTS = {
+    "h264": [_START + bytes([importance << 5 | 7]) for importance in (1, 2, 3)],
+    "hevc": [_START + bytes([33 << 1])],
+    "mpeg4": [_START + b"\x20"],
+}
 _HEVC_HEADERS = (32, 33, 34)
 _HEVC_CLEAN_ACCESS, _HEVC_BROKEN_LINK = (_START + bytes([kind << 1]) for kind in (21, 16))
 
@@ -45,21 +50,28 @@ class Splicer:
         self._lead_bytes: list[bytes] = []
         self._next: tuple[Group, int] | None = None  # the frame that would follow on from what was copied
 
+    def takes(self, frame: Any) -> bool:
+        """Whether it is of a group with its settings. Each key frame gets headers, so its own do no harm."""
+        if not isinstance(frame, Frame) or self.settings is None:
+            return False
+        return bool(
+            frame.group.settings._replace(has_own_parameters=self.settings.has_own_parameters)
+            == self.settings
+        )
+
     def goes_on(self, frame: Any) -> bool:
         """Whether frames that are copied together could lie on both sides of the start of this one."""
         if not isinstance(frame, Frame):
             return False
         if self._waiting:
             return frame.index == self._waiting[-1].index + 1 and frame.group == self._group
-        return self._next == (frame.group, frame.index) or (
-            bool(self._lead) and frame.group.settings == self.settings
-        )
+        return self._next == (frame.group, frame.index) or (bool(self._lead) and self.takes(frame))
 
     def add(self, frame: Frame) -> Iterator[Piece]:
         if self._waiting and not self.goes_on(frame):
             yield from self.flush()
         if not self._waiting:
-            is_fit = frame.group.settings == self.settings
+            is_fit = self.takes(frame)
             if is_fit and frame.group != self._group:
                 self._group, self._parts = frame.group, _parts(frame.group)
             part = self._parts.get(frame.index) if is_fit else None
@@ -112,7 +124,7 @@ def delay_of(group: Group) -> int:
         decoder.thread_count, key = 1, av.Packet(len(packets[0].data))
         key.update(packets[0].data)
         decoder.decode(key)
-        declared = decoder.has_b_frames * _USUAL_DELAYS[group.settings.codec]
+        declared = (decoder.has_b_frames or group.settings.is_reordered) * _USUAL_DELAYS[group.settings.codec]
     return max(declared, _delay(packets))
 
 
@@ -149,7 +161,9 @@ def _with_headers(group: Group) -> list[Packet]:
     for data, order, is_key in group.packets:
         if width:
             data = b"".join(_START + unit for unit in _units(data, 0, width, len(data)))
-        packets.append(Packet(headers + data if is_key and headers not in data else data, order, is_key))
+        # Other headers before a key frame's own would make a decoder forget the frames that its lead needs.
+        is_bare = is_key and not any(start in data for start in _HEADER_STARTS[codec])
+        packets.append(Packet(headers + data if is_bare else data, order, is_key))
     return packets
 
 

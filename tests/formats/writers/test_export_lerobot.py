@@ -90,6 +90,10 @@ def test_only_the_groups_that_lost_a_frame_are_encoded_again(tmp_path, codec):
     assert not lost[~is_broken].any()
     assert f"copied {sum(~is_broken)} frames" in notes and f"encoded {sum(is_broken)} frames" in notes
     assert ("without loss" if codec == "depth" else "which is lossy") in notes
+    mmreplay.import_dataset(tmp_path / "a-out", tmp_path / "again")
+    notes, _, _, again = export(tmp_path / "again")
+    assert_array_equal(again[CAMERA], values[CAMERA])
+    assert "copied 44 frames" in notes
     if codec == "depth":
         assert info["features"][CAMERA]["info"]["video.depth_max"] == 3.0
 
