@@ -75,6 +75,8 @@ class Listing:
         ]
         if warned:
             remarks.append("Those with a warning come first.")
+        if len(shown) * len(self.strips.cameras) > 6:
+            remarks.append("Scroll within the table for more.")
         if len(self.strips.cameras) > 1:
             remarks.append(f"From top to bottom: {', '.join(leaf.name for leaf in self.strips.cameras)}.")
         if self._unseen:

@@ -54,7 +54,8 @@ li + li, tbody tr + tr, thead + tbody { border-top: 1px solid #e8ebf0 }
 .badge { background: #e3edf9; color: #173f6b; white-space: nowrap }
 .ok .badge { background: #dff3e4; color: #17622f }
 .warning .badge, .warned { background: #ffe3c2; color: #8a3d00 }
-.scroll { overflow: auto; max-height: 760px; padding-block: 0 6px }
+.scroll { overflow: auto; padding-block: 0 6px }
+@media screen { .scroll:has(.strip) { max-height: 85vh } }
 table { width: 100%; border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: 6px 14px 6px 0; text-align: left; vertical-align: top }
 thead th { position: sticky; top: 0; padding-top: 12px; background: white }
@@ -64,7 +65,8 @@ tbody th { min-width: 9em; font-weight: 600 }
 #fields .element { padding-left: 14px; font-weight: 400; color: #5b6678 }
 #tasks tbody th { font-weight: 400 }
 #episodes tbody th { min-width: 0; white-space: nowrap }
-.name { display: grid; gap: 3px; justify-items: start }
+.name { display: flex; gap: 3px 8px; align-items: start }
+tr:has(.strip) .name { flex-direction: column }
 .task { min-width: 11em; white-space: normal }
 .strip { display: block; min-width: 480px; max-width: 100%; margin-bottom: 2px }
 #store th { width: 25% }
@@ -72,7 +74,6 @@ tbody th { min-width: 9em; font-weight: 600 }
   li { grid-template-columns: 76px minmax(0, 1fr) }
   li div { grid-column: 1 / -1 }
 }
-@media print { .scroll { max-height: none } }
 </style>
 """
 
