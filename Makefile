@@ -20,7 +20,7 @@ in_env = HF_HUB_OFFLINE=1 HF_HOME='$(CURDIR)/build/envs/$(1)/hub' \
 	NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
 
 .PHONY: demo check test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
-	bench-changes bench-datasets bench-goals bench-views bench-windows bench-cameras bench-ray
+	bench-changes bench-datasets bench-goals bench-views bench-windows bench-cameras bench-reports bench-ray notebooks
 
 demo: .venv/installed-atari
 	$(RUN) examples/demo.py
@@ -76,6 +76,10 @@ torture: .venv/installed-dev
 		tests/mirrors/test_sync_crashes.py tests/storage/test_changes_*.py tests/buffer/test_state_machine.py \
 		tests/released/test_format_1_changes.py $(PYTEST_ARGS)
 
+# Saves their outputs, and takes the README's picture.
+notebooks: .venv/installed-dev
+	$(RUN) notebooks/refresh.py
+
 lint: .venv/installed-dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
@@ -115,6 +119,9 @@ bench-windows: build/envs/lerobot/installed
 
 bench-cameras: build/envs/lerobot/installed
 	$(call in_env,lerobot) benchmarks/cameras.py $(BENCH_ARGS)
+
+bench-reports: .venv/installed-bench
+	$(RUN) benchmarks/reporting.py $(BENCH_ARGS)
 
 bench-ray: .venv/installed-bench
 	$(RUN) tests/loopback.py benchmarks/shards.py
