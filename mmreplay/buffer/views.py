@@ -18,7 +18,7 @@ from mmreplay.sampling.plan import Plan
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.reader import Reader
 from mmreplay.sampling.requests import MOST_ROWS, Fields, Request, Windows
-from mmreplay.sampling.scope import Choice, ChosenEpisodes
+from mmreplay.sampling.scope import ChosenEpisodes, Criteria
 from mmreplay.schema.arguments import integers, real, whole
 from mmreplay.schema.fields import MAX_STREAMS
 from mmreplay.schema.trees import Batch
@@ -29,12 +29,12 @@ class BufferView(Buffer):
     """Steps of an open store, to read. A `ReplayBuffer` is the view of them all, and can also change them."""
 
     def __init__(
-        self, engine: Engine, parent: "BufferView | None" = None, choice: Choice | None = None
+        self, engine: Engine, parent: "BufferView | None" = None, criteria: Criteria | None = None
     ) -> None:
         super().__init__(engine.manifest)
         self._engine, self._parent = engine, parent  # the buffer would close if nothing referred to it
         self._reader: Reader = (
-            parent._reader.narrowed(choice) if parent is not None and choice else engine.reader
+            parent._reader.narrowed(criteria) if parent is not None and criteria else engine.reader
         )
         self._info_fields: InfoFields = InfoFields(engine) if parent is None else parent._info_fields
 
@@ -271,7 +271,7 @@ class BufferView(Buffer):
         among = chosen or self._reader.scope.chosen
         if among and streams is not None and not np.isin(among.streams, streams).any():
             raise SchemaError("the selection is empty: none of its episodes is in those streams")
-        return BufferView(self._engine, self, Choice(chosen, streams, newest))
+        return self._narrowed(Criteria(chosen, streams, newest))
 
     def _episode_ids(self, episodes: Any) -> np.ndarray:
         if isinstance(episodes, np.ndarray):
@@ -295,7 +295,10 @@ class BufferView(Buffer):
             raise SchemaError(f"fraction must be above 0 and below 1, or one view is empty; it is {fraction}")
         key = Randomness.seeded(whole("seed", seed, 0, 1 << 128)).key
         first, second = split_in_two(self.episodes, float(fraction), key)
-        return BufferView(self._engine, self, Choice(first)), BufferView(self._engine, self, Choice(second))
+        return self._narrowed(Criteria(first)), self._narrowed(Criteria(second))
+
+    def _narrowed(self, criteria: Criteria) -> "BufferView":
+        return BufferView(self._engine, self, criteria)
 
     def __repr__(self) -> str:
         try:
@@ -305,7 +308,7 @@ class BufferView(Buffer):
         return f"<view of {str(self.path)!r}: {state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        chosen, streams, newest = self._reader.scope.choice
+        chosen, streams, newest = self._reader.scope.criteria
         return _select_again, (self._parent, chosen and tuple(chosen), streams, newest)
 
     def close(self) -> None:
@@ -341,4 +344,4 @@ def _select_again(
     parent: BufferView, chosen: Any, streams: np.ndarray | None, newest: int | None
 ) -> BufferView:
     """Pickles name this function."""
-    return BufferView(engine_of(parent), parent, Choice(chosen and ChosenEpisodes(*chosen), streams, newest))
+    return parent._narrowed(Criteria(chosen and ChosenEpisodes(*chosen), streams, newest))

@@ -4,13 +4,14 @@ import numpy as np
 
 from mmreplay.errors import NotEnoughData
 from mmreplay.kernels.priorities.tree import SumTree
-from mmreplay.kernels.reading.selection import Selection, Source
+from mmreplay.kernels.reading.selection import Selection, Urn
 from mmreplay.kernels.reading.windows import CROSS, TRANSITION, WITHIN, Rule
 from mmreplay.sampling.scope import Scope
 from mmreplay.storage.reading.view import View
 
 _PIECE = 1 << 16
-# In the time that it takes to follow a link.
+# Costs, in units of the time that it takes to follow a link: of a draw, of finding an episode's starts, and
+# the least that is worth saving.
 _DRAW_COST, _EPISODE_COST, _LEAST_WASTE = 16, 50, 100_000
 _SEED_MASK = (1 << 63) - 1
 _SEED_STEP = 0x2545F4914F6CDD1D  # far from any small multiple of the generator's own step
@@ -19,33 +20,33 @@ _SEED_STEP = 0x2545F4914F6CDD1D  # far from any small multiple of the generator'
 def draw(scope: Scope, selection: Selection, rule: Rule, count: int, tree: SumTree | None, seed: int) -> None:
     """Fills the selection. Rejected draws are made again, which leaves each eligible window its share."""
     view = scope.view
-    source: Source = tree
-    total = view.count()
+    urn: Urn = tree
+    total = view.count() if view.has_holes and scope.is_whole else view.total
     if not scope.is_whole or (tree is None and 2 * total < view.total):  # a tree has no mass in holes
-        source, total = _source(scope, tree)
+        urn, total = _urn(scope, tree)
     if not total:
         raise NotEnoughData("the buffer is empty" if scope.is_whole else "the view has no live step")
     if not rule.could_fit(total):
         raise _nothing_in(scope, rule)
     selection.begin(rule, count, rule.rows)
-    size, drawn, may_narrow = count, 0, rule.stride > 1 or _spared(rule) > 0
+    size, drawn, may_narrow = count, 0, True
     # After this many draws, looking at every step is about as cheap as drawing on.
     while drawn < 4 * count or drawn < total // 4:
-        selection.offer_draws(source, seed, size, not drawn)
+        selection.offer_draws(urn, seed, size, not drawn)
         if selection.kept == count:
             return
         drawn += size
         size = 16 + (count - selection.kept) * drawn // max(1, selection.kept)
         if may_narrow and _is_wasteful(view, rule, size, count, tree):
-            source, may_narrow = _starts(scope, rule, tree), False
+            urn, may_narrow = _starts(scope, rule, tree), False
             size, drawn = count - selection.kept, selection.kept
         size, seed = min(_PIECE, size), (seed + _SEED_STEP) & _SEED_MASK
     scope.follow()
     selection.offer(_draw_from_all(scope, rule, count - selection.kept, tree, np.random.default_rng(seed)))
 
 
-def _source(scope: Scope, tree: SumTree | None) -> tuple[Source, int]:
-    """What to draw a scope's steps from. There are at most so many, and 0 only if there is none."""
+def _urn(scope: Scope, tree: SumTree | None) -> tuple[Urn, int]:
+    """What to draw a scope's steps from, and an upper bound on their count, which is 0 only without any."""
     scope.follow()
     if tree is None:
         ranked = scope.ranked()
@@ -60,10 +61,12 @@ def _spared(rule: Rule) -> int:
 
 
 def _is_wasteful(view: View, rule: Rule, draws: int, count: int, tree: SumTree | None) -> bool:
-    """Whether so many more draws cost more than finding the starts of sequences. Both count steps read.
+    """Whether so many more draws cost more than finding the starts of sequences.
 
-    It must not ask what is known already, or the same seed would give other batches after reopening.
+    It ignores what the index has at hand, or the same seed would give other batches after reopening.
     """
+    if rule.stride == 1 and not _spared(rule):  # any step may be a start
+        return False
     cost = draws * (_DRAW_COST + _spared(rule) // (2 * rule.stride))
     if draws < 8 * count or cost < _LEAST_WASTE:
         return False
@@ -71,8 +74,8 @@ def _is_wasteful(view: View, rule: Rule, draws: int, count: int, tree: SumTree |
     return tree is not None or cost > _EPISODE_COST * begun * view.total // view.total_added()
 
 
-def _starts(scope: Scope, rule: Rule, tree: SumTree | None) -> Source:
-    """A source that has every start of such a sequence, and little else."""
+def _starts(scope: Scope, rule: Rule, tree: SumTree | None) -> Urn:
+    """An urn that has every start of such a sequence, and little else."""
     scope.follow()
     if tree is None:
         if (ranked := scope.starts(rule.stride, _spared(rule))).ranks.total:

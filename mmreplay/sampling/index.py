@@ -58,7 +58,7 @@ class Index:
         # A small segment lasts while a caller holds on to it.
         self._known: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
         self._large: dict[int, Segment] = {}
-        # If so, runs that were found earlier may name another episode than their steps do.
+        # After a split, runs that were found before it may have an outdated episode.
         self._were_split = False
         self._saved: dict[str, tuple[np.ndarray, np.ndarray]] | None = None
 
@@ -79,7 +79,7 @@ class Index:
         return self._edition
 
     def segments(self, bounds: Bounds, *, with_returns: bool = False) -> list[Segment]:
-        """Those that cover live ranges, in order. Their `returns` are current only `with_returns`."""
+        """The segments that cover the bounds, in order. Unless `with_returns`, their returns may be old."""
         firsts = self._view.parts["first"].tolist()
         for start in [start for start in self._large if start & STEP_MASK < firsts[start >> PARTITION_SHIFT]]:
             del self._large[start]
@@ -98,7 +98,7 @@ class Index:
         return sum(end - start for start, end in unknown if self._key(start, end) not in self._load())
 
     def _renew(self, start: int, end: int, with_returns: bool) -> Segment:
-        """Makes a segment current, if it can without reading the steps."""
+        """Brings a segment up to date. It reads the steps only if no known or saved runs still apply."""
         edition, updates, known = self.edition(), self._updates(), self._known.get((start, end))
         holes, key = self._digest_of_holes(start, end), self._key(start, end)
         if known and known.holes == holes and (known.updates == updates or not with_returns):
@@ -210,9 +210,8 @@ class Index:
         entry = Entry({"has_splits": self.has_splits, "segments": counts}, blob, sum(map(len, blob)))
         try:
             journal.stage(entry, whole=True)
-            disk.rename(
-                disk.unfinished(journal.path), journal.path
-            )  # a cache may be torn, so it is not synced
+            # It is not synced, since a torn cache costs only a reading of the steps.
+            disk.rename(disk.unfinished(journal.path), journal.path)
         finally:
             disk.remove(disk.unfinished(journal.path))
 
@@ -248,7 +247,7 @@ def all_of(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *(part.view(np.int64) for part in parts)]).view(RUN)
 
 
-def joined(runs: np.ndarray) -> np.ndarray:
+def fewest_runs(runs: np.ndarray) -> np.ndarray:
     """The fewest runs that have the same steps, in order of episode and id."""
     if not len(runs):
         return runs

@@ -19,7 +19,7 @@ from mmreplay.sampling.index import Index
 from mmreplay.sampling.memory import BatchMemory
 from mmreplay.sampling.plan import Plan, Window
 from mmreplay.sampling.priorities import Priorities
-from mmreplay.sampling.scope import Choice, Scope
+from mmreplay.sampling.scope import Criteria, Scope
 from mmreplay.sampling.shifting import Shifter
 from mmreplay.sampling.warmth import SLOW_SECONDS, Warmth
 from mmreplay.schema.fields import FieldPath
@@ -50,10 +50,10 @@ class Reader:
         self._selection = Selection(self.view, scope.limits)
         self._neighbours = Neighbours(self.view, scope.limits)
 
-    def narrowed(self, choice: Choice) -> "Reader":
+    def narrowed(self, criteria: Criteria) -> "Reader":
         """The same reader over fewer steps. The two share their files, memory and priorities."""
         reader = copy.copy(self)
-        reader._keep_to(Scope(self.view, self.scope.index, self.scope, choice))
+        reader._keep_to(Scope(self.view, self.scope.index, self.scope, criteria))
         return reader
 
     def plan(

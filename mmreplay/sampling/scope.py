@@ -17,7 +17,7 @@ from mmreplay.kernels.reading.selection import Ranked
 from mmreplay.kernels.reading.shuffling import ranks_in_order
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.sampling import index as indexing
-from mmreplay.sampling.index import Bounds, Index, Segment, all_of, joined
+from mmreplay.sampling.index import Bounds, Index, Segment, all_of, fewest_runs
 from mmreplay.storage.reading.view import View
 
 _NO_RANKS = Ranks(all_of([]))
@@ -35,7 +35,7 @@ class ChosenEpisodes(NamedTuple):
     parts: list[np.ndarray]  # for each partition, the episodes that deletions had split off by then
 
 
-class Choice(NamedTuple):
+class Criteria(NamedTuple):
     """The arguments of one `select`. None admits any step."""
 
     episodes: ChosenEpisodes | None = None
@@ -47,10 +47,10 @@ class Scope:
     """Follows the store. Its methods run inside `view.read`, after `follow`."""
 
     def __init__(
-        self, view: View, index: Index, parent: "Scope | None" = None, choice: Choice | None = None
+        self, view: View, index: Index, parent: "Scope | None" = None, criteria: Criteria | None = None
     ) -> None:
         self.view, self.index, self._parent, self.limits = view, index, parent, Limits(view)
-        episodes, streams, self._newest = self.choice = choice or Choice()
+        episodes, streams, self._newest = self.criteria = criteria or Criteria()
         if parent and parent.streams is not None:
             streams = parent.streams if streams is None else np.intersect1d(streams, parent.streams)
         self.streams: np.ndarray | None = streams
@@ -244,7 +244,7 @@ class Scope:
         """Its steps at each `every`-th `t` that have `spared` more steps after them in their episode."""
         if (every, spared) not in self._starts:
             _make_room(self._starts)
-            self._starts[every, spared] = Ranks(joined(self.exact()[0].runs), every, spared)
+            self._starts[every, spared] = Ranks(fewest_runs(self.exact()[0].runs), every, spared)
         return Ranked(self._starts[every, spared], 0)
 
     def marked(self, tree: SumTree, every: int = 1, spared: int = 0) -> SumTree:

@@ -1,10 +1,10 @@
-"""Moves ids along their episodes, by the index once walking has cost as much as that would."""
+"""Moves ids along their episodes: by following links, until that has cost as much as using the index."""
 
 import numpy as np
 
 from mmreplay.kernels.reading.limits import Limits
 from mmreplay.kernels.reading.lookups import Shift
-from mmreplay.sampling.index import all_of, joined
+from mmreplay.sampling.index import all_of, fewest_runs
 from mmreplay.sampling.scope import Scope
 
 # What it costs to bring the runs up to date, in the time that it takes to follow a link.
@@ -34,7 +34,7 @@ class Shifter:
             walked = self._granted - int(self._credit[0])
             cost = _LEAST_COST + _RUN_COST * len(self._runs) + _STEP_COST * index.unread(whole.bounds)
             if walked >= cost:
-                self._edition, self._runs, walked = index.edition(), joined(whole.exact()[0].runs), 0
+                self._edition, self._runs, walked = index.edition(), fewest_runs(whole.exact()[0].runs), 0
                 cost = _LEAST_COST + _RUN_COST * len(self._runs)
             self._granted, self._credit[0] = cost, cost - walked
         return shift.ids, shift.rests

@@ -29,7 +29,7 @@ class Ranked(NamedTuple):
     loose: int
 
 
-Source = SumTree | Ranked | None  # of draws. None stands for all live steps
+Urn = SumTree | Ranked | None  # what ids are drawn from. None stands for all live steps
 
 
 @kernel
@@ -114,14 +114,14 @@ class Selection:
         """Takes the eligible ones of C-ordered ids, in order, until it has enough."""
         self._take(address(ids), ids.size, False)
 
-    def offer_draws(self, source: Source, seed: int, count: int, is_stratified: bool) -> None:
-        """Like `offer`, for `count` ids that it draws from a source which keeps to its limits."""
+    def offer_draws(self, urn: Urn, seed: int, count: int, is_stratified: bool) -> None:
+        """Like `offer`, for `count` ids that it draws from an urn which keeps to its limits."""
         if count > self._most_drawn:
             self._reserve(count)
-        if isinstance(source, Ranked):
-            self._limits.draw(source.ranks, source.loose > 0, seed, self._drawn_address, count)
+        if isinstance(urn, Ranked):
+            self._limits.draw(urn.ranks, urn.loose > 0, seed, self._drawn_address, count)
         else:
-            _propose(self._view, source, seed, self._drawn_address, count, is_stratified)
+            _propose(self._view, urn, seed, self._drawn_address, count, is_stratified)
         self._take(self._drawn_address, count, True)
 
     def _take(self, candidates: Address, count: int, were_drawn: bool) -> None:
