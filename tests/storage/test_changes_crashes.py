@@ -189,7 +189,7 @@ def test_changes_that_are_killed_again_and_again_lose_nothing_and_leave_nothing(
 @pytest.mark.parametrize("name", [*CHANGES, "close"])
 def test_a_fault_at_any_call_of_a_change_raises_and_leaves_one_side_of_it(tmp_path, name):
     original, path, rng = prepare(tmp_path / "original"), tmp_path / "store", np.random.default_rng(0)
-    change = CHANGES.get(name, mmreplay.ReplayBuffer.close)
+    change, starts = CHANGES.get(name, mmreplay.ReplayBuffer.close), []
 
     def attempt(say, saboteur, before=None, after=None):
         shutil.rmtree(path, ignore_errors=True)
@@ -198,7 +198,7 @@ def test_a_fault_at_any_call_of_a_change_raises_and_leaves_one_side_of_it(tmp_pa
             update(buffer, [7, 8, 20], 1)
             buffer.flush()
         add(buffer, 1)
-        say("before", state_of(buffer))
+        starts.append(state_of(buffer))
         with saboteur:
             try:
                 change(buffer)
@@ -217,19 +217,17 @@ def test_a_fault_at_any_call_of_a_change_raises_and_leaves_one_side_of_it(tmp_pa
         return goes_on
 
     def job(say):
-        said, counter = {}, Saboteur("none", None)
-        attempt(said.__setitem__, counter)
-        before, after, calls = said["before"], state_at(path), np.array(counter.calls)
+        attempt(say, counter := Saboteur("none", None))
+        before, after, calls = starts[0], state_at(path), np.array(counter.calls)
         kinds = [rng.permutation(np.flatnonzero(calls == call)).tolist() for call in rng.permutation(CALLS)]
         order = itertools.cycle(n for turn in itertools.zip_longest(*kinds) for n in turn if n is not None)
-        faults = ["ENOSPC", "EIO", "interrupt", "kill"]
-        for fault in faults * 40 if TORTURE else faults[len(name) % 2 :: 2]:
+        for fault in ["ENOSPC", "EIO", "interrupt", "kill"] * (40 if TORTURE else 1):
             saboteur = Saboteur(fault, number := next(order), persists=fault != "kill" and rng.random() < 0.5)
             say("case", f"{fault} at call {number}")
             if fault == "kill":
                 is_done = not Changer(attempt, saboteur).finish(0, -signal.SIGKILL).exit
             else:
-                is_done = attempt(lambda *_: None, saboteur, before, after)
+                is_done = attempt(say, saboteur, before, after)
             assert_between(found := state_at(path), after if is_done else before, after, name)
             assert_sound(path)
             with mmreplay.open(path, "a") as buffer:
