@@ -114,9 +114,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="where the temporary files go")
     parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
-    print(
-        "| Store | Two reads, s | `health`, s | `report`, s | Report / two reads | Peak, MB | Growth, MB |"
-    )
+    print("| Store | Two reads, s | `health`, s | `report`, s | Report / two reads | Peak, MB | Growth, MB |")
     print("|---" + "|--:" * 6 + "|")
     for title, write in map(STORES.get, args.stores):
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:

@@ -55,7 +55,7 @@ class Panel:
 
 
 def _elements(
-    fields: list[Leaf], batches: Iterable[Any], most: int = MOST_PANELS
+    fields: list[Leaf], batches: Iterable[Any], most: int = MOST_PANELS, constants: bool = True
 ) -> tuple[list[tuple[Leaf, int]], str]:
     """The numbers to show, those that vary in the batches first, and a remark if they are not all."""
     total = sum(math.prod(leaf.shape) for leaf in fields)
@@ -67,6 +67,7 @@ def _elements(
         for index in np.flatnonzero(varies[leaf.path] == wanted)[:most].tolist()
     ]
     count = sum(map(np.count_nonzero, varies.values()))
+    most = most if constants or not count else min(most, int(count))
     remark = f"the first {most} of {total:,}" if count == total else f"{most} of {total:,}; {count:,} vary"
     return chosen[:most], remark if total > most else ""
 
@@ -138,12 +139,13 @@ def lengths(table: dict[str, Any]) -> list[Panel]:
     return [_bars("Episode lengths", histogram, "steps", "episodes", remark)]
 
 
-def actions(buffer: BufferView) -> list[Panel]:
+def actions(buffer: BufferView, constants: bool = True) -> list[Panel]:
+    """`constants` says whether the numbers that never vary get panels too."""
     fields = numeric(buffer, "action")
     if not fields or not len(buffer):
         absent = "The store has no actions" if buffer.action_space is None else "The actions are text"
         return [Panel("Actions", "The store is empty" if fields else absent)]
-    chosen, limit = _elements(fields, scan(buffer, fields))
+    chosen, limit = _elements(fields, scan(buffer, fields), constants=constants)
     fields = list({leaf.path: leaf for leaf, _ in chosen}.values())
     bounds = [_bounds(leaf, index) for leaf, index in chosen]
     results = histograms(

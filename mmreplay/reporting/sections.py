@@ -32,7 +32,8 @@ def body(buffer: BufferView, location: str, listing: Listing, found: dict[str, C
     overview = panels.returns(buffer, rows) if returns_vary and numeric(buffer, "reward") else []
     overview += panels.lengths(rows) if len(set(rows["length"])) > 1 else []
     overview += panels.priorities(buffer) if priorities_vary(buffer) else []
-    actions = panels.actions(buffer) if any(f.name not in constant for f in numeric(buffer, "action")) else []
+    actions_vary = any(leaf.name not in constant for leaf in numeric(buffer, "action"))
+    actions = panels.actions(buffer, constants=False) if actions_vary else []
     if len(actions) == 1:
         overview, actions = [*overview, *actions], []
     warned = sum(not check["ok"] for check in found.values())
@@ -42,7 +43,7 @@ def body(buffer: BufferView, location: str, listing: Listing, found: dict[str, C
         "tasks": ("Tasks", listing.of_tasks()),
         "plots": ("Plots", _plots(overview)),
         "examples": ("Example episodes", list(_examples(buffer, listing))),
-        "actions": ("Actions", _plots(actions)),
+        "actions": ("Actions", _plots(actions, has_legends=False)),
         "fields": ("Fields", _fields(buffer)),
         "store": ("Store", [_card(table((), [*_endings(rows), *summary.settings(engine)]))]),
     }
@@ -104,7 +105,7 @@ def _health(found: dict[str, Check]) -> Html:
     return tag("ul", *items, class_="card")
 
 
-def _plots(parts: list[panels.Panel], inches: float = 3.3) -> list[Html]:
+def _plots(parts: list[panels.Panel], inches: float = 3.3, *, has_legends: bool = True) -> list[Html]:
     """An image for each panel, so that they flow with the window's width."""
     new_figure, images = require("matplotlib.figure", "plot").Figure, []
     # The browser sets the text, so a letter that matplotlib's font lacks does no harm.
@@ -112,8 +113,11 @@ def _plots(parts: list[panels.Panel], inches: float = 3.3) -> list[Html]:
     with require("matplotlib.style", "plot").context(["default", style]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         for panel in parts:
-            figure, file = new_figure((inches, 2.6), layout="constrained"), io.BytesIO()
-            figure.get_layout_engine().set(w_pad=0.12, h_pad=0.1)
+            figure, file = new_figure((inches, 2.6)), io.BytesIO()
+            if has_legends:
+                figure.set_layout_engine("constrained", w_pad=0.12, h_pad=0.1)
+            else:  # fitting the margins takes longer than the drawing
+                figure.subplots_adjust(left=0.2, right=0.94, bottom=0.2, top=0.83)
             panel.draw(figure.add_subplot())
             figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
             images.append(image(file.getvalue(), "svg+xml", panel.title))

@@ -272,10 +272,11 @@ def test_in_a_browser_the_page_is_whole_inert_and_fits_wide_and_narrow(make, ata
         assert HOSTILE.replace("\u202e", "\\u202e") in seen["text"] and "<img src=y>&amp;" in seen["text"]
 
 
-def test_an_example_episode_shows_the_fields_that_vary(make):
-    buffer = make(spaces.Dict(dict.fromkeys("abcd", spaces.Discrete(9))))
+def test_the_plots_show_the_fields_and_actions_that_vary(make):
+    buffer = make(spaces.Dict(dict.fromkeys("abcd", spaces.Discrete(9))), spaces.MultiDiscrete([3, 3]))
     for t in range(3):
         obs, next_obs = (dict.fromkeys("abc", 0) | {"d": at} for at in (t, t + 1))
-        buffer.add(obs, 0, 0, next_obs, t == 2, False)
+        buffer.add(obs, [0, t], 0, next_obs, t == 2, False)
     page = Path(mmreplay.report(buffer.path)["page"]).read_text()
     assert [name for name in "abcd" if f'alt="obs/{name}"' in page] == ["a", "b", "d"]
+    assert 'alt="action[1]"' in page and 'alt="action[0]"' not in page
