@@ -12,7 +12,6 @@ import numpy as np
 
 from mmreplay.buffer.info import Info
 from mmreplay.errors import LockedError, SchemaError
-from mmreplay.kernels.adding.appender import tickets
 from mmreplay.kernels.control import PRIORITIES
 from mmreplay.kernels.reading.windows import LOOKUP, Rule
 from mmreplay.layout.rows import STEP_MASK
@@ -107,7 +106,8 @@ class Committer:
                     path = ("next_obs", *placement.field.path[1:])
                     frames = reader.view.read(reader.frames, writer.first_id + steps, path)
                     data = [frame.group.data if frame else b"" for frame in frames]
-                    next_obs[number] = tickets(data, [frame.index if frame else 0 for frame in frames])
+                    indices = [frame.index if frame else 0 for frame in frames]
+                    next_obs[number] = writer.appender.tickets(number, data, indices)
         episodes = writer.deletions.stored_episodes(episodes & STEP_MASK)
         for row in np.flatnonzero(~(is_last | was_cut)):
             values = [array[row : row + 1] for array in next_obs] if is_known[row] else None

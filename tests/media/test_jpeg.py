@@ -13,7 +13,7 @@ from PIL import Image
 
 import mmreplay
 from mmreplay.buffer import engine_of
-from mmreplay.media import jpeg
+from mmreplay.media import groups, jpeg
 
 FRAMES = pictures(62, height=24, width=32)
 NOISE = np.random.default_rng(0).integers(0, 256, (62, 24, 32, 4), np.uint8)
@@ -55,6 +55,23 @@ def encodings(monkeypatch):
         jpeg, "encode", lambda value, quality: qualities.append(quality) or encode(value, quality)
     )
     return qualities
+
+
+def test_pictures_are_told_apart_by_their_bytes_and_not_by_a_hash(make, monkeypatch):
+    class Colliding(bytes):
+        def __hash__(self):
+            return 1
+
+    monkeypatch.setattr(groups.Group, "__init__", lambda self, data: setattr(self, "data", Colliding(data)))
+    buffer = make(image(8, 8, 3), Discrete(2), compression="jpeg")
+    greys = np.broadcast_to(np.uint8(range(0, 248, 8))[:, None, None, None], (31, 8, 8, 3))
+    for t in range(10):
+        for stream in range(3):
+            buffer.add(greys[10 * stream + t], 0, 0, greys[10 * stream + t + 1], False, False, stream=stream)
+    batch, expected = buffer.get(buffer.ids()), np.arange(30).reshape(3, 10).T.ravel()
+    assert_array_equal(np.round(batch["obs"] / 8), greys[expected] / 8)
+    assert_array_equal(np.round(batch["next_obs"] / 8), greys[expected + 1] / 8)
+    assert len(buffer.episodes) == 3
 
 
 def test_a_frame_is_a_jpeg_that_is_encoded_once_and_never_changes(make, encodings):

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay.kernels.adding.append import append_steps
 from mmreplay.kernels.adding.state import MOST_PENDING, PendingState, StreamState, WriterState
-from mmreplay.kernels.addresses import NULL, address, arrays_of, members, pointer, structs
+from mmreplay.kernels.addresses import NULL, Address, address, arrays_of, members, pointer, structs
 from mmreplay.kernels.tables import FileTable
 from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import GROUP_ROW_BYTES
@@ -28,22 +28,6 @@ class Rows(NamedTuple):
     def part(self, index: slice | np.ndarray) -> "Rows":
         priorities = None if self.priorities is None else self.priorities[index]
         return Rows(tuple(a[index] for a in self.arrays), self.flags[index], self.streams[index], priorities)
-
-
-def tickets(groups: list[bytes], indices: list[int]) -> np.ndarray:
-    """What the kernel takes in place of encoded values. The caller keeps `groups` until they were added.
-
-    The first two of a ticket's words are like a reference in `steps`, with a hash for the row. They tell
-    values apart.
-    """
-    places = {group: place for place, group in enumerate(dict.fromkeys(groups))}
-    words = [
-        (hash(group), -(-len(group) // GROUP_ROW_BYTES), address(np.frombuffer(group, np.uint8)), len(group))
-        for group in places
-    ]
-    result = np.array(words, np.int64).reshape(-1, 4)[[places[group] for group in groups]]
-    result[:, 1] |= np.array(indices, np.int64) << 32
-    return result
 
 
 _STREAM_WORDS = StreamState.dtype.itemsize // 8
@@ -69,6 +53,8 @@ class Appender:
         self.grow_streams(len(newest) + 1)
         self._places[newest[:, 0]] = np.arange(1, len(newest) + 1)
         self._streams[: len(newest), :2], state.stream_count = newest, len(newest)
+        # For each encoded field, the groups that a ticket or a stream may name, with their addresses.
+        self._groups: dict[int, dict[bytes, Address]] = {}
 
         # A single step passes its flags, stream and priority through these, which spares making arrays.
         cells = np.zeros(3, np.int64)
@@ -90,6 +76,26 @@ class Appender:
         return append_steps(
             self._pointer, arrays_of(arrays), address(flags), address(streams), given, done, len(flags)
         )
+
+    def tickets(self, number: int, groups: list[bytes], indices: list[int]) -> np.ndarray:
+        """What the kernel takes in place of a field's encoded values. They last until its next tickets.
+
+        The first two of a ticket's words are like a reference in `steps`, with the group's address for the
+        row, and tell values apart. Groups of the same bytes get the same address. A stream's newest group is
+        kept alive, so no other can get its address.
+        """
+        known, count = self._groups.setdefault(number, {}), self.state.stream_count
+        if len(known) > 2 * count:
+            newest = set(self._streams[:count, self.table.fields[number].kept // 8].tolist())
+            known = self._groups[number] = {group: at for group, at in known.items() if at in newest}
+        places = {group: place for place, group in enumerate(dict.fromkeys(groups))}
+        words = []
+        for group in places:
+            at = known.setdefault(group, address(np.frombuffer(group, np.uint8)))
+            words.append((at, -(-len(group) // GROUP_ROW_BYTES), at, len(group)))
+        result = np.array(words, np.int64).reshape(-1, 4)[[places[group] for group in groups]]
+        result[:, 1] |= np.array(indices, np.int64) << 32
+        return result
 
     def grow_streams(self, room: int) -> None:
         """Makes room for the structs of this many streams."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.kernels.adding.appender import Rows, Step, tickets
+from mmreplay.kernels.adding.appender import Appender, Rows, Step
 from mmreplay.kernels.adding.state import SKIPPED
 from mmreplay.layout.codecs import KEPT
 from mmreplay.layout.columns import Layout, Placement
@@ -75,13 +75,12 @@ class _Field:
 class Encoder:
     """Puts tickets in place of values. They are good until the next call."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._count = len(layout.placements)
+    def __init__(self, layout: Layout, appender: Appender) -> None:
+        self._appender, self._count = appender, len(layout.placements)
         self._fields = {n: _Field(p) for n, p in enumerate(layout.placements) if p.geometry.encoding}
-        self._held: list[Frame] = []
 
     def rows(self, rows: Rows) -> Rows:
-        arrays, self._held = list(rows.arrays), []
+        arrays = list(rows.arrays)
         is_given = np.stack(
             [rows.flags & SKIPPED == 0, rows.flags & (SKIPPED | HAS_NEXT_OBS) == HAS_NEXT_OBS], 1
         )
@@ -90,10 +89,10 @@ class Encoder:
             own = arrays[number :: self._count]
             places, sides = np.nonzero(is_given[:, : len(own)])
             given = [own[side][row] for row, side in zip(places.tolist(), sides.tolist(), strict=True)]
-            self._held += (frames := field.frames(rows.streams[places], given))
+            frames = field.frames(rows.streams[places], given)
             both = np.zeros((len(own), len(is_given), 4), np.int64)
-            both[sides, places] = tickets(
-                [frame.group.data for frame in frames], [frame.index for frame in frames]
+            both[sides, places] = self._appender.tickets(
+                number, [frame.group.data for frame in frames], [frame.index for frame in frames]
             )
             arrays[number :: self._count] = both
         return rows._replace(arrays=tuple(arrays))

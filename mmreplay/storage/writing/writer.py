@@ -114,7 +114,7 @@ class Writer:
         layout, commit = self._manifest.layout, self._partition.committed
         self.first_id = self.number << PARTITION_SHIFT
         self.appender = Appender(layout, self._head_words, commit.newest)
-        self._encoder = Encoder(layout) if layout.encoded else None
+        self._encoder = Encoder(layout, self.appender) if layout.encoded else None
         state = self.appender.state
         state.capacity = self._manifest.settings.partition_capacity or STEP_MASK
         state.end, state.episodes = commit.head.end, commit.head.episodes
