@@ -64,7 +64,8 @@ def do_all(work: Callable[[_Job], None], jobs: Iterable[_Job], pixel_bytes: int)
 
     try:
         with contextlib.suppress(RuntimeError):  # no more threads, or the interpreter is exiting
-            for _ in range(min(len(left), pixel_bytes // _BYTES_A_THREAD, most_threads()) - 1):
+            useful = min(len(left), pixel_bytes // _BYTES_A_THREAD)
+            for _ in range(min(useful, most_threads()) - 1 if useful > 1 else 0):
                 threads.append(threading.Thread(target=serve, name="mmreplay-codec"))
                 threads[-1].start()
         serve()

@@ -40,12 +40,15 @@ def read(
     info["tasks"] = {str(number): task for number, task in meta.tasks.items()}
     with contextlib.suppress(DatasetError):  # only videos cannot do without it
         info["fps"] = int(meta.fps) if meta.fps.is_integer() else meta.fps
-    dataset = _Dataset(meta, columns, notes, choice)
-    if names := dataset.names():
-        info["names"] = names
-    if depth := dataset.depth():
-        info["depth"] = depth
-    with contextlib.closing(dataset.steps()) as steps:  # type: ignore[type-var]
+    with contextlib.ExitStack() as stack:
+        videos: dict[str, Video] = {}
+        stack.callback(lambda: [video.close() for video in videos.values()])
+        dataset = _Dataset(meta, columns, notes, choice, videos)
+        if names := dataset.names():
+            info["names"] = names
+        if depth := dataset.depth():
+            info["depth"] = depth
+        steps = stack.enter_context(contextlib.closing(dataset.steps()))  # type: ignore[type-var]
         source = dataset.roles.source(
             with_next_obs(steps), total=dataset.total, info=info, notes=notes, is_chosen=True
         )
@@ -76,8 +79,11 @@ class _Episode:
 
 
 class _Dataset:
-    def __init__(self, meta: Meta, columns: Columns, notes: list[str], choice: Choice) -> None:
-        self._meta, self._notes, self._remarks = meta, notes, Counter[str]()
+    def __init__(
+        self, meta: Meta, columns: Columns, notes: list[str], choice: Choice, videos: dict[str, Video]
+    ) -> None:
+        """It keeps each camera's open file in `videos`, for the caller to close."""
+        self._meta, self._notes, self._remarks, self._videos = meta, notes, Counter[str](), videos
         self._wanted, self._splits = choice.among(meta.episodes), meta.splits(notes)
         self._listed: dict[str, list[int]] = {}
         for episode in meta.episodes:
@@ -108,7 +114,6 @@ class _Dataset:
         spaces = {name: space for name, space in spaces.items() if name not in self._constants}
         self._constants = [name for name in self._constants if name in kept]
         self.roles = Roles(spaces, chosen, lone_done(spaces, chosen), choice)
-        self._videos: dict[str, Video] = {}
 
     def _is_bulky(self, name: str) -> bool:
         """Other columns are read even if they are dropped, since they may give times, tasks or endings."""
@@ -195,8 +200,8 @@ class _Dataset:
         files = self._video_files(camera)
         if missing := [name or f"a video of {camera}" for name, is_there in files.items() if not is_there]:
             raise DatasetError(f"{min(missing)} is missing")
-        with contextlib.closing(self._open(camera, str(next(iter(files))))) as video:
-            return box(camera, video.shape, video.dtype)
+        video = self._videos[camera] = self._open(camera, str(next(iter(files))))
+        return box(camera, video.shape, video.dtype)
 
     def _open(self, camera: str, name: str, like: Video | None = None) -> Video:
         return Video(folders.existing(self._meta.root, name), name, self._meta.is_depth(camera), like)
@@ -285,23 +290,19 @@ class _Dataset:
     def steps(self) -> Iterator[Steps]:
         pixels = sum(map(space_bytes, self._cameras.values()))
         size = min(max(1, self.total), piece_rows(self.roles.row_bytes - pixels))
-        try:
-            for name, episodes in self._files.items():
-                with self._meta.opened(name) as file:
-                    batches = arrow.batches(file, size, list(self._columns))
-                    batch: Any = ()
-                    for episode in episodes:
-                        done = 0
-                        while done < episode.rows:
-                            batch = batch if len(batch) else next(batches)
-                            count = min(episode.rows - done, self._most_frames(episode))
-                            rows, batch = batch[:count], batch[count:]
-                            if episode.number in self._wanted:
-                                yield self._piece(name, episode, done, rows)
-                            done += len(rows)
-        finally:
-            for video in self._videos.values():
-                video.close()
+        for name, episodes in self._files.items():
+            with self._meta.opened(name) as file:
+                batches = arrow.batches(file, size, list(self._columns))
+                batch: Any = ()
+                for episode in episodes:
+                    done = 0
+                    while done < episode.rows:
+                        batch = batch if len(batch) else next(batches)
+                        count = min(episode.rows - done, self._most_frames(episode))
+                        rows, batch = batch[:count], batch[count:]
+                        if episode.number in self._wanted:
+                            yield self._piece(name, episode, done, rows)
+                        done += len(rows)
         self._notes += episode_notes(self._remarks)
 
     def _most_frames(self, episode: _Episode) -> int:
@@ -309,10 +310,9 @@ class _Dataset:
         return piece_rows(sum(self._video(camera, episode).frame_bytes for camera in cameras))
 
     def _video(self, camera: str, episode: _Episode) -> Video:
-        name, video = str(self._meta.video_file(episode.number, camera)), self._videos.get(camera)
-        if video is None or video.name != name:
-            if video is not None:
-                video.close()
+        name, video = str(self._meta.video_file(episode.number, camera)), self._videos[camera]
+        if video.name != name:
+            video.close()
             video = self._videos[camera] = self._open(camera, name, video)
             found, first = (f"{each.dtype} {each.shape}" for each in (video, self._cameras[camera]))
             if found != first:

@@ -33,7 +33,8 @@ class _Field:
     def frames(self, streams: np.ndarray, given: Any) -> list[Frame]:
         """Takes pixels or frames, each with its stream. What a stream has just had is encoded only once."""
         if all(isinstance(value, Frame) for value in given):
-            unfit = {group for group in {frame.group for frame in given} if not self._can_keep(group)}
+            distinct = {frame.group.data: frame.group for frame in given}  # bytes hash without a call
+            unfit = {group for group in distinct.values() if not self._can_keep(group)}
             if not unfit:
                 return list(given)
             given = self._decoded(given, unfit)
