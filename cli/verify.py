@@ -17,15 +17,16 @@ from .output import print_json, print_table, progress_bar, say
 @click.command()
 @path_argument
 @click.option("--repair", is_flag=True, help="Keep every intact step, and set the damaged files aside.")
+@click.option("--no-decode", is_flag=True, help="Do not decode imported video, which takes most of the time.")
 @json_option
-def verify(path: str, repair: bool, as_json: bool) -> None:
-    """Check every checksum and link of a store.
+def verify(path: str, repair: bool, no_decode: bool, as_json: bool) -> None:
+    """Check every checksum and link of a store, and decode its video.
 
     It names each damaged file and the steps that depend on it, and then exits with 1. With --repair it
     makes the store whole, says what was lost, and exits with 0.
     """
     with progress_bar("Repairing" if repair else "Verifying") as update:
-        report = mmreplay.verify(path, repair=repair, progress=update)
+        report = mmreplay.verify(path, repair=repair, decode=not no_decode, progress=update)
     faults = report["faults"]
     if as_json:
         print_json(report)

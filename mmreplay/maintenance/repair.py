@@ -45,7 +45,7 @@ class Repair:
     set_aside: Path | None = None
 
 
-def repair(root: Path) -> Repair:
+def repair(root: Path, decodes: bool) -> Repair:
     done = Repair()
     try:
         manifest = Manifest.read(root)
@@ -55,7 +55,7 @@ def repair(root: Path) -> Repair:
         done.faults.append((0, Fault.of(root / METADATA, error)))
     with locking.exclusive(manifest, is_readable=not done.faults) as old:
         done.faults += [(0, fault) for fault in check_shared_files(old)]
-        commits = [_examine(old, partition, done) for partition in old.partitions]
+        commits = [_examine(old, partition, done, decodes) for partition in old.partitions]
         saved = _examine_updates(old, commits, done) if old.updated else None
         if done.faults:
             done.set_aside = _set_aside(old.root, [fault.path for _, fault in done.faults])
@@ -71,7 +71,7 @@ def repair(root: Path) -> Repair:
     return done
 
 
-def _examine(manifest: Manifest, partition: int, done: Repair) -> Commit:
+def _examine(manifest: Manifest, partition: int, done: Repair, decodes: bool) -> Commit:
     """Adds a partition's faults to `done`. Returns a commit of all its steps, with holes for the lost."""
     shared = Control(manifest, writable=False)
     try:
@@ -84,7 +84,9 @@ def _examine(manifest: Manifest, partition: int, done: Repair) -> Commit:
         commit, head, note = lost_commits.reconstruct(manifest, shared, partition)
         done.notes.append(note)
     known_end, commit = commit.head.end, lost_commits.extended(manifest, commit, head)
-    faults = Examination(manifest, partition, commit).faults(beside_writer=False)
+    examination = Examination(manifest, partition, commit)
+    faults = examination.faults(beside_writer=False)
+    faults += examination.video_faults(faults) if decodes else []
     done.faults += [(partition, fault) for fault in faults]
     if any(fault.column == PRIORITY and fault.rows for fault in faults):
         done.notes.append(

@@ -31,14 +31,20 @@ class Counter:
 
 
 def verify(
-    path: str | os.PathLike[str], *, repair: bool = False, progress: Progress | None = None
+    path: str | os.PathLike[str],
+    *,
+    repair: bool = False,
+    decode: bool = True,
+    progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Checks every committed byte and link, even beside a live writer. Damage is reported, not raised.
 
     Args:
         path: The folder of a store or a checkpoint.
         repair: Make a store whole again, keeping every intact step under its id.
-        progress: Called as `progress(done, total)`, in files.
+        decode: Also decode imported video, if PyAV is installed, to find packets that came damaged. That
+            takes far longer than the checksums.
+        progress: Called as `progress(done, total)`, in files and stretches of video.
 
     Returns:
         A dict with `ok`, `steps`, `files` and `faults`, each of which has `file`, `problem` and `steps`.
@@ -50,9 +56,9 @@ def verify(
     """
     root = local_path(path).resolve()
     if not repair:
-        return _check(root, progress)
-    done = repairs.repair(root)
-    report = _check(root, progress)
+        return _check(root, decode, progress)
+    done = repairs.repair(root, decode)
+    report = _check(root, False, progress)  # the repair has decoded all that it kept
     return {
         **report,
         "faults": _described(root, done.faults) + report["faults"],
@@ -62,7 +68,7 @@ def verify(
     }
 
 
-def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
+def _check(root: Path, decodes: bool, progress: Progress | None) -> dict[str, Any]:
     """Starts again if another handle replaces the manifest, as one that has updated does on closing."""
     while True:
         try:
@@ -71,7 +77,7 @@ def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
             faults = [(0, Fault.of(root / METADATA, error))]
             return {"ok": False, "steps": 0, "files": 1, "faults": _described(root, faults)}
         try:
-            report = _check_generation(manifest, progress)
+            report = _check_generation(manifest, decodes, progress)
             if report["ok"] or Manifest.read(root).encode() == manifest.encode():
                 return report
         except (CorruptError, FileNotFoundError):
@@ -79,7 +85,7 @@ def _check(root: Path, progress: Progress | None) -> dict[str, Any]:
                 raise
 
 
-def _check_generation(manifest: Manifest, progress: Progress | None) -> dict[str, Any]:
+def _check_generation(manifest: Manifest, decodes: bool, progress: Progress | None) -> dict[str, Any]:
     examinations, last, steps, root = {}, [], 0, manifest.root
     faults = [(0, fault) for fault in check_shared_files(manifest)]
     for partition in manifest.partitions:
@@ -95,9 +101,12 @@ def _check_generation(manifest: Manifest, progress: Progress | None) -> dict[str
     if manifest.updated and len(last) == len(manifest.partitions):
         faults += update_faults(manifest, last)
     files = sum(len(examination.chunks) for examination in examinations.values())
-    counter = Counter(progress, files)
+    stretches = sum(len(examination.stretches) for examination in examinations.values())
+    counter = Counter(progress, files + decodes * stretches)
     for partition, examination in examinations.items():
-        faults += [(partition, fault) for fault in examination.faults(counter.advance)]
+        found = examination.faults(counter.advance)
+        found += examination.video_faults(found, counter.advance) if decodes else []
+        faults += [(partition, fault) for fault in found]
     return {"ok": not faults, "steps": steps, "files": files, "faults": _described(root, faults)}
 
 

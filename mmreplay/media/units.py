@@ -24,6 +24,11 @@ def is_intra(units: list[bytes]) -> bool:
     return first[0] & 31 == 5 or first[1] == 0b1_0001000 or first[1] >> 4 == 0b1_011
 
 
+def is_restart(units: list[bytes]) -> bool:
+    """For H.264: whether they are a key frame at which the decoder forgets all earlier frames."""
+    return any(unit[0] & 31 == 5 for unit in units)
+
+
 def is_dispensable(units: list[bytes]) -> bool:
     """For H.264: whether they are a frame to which no other refers."""
     return bool(units) and all(unit[0] in (1, 6, 9) for unit in units)  # such slices, messages, delimiters

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.errors import MissingLibraryError
 from mmreplay.media import units
 from mmreplay.media.groups import Group, Packet, Settings
 from mmreplay.system import threads
@@ -45,17 +46,22 @@ class Converter:
 class Decoder:
     """For one thread at a time. It stays where it got to, so reading on in a group repeats no work."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_lenient: bool) -> None:
         self._av = av = require("av", "video")
-        self.settings, self._converter = settings, Converter()
-        self._context = context = av.CodecContext.create(_DECODERS.get(settings.codec, settings.codec), "r")
+        self.settings, self.is_lenient, self._converter = settings, is_lenient, Converter()
+        name = _DECODERS.get(settings.codec, settings.codec)
+        if name not in av.codecs_available:  # which says nothing against the packets
+            raise MissingLibraryError(
+                f"this build of PyAV lacks the decoder {name}; PyPI's has it", name="av"
+            )
+        self._context = context = av.CodecContext.create(name, "r")
         context.width, context.height, context.thread_count = settings.width, settings.height, 1
         context.color_range, context.colorspace, context.color_primaries, context.color_trc = settings.colors
         context.extradata, options = settings.extradata or None, dict(STRICT)
-        if settings.codec == "h264":
-            # At a key frame of an open group it misses earlier frames that nothing needs; it still marks the
-            # frames that are damaged. Unless it is strict, it guesses their order, and may drop one.
-            options |= {"err_detect": "crccheck", "strict": str(int(settings.is_reordered))}
+        if settings.codec == "h264":  # unless it is strict, it guesses the frames' order, and may drop one
+            options["strict"] = str(int(settings.is_reordered))
+        if is_lenient:
+            options["err_detect"] = "crccheck"
         context.options = options
         self._group: Group | None = None
         self._packets: list[Packet] = []
@@ -126,19 +132,30 @@ _idle = _Idle()
 os.register_at_fork(after_in_child=_idle.__init__)  # type: ignore[misc]
 
 
+def _needs_lenience(group: Group) -> bool:
+    """H.264's decoder misses earlier frames at a key frame that is no restart, though nothing needs them.
+
+    A lenient one still marks a damaged frame, but not those that build on it and are shown before it.
+    """
+    if group.settings.codec != "h264":
+        return False
+    return not all(units.is_restart(units.split(packet.data)) for packet in group.packets if packet.is_key)
+
+
 @contextlib.contextmanager
 def decoder_for(group: Group, index: int) -> Iterator[Decoder]:
     """Lends the decoder that has least to do to reach a frame. After an error it is not used again."""
     room = threads.most_threads() + _SPARE_DECODERS
+    kind = group.settings, _needs_lenience(group)
     with _idle.lock:
-        fitting = [decoder for decoder in _idle.decoders if decoder.settings == group.settings]
+        fitting = [decoder for decoder in _idle.decoders if (decoder.settings, decoder.is_lenient) == kind]
         near = [decoder for decoder in fitting if decoder.is_on_the_way(group, index)]
         # While there is room, one that is halfway through another camera's group is left to it.
         free = [decoder for decoder in fitting if decoder.has_little_to_lose]
         found = near[-1:] or free[-1:] or fitting[: len(_idle.decoders) >= room]
         for decoder in found:
             _idle.decoders.remove(decoder)
-    decoder = found[0] if found else Decoder(group.settings)
+    decoder = found[0] if found else Decoder(*kind)
     try:
         yield decoder
     except BaseException:

@@ -48,7 +48,7 @@ class Encoded:
                     step = next(found[row, 3] for row, frame in part if frame.group == error.group)
                     raise CorruptError(
                         f"{field.name} of step {step} in {self._view.root} was damaged before it was "
-                        f"stored: {error}; `delete` removes its episode"
+                        f"stored: {error}; {ADVICE}"
                     ) from error
 
     def _parts(self, number: int, found: np.ndarray) -> Iterator[list[tuple[int, Frame]]]:

@@ -6,6 +6,7 @@ import shutil
 import sys
 from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 import av
 import numpy as np
@@ -281,6 +282,61 @@ def test_a_packet_that_came_damaged_is_an_error_too(dataset, tmp_path):
         with pytest.raises(mmreplay.CorruptError, match=f"obs/wrist of step {ENDS[0] + 1} "):
             buffer.get([0, ENDS[0] + 1], fields=["obs"])
         assert_array_equal(buffer.get(ENDS[0] + 3)["obs"]["wrist"], dataset[1]["wrist"][ENDS[0] + 3])
+
+
+@pytest.mark.parametrize("camera", CAMERAS)
+def test_verify_names_a_packet_that_came_damaged(tiny_files, dataset, frames, tmp_path, monkeypatch, camera):
+    shutil.copytree(dataset[0], tmp_path / "set")
+    path, store = tmp_path / f"set/videos/{camera}.mp4", tmp_path / "store"
+    packet = packets(path)[12]
+    path.write_bytes(path.read_bytes().replace(packet, packet[:5] + b"\xff" * (len(packet) - 5)))
+    monkeypatch.setattr("mmreplay.formats.costs.of_cameras", lambda path: [])
+    mmreplay.import_dataset(tmp_path / "set", store)
+    mmreplay.compact(store)
+    mmreplay.sync(store, tmp_path / "mirror")
+    assert mmreplay.verify(store, decode=False)["ok"]
+    assert CliRunner().invoke(main, ["verify", str(store), "--no-decode", "--repair"]).exit_code == 0
+    (fault,) = mmreplay.verify(store)["faults"]
+    assert camera in fault["file"] and (store / fault["file"]).exists() and "decoded" in fault["problem"]
+    report = mmreplay.verify(store, repair=True)
+    assert report["ok"] and ENDS[1] + 1 in range(*fault["steps"]) and report["steps"] > len(IDS) - 12
+    assert mmreplay.verify(store)["ok"]
+    with mmreplay.open(store) as buffer:
+        assert_shows(buffer, frames)
+
+
+def import_with_damage(folder, kind, spans, place, filler):
+    """The packet at `place` is to be that of a frame on which earlier ones build."""
+    frames, path = write_dataset(folder / "set", {"top": kind}, spans), folder / "set/videos/top.mp4"
+    packet = packets(path)[place]
+    path.write_bytes(path.read_bytes().replace(packet, packet[:20].ljust(len(packet), filler)))
+    with mock.patch("mmreplay.formats.costs.of_cameras", return_value=[]):  # which tries some frames
+        mmreplay.import_dataset(folder / "set", folder / "store")
+    return frames
+
+
+def test_a_frame_that_builds_on_a_damaged_later_one_is_refused(tmp_path):
+    import_with_damage(tmp_path, "h264", [(18, 50)], 19, b"\0")
+    with mmreplay.open(tmp_path / "store") as buffer, pytest.raises(mmreplay.CorruptError):
+        buffer.get(1, fields=["obs"])
+
+
+@pytest.mark.parametrize(("kind", "first"), [("h264", 9), ("h264-open", 8)])
+def test_repair_gives_up_just_the_frames_that_a_damaged_one_may_spoil(kind, first, tmp_path):
+    frames = import_with_damage(
+        tmp_path, kind, [(first, first + 2), (20, 41)], 10, b"\xff"
+    )  # which no step shows
+    assert mmreplay.verify(tmp_path / "store", repair=True)["lost"] == [[0, 2]]
+    with mmreplay.open(tmp_path / "store") as buffer:
+        assert_shows(buffer, frames)
+
+
+def test_a_missing_decoder_is_not_taken_for_damage(store, monkeypatch):
+    monkeypatch.setitem(video._DECODERS, "av1", "absent")
+    monkeypatch.setattr(video._idle, "decoders", [])
+    assert mmreplay.verify(store, repair=True)["lost"] == []
+    with mmreplay.open(store) as buffer, pytest.raises(MissingLibraryError, match="decoder absent"):
+        buffer.get(0)
 
 
 def test_without_the_decoder_all_else_works(store, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Finds what is damaged in one partition, and which steps that costs."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,14 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay.errors import CorruptError, NotAStoreError, SchemaError
+from mmreplay.layout.codecs import KEPT
 from mmreplay.layout.rows import CUT, FLAGS, NEXT, PREVIOUS, STEPS, WRITTEN
 from mmreplay.storage.format import commits, metadata, sealed
 from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.manifest import JOURNAL, METADATA, SHARED_JOURNALS, Manifest
 from mmreplay.storage.ranges import Ranges, covering, joined, merged, runs, touching, within, without
 from mmreplay.storage.reading.files import Files, frame_rows, open_sum, span_sums, step_rows
+from mmreplay.storage.recovery.undecodable import undecodable
 
 _MOST_MISSING = 100_000  # files; beyond this it is the list that is wrong, and too long to go through
+_STRETCH = 1 << 14  # steps whose video is decoded at a time
 
 
 @dataclass
@@ -73,6 +77,8 @@ class Examination:
             path = manifest.journal("commits", partition).path
             raise CorruptError(f"{path} lists {listed:,} files, far more than there are")
         self.chunks = [(number, chunk) for number, own in enumerate(chunks) for chunk in own]
+        self._kept = [placement for placement in self._layout.encoded if placement.geometry.encoding == KEPT]
+        self.stretches = range(commit.head.first, commit.head.end if self._kept else 0, _STRETCH)
 
     def faults(
         self, advance: Callable[[], None] = lambda: None, *, beside_writer: bool = True
@@ -94,6 +100,20 @@ class Examination:
                 if not self._live or first <= self._live[0][0]:
                     raise
                 self._live = without(self._live, [(0, first)])
+
+    def video_faults(self, known: list[Fault], advance: Callable[[], None] = lambda: None) -> list[Fault]:
+        """Decodes the video of the steps that `known` faults spare. Calls `advance` after each stretch."""
+        faults: dict[Path, Fault] = {}
+        spared = without(self._live, [steps for fault in known for steps in fault.steps])
+        for start in self.stretches:
+            own = [(start, start + _STRETCH)]
+            with contextlib.suppress(CorruptError):  # a writer has evicted them
+                for ids, steps in step_rows(self._files, without(own, without(own, spared))):
+                    for placement in self._kept:
+                        for path, problem, lost in undecodable(self._files, placement, ids, steps):
+                            faults.setdefault(path, Fault(path, problem)).steps += lost
+            advance()
+        return list(faults.values())
 
     def _newest(self) -> Commit:
         return commits.read(self._manifest.journal("commits", self._partition), self._layout)
