@@ -17,6 +17,8 @@ from mmreplay.storage.reading.view import View
 
 _MOST_ROWS = (32 << 20) // GROUP_ROW_BYTES  # that are fetched before any is decoded
 
+Found = list[tuple[int, int, np.ndarray]]  # a field's number, an output's position, and `find_frames` for it
+
 
 class Encoded:
     """Its methods work on the windows of a selection."""
@@ -33,11 +35,21 @@ class Encoded:
                 frames[row] = frame
         return frames
 
-    def fill(self, windows: Selection, wanted: Positions, arrays: tuple[np.ndarray, ...]) -> None:
-        for number, sides in wanted.items():
+    def find(self, windows: Selection, wanted: Positions) -> Found:
+        """Where the frames of some outputs lie."""
+        return [
+            (number, position, find_frames(self._view, windows, number, is_next))
+            for number, sides in wanted.items()
+            for is_next, position in sides.items()
+        ]
+
+    def fill(self, outputs: Found, arrays: tuple[np.ndarray, ...]) -> None:
+        """Takes all of a batch's at once, so that no group is decoded twice."""
+        for number in dict.fromkeys(number for number, _, _ in outputs):
             field = self._view.manifest.layout.placements[number].field
-            found = np.concatenate([find_frames(self._view, windows, number, is_next) for is_next in sides])
-            values = [value for side in sides.values() for value in arrays[side].reshape(-1, *field.shape)]
+            own = [(arrays[position], found) for each, position, found in outputs if each == number]
+            found = np.concatenate([found for _, found in own])
+            values = [value for array, _ in own for value in array.reshape(-1, *field.shape)]
             for value, rows in zip(values, found[:, 1].tolist(), strict=True):
                 if not rows:
                     value[...] = 0

@@ -165,10 +165,12 @@ class Reader:
             plan.adopt(view.manifest.layout)
         arrays = plan.arrays(rows, out)
         self.gatherer.gather(plan.layout, plan.items, plan.item_bytes, selection, arrays)
-        if plan.encoded:
-            self._encoded.fill(selection, plan.encoded, arrays)
+        frames = self._encoded.find(selection, plan.encoded) if plan.encoded else []
         for window in plan.windows:
             self._fill_window(plan, window, arrays)
+            frames += self._encoded.find(self._neighbours, window.encoded)
+        if frames:
+            self._encoded.fill(frames, arrays)
         if view.is_cold or perf_counter() - began > SLOW_SECONDS:
             self._warmth.count_batch(selection.kept)
         for placement, position in plan.summed:
@@ -182,7 +184,6 @@ class Reader:
         steps = selection.outcomes if window.of_outcome else selection.origins
         valid = self._neighbours.find(steps, selection.kept, window.offsets)
         self.gatherer.gather(plan.layout, window.items, window.item_bytes, self._neighbours, arrays)
-        self._encoded.fill(self._neighbours, window.encoded, arrays)
         for position in window.masks:
             arrays[position][...] = valid.reshape(arrays[position].shape)
 

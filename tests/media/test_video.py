@@ -177,7 +177,10 @@ def test_reading_on_decodes_each_packet_once(store, monkeypatch):
         groups = {frame.group for frame in engine_of(buffer).frames(IDS[:21], ("obs", "top"))}
         for id in range(20):
             buffer.get(id, fields=["obs/top", "next_obs/top"])
-    assert len(passes) == len(groups) == 3
+        assert len(passes) == len(groups) == 3
+        passes.clear()
+        buffer.get(9, fields=["obs/top", "next_obs/top"], windows={"obs": [-1, 0]})
+    assert len(passes) == 1
 
 
 def test_the_decoders_kept_are_few_however_many_cameras(tmp_path, monkeypatch):
