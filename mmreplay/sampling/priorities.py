@@ -102,6 +102,9 @@ class Priorities:
             return None
         if not (self.is_unsaved or journal.torn or (closing and journal.has_changes)):
             return None
+        if (moved := self._view.manifest.journal("priorities")).path != journal.path:  # updates were folded
+            self._journal = journal = moved
+            self._saved_ends = None
         stamp = saved_priorities.stamp_of(self._standings)
         shared.words[PRIORITIES] = UNDER_WAY  # readers must notice even if this process dies now
         ends, self._saved_ends = self._saved_ends, None

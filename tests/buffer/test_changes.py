@@ -572,3 +572,19 @@ def test_a_store_that_uses_nothing_new_stays_as_the_first_release_wrote_it(buffe
     assert set(manifest_of(path)) == keys and manifest_of(path)["partitions"] == ["0"]
     later = {file.name for file in path.rglob("*") if not file.name.startswith("c.")}
     assert all(name.endswith(".lock") for name in later - names)
+
+
+def test_a_fold_disturbs_no_other_handle(tmp_path, make, fill):
+    learner = make(capacity=100)
+    fill(learner, 20)
+    learner.flush()
+    reader, later = mmreplay.open(learner.path), mmreplay.open(learner.path, "a")
+    reader.update_priorities([3], [7.0])
+    learner.update([4], {"reward": [-1.0]})
+    assert later.priorities([5]) == 1 and reader.get(4)["reward"] == -1
+    mmreplay.copy(learner.path, tmp_path / "copy", progress=lambda *_: learner.close())
+    assert manifest_of(learner.path)["folds"] == 1 and mmreplay.open(tmp_path / "copy").get(4)["reward"] == -1
+    assert reader.priorities([3]) == 7
+    later.update_priorities([5], [2.0])
+    later.close()
+    assert mmreplay.open(learner.path).priorities([3, 5]).tolist() == [1, 2]

@@ -10,7 +10,7 @@ from samples import EPISODE, STACK, step, unpack
 import mmreplay
 
 pytestmark = pytest.mark.usefixtures("no_syncs")
-FEATURES = {"folded": ["changed-extras", "deletions"], "unfolded": ["changed-extras", "deletions", "updates"]}
+FEATURES = ["changed-extras", "deletions", "updates"]
 
 
 def features(path):
@@ -34,13 +34,13 @@ def check_changes(buffer, name):
     assert noted == {1: [7, 8], 5: [11, 12, 13]}
 
 
-@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.parametrize("name", ["folded", "unfolded"])
 def test_it_has_its_changes_and_takes_more(name, tmp_path, fingerprint):
     path = unpack(name, tmp_path, "changes")
     before = fingerprint(path)
     with mmreplay.open(path) as buffer:
         check_changes(buffer, name)
-    assert mmreplay.verify(path)["ok"] and features(path) == FEATURES[name]
+    assert mmreplay.verify(path)["ok"] and features(path) == FEATURES
     assert fingerprint(path) == before
 
     with mmreplay.open(path, "a") as buffer:

@@ -70,7 +70,7 @@ class Manifest:
     @property
     def features(self) -> list[str]:
         """What a release must know to open the store."""
-        uses = {UPDATES: self.updated, DELETIONS: self.has_deletions, REACH: self.reach > 1}
+        uses = {UPDATES: self.updated or self.folds, DELETIONS: self.has_deletions, REACH: self.reach > 1}
         return sorted(self.layout.features + [feature for feature, is_used in uses.items() if is_used])
 
     @property

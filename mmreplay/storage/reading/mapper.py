@@ -60,10 +60,14 @@ class Mapper:
         return self._files[partition]
 
     def suits(self, manifest: Manifest, checks: bool) -> bool:
-        """Whether it still serves for a later manifest of its generation."""
+        """Whether it still serves for a later manifest."""
         own = self._manifest
         is_same = (own.updated, own.settings, self.checks) == (manifest.updated, manifest.settings, checks)
-        return is_same and own.layout.columns == manifest.layout.columns
+        return (
+            is_same
+            and own.generation == manifest.generation
+            and own.layout.columns == manifest.layout.columns
+        )
 
     def split(self, column: int) -> tuple[int, int]:
         """Its partition, and its number there."""

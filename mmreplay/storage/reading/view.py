@@ -17,7 +17,7 @@ from mmreplay.storage.format.commits import Extent, Head
 from mmreplay.storage.format.control import Control, read_head, write_head
 from mmreplay.storage.format.manifest import METADATA, Manifest
 from mmreplay.storage.reading.mapper import Mapper, Remote
-from mmreplay.storage.recovery.survey import Standing, survey
+from mmreplay.storage.recovery.survey import Standing, is_copy, survey
 from mmreplay.storage.updates.overlay import Overlay
 
 _Result = TypeVar("_Result")
@@ -36,7 +36,7 @@ class View(LiveSteps):
     def __init__(self, root: Path, remote: Remote | None = None) -> None:
         super().__init__()
         self.root, self._remote = root, remote
-        self.history = 0  # goes up when ids may have changed their meaning or their files
+        self.history = 0  # goes up when ids may have changed their meaning
         self.standings: list[Standing] = []
         self.deletions = 0  # goes up when steps were deleted
         self._checks = False
@@ -150,13 +150,25 @@ class View(LiveSteps):
 
     def _voids(self, manifest: Manifest, standings: list[Standing]) -> bool:
         """Whether ids that this view has seen may name other steps or priorities now."""
-        if not self.standings or manifest.generation != self.manifest.generation:
+        if not self.standings or not (
+            manifest.generation == self.manifest.generation or self._is_fold(manifest, standings)
+        ):
             return True
         for old, new, seen_end in zip(self.standings, standings, self.parts["end"], strict=True):
             reissued = [step for step, _ in set(new.commit.rollbacks) - set(old.commit.rollbacks)]
             if min([new.head.end, *reissued]) < seen_end or new.commit.clears != old.commit.clears:
                 return True
         return False
+
+    def _is_fold(self, manifest: Manifest, standings: list[Standing]) -> bool:
+        """Whether the new generation only has the updates written in, as it does once their owner closes."""
+        old = self.manifest
+        is_next = bool(old.updated) and (manifest.generation, manifest.folds) == (
+            old.generation + 1,
+            old.folds + 1,
+        )
+        is_alike = (manifest.restores, manifest.layout.columns) == (old.restores, old.layout.columns)
+        return is_next and is_alike and not any(is_copy(own.commit, own.journal) for own in standings)
 
     def resolve(self, progress: int) -> None:
         """Maps the file that a kernel stopped for, or raises.
