@@ -88,7 +88,13 @@ def fingerprint():
 
 @pytest.fixture
 def disk_bytes():
-    return lambda folder: sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    """Without the pages that a file has given back."""
+
+    def disk_bytes(folder):
+        files = [path.stat() for path in Path(folder).rglob("*") if path.is_file()]
+        return sum(min(file.st_size, 512 * file.st_blocks) for file in files)
+
+    return disk_bytes
 
 
 @pytest.fixture
