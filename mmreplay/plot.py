@@ -18,7 +18,7 @@ from mmreplay.buffer import BufferView, engine_of
 from mmreplay.buffer.episodes import Episode, is_from
 from mmreplay.errors import GoneError, NotEnoughData, SchemaError
 from mmreplay.layout.leaves import Leaf
-from mmreplay.reporting import panels, pictures, viewer
+from mmreplay.reporting import figures, panels, pictures, viewer
 from mmreplay.reporting.reading import leaves
 from mmreplay.schema.arguments import local_path, real, whole
 from mmreplay.schema.fields import FieldPath
@@ -214,7 +214,7 @@ def _ids(buffer: BufferView, episode: Episode | int) -> np.ndarray:
 def _arrange(parts: list[panels.Panel], figure: Any) -> "Figure":
     figure, cells = _grid(len(parts), 3, (6.4, 3.4) if len(parts) == 1 else (3.4, 2.4), figure)
     for panel, axes in zip(parts, cells, strict=True):
-        panel.draw(axes)
+        figures.draw(panel, axes)
     return figure
 
 

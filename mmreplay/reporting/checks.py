@@ -22,6 +22,7 @@ from mmreplay.schema.trees import look_up
 from mmreplay.system.markup import counted, visible
 
 Check = dict[str, Any]
+Watcher = Callable[[Piece, list[Leaf]], None]
 
 TITLES = {
     "frozen_cameras": "Frozen camera",
@@ -53,10 +54,8 @@ def health(source: str | os.PathLike[str] | BufferView, *, progress: Progress = 
         return run(buffer, buffer.episodes, progress)
 
 
-def run(
-    buffer: BufferView, episodes: Episodes, progress: Progress, watch: Callable[[Piece], None] | None = None
-) -> dict[str, Check]:
-    """`watch` is shown each piece of the images, so that nobody has to decode them again."""
+def run(buffer: BufferView, episodes: Episodes, progress: Progress, *watchers: Watcher) -> dict[str, Check]:
+    """`watchers` are shown each piece with the fields that it has, so that nobody has to read them again."""
     table, fields = episodes.table(), leaves(buffer)
     ids, lengths, count = table["id"], table["length"], len(episodes)
     images, others = [f for f in fields if f.is_image], [f for f in fields if not f.is_image]
@@ -71,14 +70,18 @@ def run(
         nonlocal done
         for piece in by_episode(buffer, enumerate(episodes), chosen, "id", *keys):
             for leaf in chosen:
-                values = look_up(piece.batch, leaf.path)
+                values = look_up(piece.batch, leaf.path) if leaf.is_image else piece.columns(leaf).T
                 if not (leaf.is_image and variation.found[leaf.path].any()):  # a still background is no news
                     variation.add(leaf.path, values)
                 if leaf.dtype.kind == "f":
                     non_finite.add(leaf.path, piece, ~np.isfinite(values))
                 if leaf.group == "action" and not leaf.is_text:
-                    low, high = leaf.bounds()
+                    low, high = (
+                        np.broadcast_to(x, leaf.shape).reshape(values.shape[1:]) for x in leaf.bounds()
+                    )
                     outside.add(leaf.path, piece, (values < low) | (values > high))
+            for watch in watchers:
+                watch(piece, chosen)
             yield piece
             done += len(piece.row_of_step) * sum(leaf.size for leaf in chosen)
             if progress:
@@ -96,8 +99,6 @@ def run(
         for piece in pieces(images) if images else ():
             for camera in cameras:
                 camera.add(piece)
-            if watch:
-                watch(piece)
         is_idle = motion.idle(motions, lengths)
     # Only an episode's last next_obs is no other step's obs.
     finals = [leaf for leaf in fields if leaf.group == "obs" and leaf.dtype.kind == "f"]
@@ -170,14 +171,14 @@ def run(
     return {name: check for name, check in checks.items() if check}
 
 
-def commands(location: str, ids: list[int]) -> list[str]:
-    """To view and to delete the episodes that a check names. Of very many, they take the first."""
-    return [
-        f"mmreplay {verb} {shlex.quote(location)} --episodes {','.join(map(str, ids[:most]))}"
-        + (f"  # the first {most} of {len(ids):,}" if len(ids) > most else "")
-        for verb, most in (("view", 10), ("delete", 80))
-        if ids
-    ]
+def with_commands(check: Check, location: str, can_delete: bool) -> Check:
+    """Adds those that view and delete its episodes. They have no comment, which zsh takes for arguments."""
+    ids, lines, message = check["episodes"], [], check["message"]
+    for verb, most in (("view", 10), ("delete", 80))[: 1 + can_delete] if ids else ():
+        lines.append(f"mmreplay {verb} {shlex.quote(location)} --episodes {','.join(map(str, ids[:most]))}")
+        if len(ids) > most:
+            message += f" The command to {verb} them takes the first {most} of {len(ids):,}."
+    return check | {"message": message, "commands": lines}
 
 
 def _some(words: list[str], separator: str = ", ") -> str:

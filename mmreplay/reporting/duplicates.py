@@ -22,14 +22,17 @@ class Duplicates:
         self._sums = np.zeros(episodes, np.uint64)
 
     def add(self, piece: Piece) -> None:
-        """The piece need not have every field: what is left out only makes for more suspects."""
-        mixed = np.zeros(len(piece.row_of_step), np.uint64)
-        for values in _arrays(piece.batch, _KEYS):
+        """It skips most steps, and the piece may lack fields: what is left out only makes more suspects."""
+        times = piece.batch["t"]
+        steps = np.flatnonzero((times < 16) | (times & 15 == 0))
+        mixed = np.zeros(len(steps), np.uint64)
+        for values in _arrays(piece.batch, _KEYS) if len(steps) else ():
             if values.dtype != object:
-                words = values.reshape(len(values), -1).view(f"u{values.itemsize}")
+                words = values.take(steps, axis=0).reshape(len(steps), -1).view(f"u{values.itemsize}")
                 mixed = (mixed + np.einsum("ij->i", words, dtype=np.uint64)) * _ODD
                 mixed ^= mixed >> np.uint64(32)
-        self._sums[piece.rows] += np.add.reduceat(mixed, piece.starts)
+        np.add.at(self._sums, piece.row_of_step[steps], mixed)
+        self._sums[piece.rows] += piece.lengths.astype(np.uint64)
 
     def groups(self, buffer: BufferView, episodes: Episodes, fields: list[Leaf]) -> list[list[int]]:
         """The ids of the episodes in each set of equal ones."""

@@ -1,6 +1,6 @@
 """Exact histograms of more values than fit in memory: one pass finds the ranges, and a second one counts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,42 +16,54 @@ class Histogram:
     style: str  # "values" has a bin around each value; the others are "linear" and "log"
     left_out: int = 0
 
+    def add(self, values: np.ndarray) -> None:
+        numbers, ends, bins = values.astype(np.float64), self.edges[[0, -1]], len(self.counts)
+        if not drawable(np.array([numbers.min(initial=0), numbers.max(initial=0)])).all():
+            numbers = numbers[drawable(numbers)]
+        # The outer bins are open, for what a writer has added since the first pass.
+        numbers.clip(*ends, out=numbers)
+        if self.style == "log":
+            numbers, ends = np.log(numbers), np.log(ends)
+        numbers -= ends[0]
+        numbers *= bins / (ends[1] - ends[0])
+        counts = np.bincount(numbers.astype(np.intp), minlength=bins + 1)
+        self.counts += counts[:bins]
+        self.counts[-1] += counts[bins]  # those on the last edge
+        self.left_out += len(values) - len(numbers)
+
 
 def drawable(values: np.ndarray) -> np.ndarray:
     return np.abs(values) <= _LARGEST
 
 
-def histograms(
-    pieces: Callable[[], Iterable[Sequence[np.ndarray]]],
-    expected: Sequence[tuple[float, float] | None],
-    *,
-    log: bool = False,
-) -> list[Histogram]:
-    """One for each column. Whole numbers that are `expected` get a bin, if only an empty one.
+class Extent:
+    """The range of each of `size` numbers, from pieces as [number, step]. It has what can be drawn."""
 
-    With `log`, positive values that span more than two powers of ten get logarithmic bins.
-    """
-    lows, highs = np.full(len(expected), np.inf), np.full(len(expected), -np.inf)
-    whole = np.ones(len(expected), bool)
-    for piece in pieces():
-        for i, column in enumerate(piece):
-            values = _kept(column)
-            lows[i], highs[i] = values.min(initial=lows[i]), values.max(initial=highs[i])
-            whole[i] &= (values == np.floor(values)).all()
-    results = [_bins(*facts, log) for facts in zip(lows, highs, whole, expected, strict=True)]
-    for piece in pieces():
-        for result, column in zip(results, piece, strict=True):
-            values = _kept(column)
-            # The outer bins are open, for what a writer has added since the first pass.
-            bins = np.searchsorted(result.edges[1:-1], values, "right")
-            result.counts += np.bincount(bins, minlength=len(result.counts))
-            result.left_out += len(column) - len(values)
-    return results
+    def __init__(self, size: int, pieces: Iterable[np.ndarray] = ()) -> None:
+        self.lows, self.highs = np.full(size, np.inf), np.full(size, -np.inf)
+        self._is_whole = np.ones(size, bool)
+        for columns in pieces:
+            self.add(columns)
 
+    def add(self, columns: np.ndarray) -> None:
+        if not columns.size:
+            return
+        lows, highs = columns.min(1).astype(np.float64), columns.max(1).astype(np.float64)
+        if not (drawable(lows) & drawable(highs)).all():
+            columns = np.where(drawable(numbers := columns.astype(np.float64)), numbers, np.nan)
+            lows, highs = np.fmin.reduce(columns, 1), np.fmax.reduce(columns, 1)
+        self.lows, self.highs = np.fmin(self.lows, lows), np.fmax(self.highs, highs)
+        if columns.dtype.kind == "f" and self._is_whole.any():
+            self._is_whole &= ~(columns > np.floor(columns)).any(axis=1)
 
-def _kept(column: np.ndarray) -> np.ndarray:
-    values = column.astype(np.float64)
-    return values[drawable(values)]
+    def histogram(
+        self, index: int, expected: tuple[float, float] | None = None, log: bool = False
+    ) -> Histogram:
+        """An empty one for that number. Whole numbers that are `expected` get a bin, even without values.
+
+        With `log`, positive values that span more than two powers of ten get logarithmic bins.
+        """
+        return _bins(self.lows[index], self.highs[index], self._is_whole[index], expected, log)
 
 
 def _bins(low: float, high: float, whole: bool, expected: tuple[float, float] | None, log: bool) -> Histogram:

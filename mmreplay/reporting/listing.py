@@ -11,7 +11,7 @@ from mmreplay.buffer.episodes import Episodes
 from mmreplay.reporting.checks import TITLES, Check
 from mmreplay.reporting.histograms import drawable
 from mmreplay.reporting.pictures import evenly
-from mmreplay.reporting.reading import leaves, rate, task
+from mmreplay.reporting.reading import leaves, rate, tasks
 from mmreplay.reporting.strips import FRAMES, Strips
 from mmreplay.system.markup import Html, counted, image, number, table, tag, visible
 
@@ -33,7 +33,7 @@ def judged(rows: dict[str, Any]) -> np.ndarray:
 class Listing:
     def __init__(self, buffer: BufferView, episodes: Episodes) -> None:
         self.episodes, self.rows, self._fps = episodes, episodes.table(), rate(buffer)
-        self._tasks = [task(episode) for episode in episodes]
+        self._tasks = tasks(buffer, episodes)
         cameras = [leaf for leaf in leaves(buffer, "obs") if leaf.is_image]
         self._unseen, cameras = cameras[_MOST_CAMERAS:], cameras[:_MOST_CAMERAS]
         self.notable: dict[int, str] = {}

@@ -7,32 +7,39 @@ import numpy as np
 from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting.outliers import apart
 from mmreplay.reporting.reading import Piece
-from mmreplay.schema.trees import look_up
 
 _WIDEST = 3  # steps of a spike
 _SHORTEST = 8  # steps of an episode, for it to have had time to move
 
 
 def _columns(piece: Piece, leaf: Leaf) -> np.ndarray:
-    """As [number, step], along which numpy reduces fastest. What is not finite has a check of its own."""
-    values = look_up(piece.batch, leaf.path)
-    columns = np.array(values.reshape(len(values), -1).T, np.result_type(values, np.float32), order="C")
-    columns[np.isinf(columns)] = np.nan
-    return columns
+    """What is not finite has a check of its own."""
+    columns = piece.columns(leaf).astype(np.result_type(leaf.dtype, np.float32), copy=False)
+    return np.where(is_infinite, np.nan, columns) if (is_infinite := np.isinf(columns)).any() else columns
 
 
-def _excursions(piece: Piece, columns: np.ndarray) -> np.ndarray:
-    """How far each value lies outside those a few steps before and after it, or else is negative.
+def _leaps(piece: Piece, columns: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The only steps whose excursion can exceed `scale`: those far from an earlier one, or near an end."""
+    distances = columns[:, _WIDEST:] - columns[:, :-_WIDEST]
+    is_leap = np.ones(columns.shape[1], bool)
+    is_leap[_WIDEST:] = (np.abs(distances, out=distances) > scale).any(axis=0)
+    is_leap[np.minimum(piece.starts[:, None] + np.arange(-1, _WIDEST), len(is_leap) - 1)] = True
+    return np.flatnonzero(is_leap)
+
+
+def _excursions(piece: Piece, columns: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """How far the values of `steps` lie outside those a few steps before and after, or else a negative.
 
     So a spike counts, which comes back, and a gripper that closes does not.
     """
-    steps = np.arange(columns.shape[1])
-    first, last = np.repeat([piece.starts, piece.starts + piece.lengths - 1], piece.lengths, axis=1)
+    episodes = piece.starts.searchsorted(steps, "right") - 1
+    first, last = piece.starts[episodes], (piece.starts + piece.lengths - 1)[episodes]
     before, after = np.maximum(steps - _WIDEST, first), np.minimum(steps + _WIDEST, last)
     for end, inwards in ((first, 1), (last, -1)):  # these have only one side, so their neighbour decides
-        ends = end[piece.starts]
-        before[ends] = after[ends] = np.clip(ends + inwards, first[ends], last[ends])
-    above, below = (columns - columns.take(side, axis=1) for side in (before, after))
+        at = steps == end
+        before[at] = after[at] = np.clip(steps + inwards, first, last)[at]
+    values = columns.take(steps, axis=1)
+    above, below = (values - columns.take(side, axis=1) for side in (before, after))
     return np.maximum(np.minimum(above, below), -np.maximum(above, below))
 
 
@@ -49,7 +56,8 @@ class Motion:
         parts = [np.zeros((3, int(np.prod(self.leaf.shape)), 0))]
         for piece in sample:
             columns = _columns(piece, self.leaf)
-            jumps = np.abs(np.diff(columns, prepend=0))
+            jumps = np.zeros_like(columns)
+            np.abs(np.diff(columns), out=jumps[:, 1:])
             jumps[:, piece.starts] = 0
             figures = columns, -columns, jumps
             parts.append(np.stack([np.fmax.reduceat(figure, piece.starts, 1) for figure in figures]))
@@ -68,12 +76,14 @@ class Motion:
         spans = np.fmax.reduceat(columns, piece.starts, 1) - np.fmin.reduceat(columns, piece.starts, 1)
         # Roots, so that a number in large units does not outweigh all the others.
         self.travel[piece.rows] = np.fmax(self.travel[piece.rows], np.nansum(np.sqrt(spans), axis=0))
-        heights = _excursions(piece, columns) / self._scale[:, None].astype(columns.dtype)
+        scale = self._scale[:, None].astype(columns.dtype)
+        steps = _leaps(piece, columns, scale)
+        heights, leaps = _excursions(piece, columns, steps) / scale, Piece({}, piece.row_of_step[steps])
         tops = np.fmax.reduce(heights, axis=0)
-        piece.raise_to(self._heights, tops)
-        peaks = np.flatnonzero(tops == self._heights[piece.row_of_step])
+        leaps.raise_to(self._heights, tops)
+        peaks = np.flatnonzero(tops == self._heights[leaps.row_of_step])
         numbers = (heights[:, peaks] == tops[peaks]).argmax(axis=0)
-        self._peaks[piece.row_of_step[peaks]] = np.column_stack([numbers, piece.batch["t"][peaks]])
+        self._peaks[leaps.row_of_step[peaks]] = np.column_stack([numbers, piece.batch["t"][steps[peaks]]])
 
     def spikes(self) -> dict[int, tuple[str, int]]:
         """The name of the number and the `t` of its spike, by the row of each episode that stands out."""

@@ -6,13 +6,13 @@ from typing import Any
 
 from mmreplay.buffer import BufferView
 from mmreplay.errors import StoreExistsError
-from mmreplay.reporting import checks, sections
+from mmreplay.reporting import checks, sections, svg
 from mmreplay.reporting.listing import Listing
 from mmreplay.reporting.reading import Progress, opened
 from mmreplay.schema.arguments import is_address, local_path
+from mmreplay.storage import checkpoints
 from mmreplay.system import disk, drafts
 from mmreplay.system.markup import tag
-from mmreplay.system.optional import require
 
 # An earlier report is known by this start.
 _START = '<!doctype html>\n<html lang="en"><head><meta name="generator" content="mmreplay">'
@@ -30,9 +30,9 @@ h1 { margin: 0; font-size: 28px }
 h2 { margin: 30px 0 10px; font-size: 18px }
 h3 { margin: 0 0 8px; font-size: 14px }
 p { margin: 4px 0 }
-code { font-size: 13px }
+code { font-size: 13px; white-space: pre-wrap }
 .quiet, dt, thead th { color: #5b6678; font-size: 13px }
-.card, .plots img { background: white; border: 1px solid #dde2ea; border-radius: 8px }
+.card { background: white; border: 1px solid #dde2ea; border-radius: 8px }
 .card { padding: 12px 14px; min-width: 0 }
 .tiles, .plots, #examples { display: grid; gap: 10px }
 .tiles { margin: 16px 0 0; grid-template-columns: repeat(auto-fit, minmax(140px, 1fr)) }
@@ -40,10 +40,8 @@ dd { margin: 0; font-size: 22px; font-weight: 600 }
 nav { display: flex; flex-wrap: wrap; gap: 4px 18px; margin-top: 14px; font-size: 14px }
 a { color: #1f5da6; text-decoration: none }
 .plots { grid-template-columns: repeat(auto-fill, minmax(min(100%, 260px), 1fr)) }
-.plots img { display: block; width: 100% }
 #examples h2 { margin-bottom: 0 }
 #examples .plots { grid-template-columns: repeat(auto-fill, minmax(min(100%, 400px), 1fr)) }
-#examples img { border: 0 }
 #plots .plots { grid-template-columns: repeat(auto-fit, minmax(min(100%, 260px), 350px)) }
 ul.card { margin: 0; padding-block: 4px; list-style: none }
 li { display: grid; grid-template-columns: 76px 140px minmax(0, 1fr); gap: 0 12px; align-items: baseline }
@@ -74,7 +72,6 @@ tr:has(.strip) .name { flex-direction: column }
   li { grid-template-columns: 76px minmax(0, 1fr) }
   li div { grid-column: 1 / -1 }
 }
-</style>
 """
 
 _Path = str | os.PathLike[str]
@@ -97,25 +94,25 @@ def report(
     Raises:
         FileExistsError: Something other than a report is at `dest`.
     """
-    require("matplotlib.figure", "plot")
     with opened(path) as buffer:
         path = buffer.path if isinstance(path, BufferView) else path
         location = str(buffer.path) if is_address(path) else os.path.abspath(local_path(path))
         name = Path(location).name
-        default = f"{name if is_address(path) else location}.html"
+        # S3 and checkpoints cannot be changed, so they get no page beside them and no command to delete.
+        is_writable = not (is_address(path) or checkpoints.is_one(Path(location)))
+        default = f"{location if is_writable else name}.html"
         page = Path(os.path.abspath(local_path(default if dest is None else dest)))
         _is_earlier_report(page)  # to refuse before the long read
-        listing = Listing(buffer, buffer.episodes)
+        listing, survey = Listing(buffer, buffer.episodes), sections.Survey(buffer)
         # The plots are the last tenth of the work.
         reading = progress and (lambda done, total: progress(9 * done, 10 * total))
-        found = checks.run(buffer, listing.episodes, reading, listing.strips.watch)
-        for check in found.values():
-            check["commands"] = checks.commands(location, check["episodes"])
-        body = sections.body(buffer, location, listing, found)
+        found = checks.run(buffer, listing.episodes, reading, listing.strips.watch, survey.watch)
+        found = {key: checks.with_commands(check, location, is_writable) for key, check in found.items()}
+        body = sections.body(buffer, location, listing, survey, found)
         if progress:
             progress(1, 1)
     title = tag("title", f"{name}: mmreplay report")
-    content = f"{_START}{_HEAD}{title}</head>\n{tag('body', body)}</html>\n".encode()
+    content = f"{_START}{_HEAD}{svg.STYLE}</style>{title}</head>\n{tag('body', body)}</html>\n".encode()
     if _is_earlier_report(page):
         disk.publish(page.resolve(), [content])
     else:

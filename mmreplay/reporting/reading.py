@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay.buffer import BufferView, engine_of, opening
-from mmreplay.buffer.episodes import Episode, surviving
+from mmreplay.buffer.episodes import Episode, Episodes, surviving
 from mmreplay.errors import GoneError
 from mmreplay.layout.leaves import Leaf, leaves_of
 from mmreplay.schema.fields import FieldPath
@@ -63,6 +63,15 @@ def task(episode: Episode) -> str:
     return text if isinstance(text, str) else ""
 
 
+def tasks(buffer: BufferView, episodes: Episodes) -> list[str]:
+    """Only those that have an info are asked for it."""
+    engine, texts = engine_of(buffer), [""] * len(episodes)
+    described = engine.read(lambda: engine.committer.infos.described(engine.reader.view.manifest))
+    for row in np.flatnonzero(np.isin(episodes.table()["id"], described)).tolist():
+        texts[row] = task(episodes[row])
+    return texts
+
+
 def numeric(buffer: BufferView, group: str | None = None) -> list[Leaf]:
     return [leaf for leaf in leaves(buffer, group) if not leaf.is_text]
 
@@ -90,14 +99,24 @@ def priorities(buffer: BufferView, ids: np.ndarray) -> Iterator[tuple[np.ndarray
     return surviving(lambda places: (places, buffer.priorities(ids[places])), np.arange(len(ids)))
 
 
+def live_priorities(buffer: BufferView) -> Iterator[np.ndarray]:
+    for batch in scan(buffer, [], "id"):
+        yield from surviving(buffer.priorities, batch["id"])
+
+
 def priorities_vary(buffer: BufferView) -> bool:
     seen: set[float] = set()
-    for batch in scan(buffer, [], "id") if engine_of(buffer).has_priorities() else ():
-        for _, values in priorities(buffer, batch["id"]):
-            seen |= {values.min(), values.max()}
+    for values in live_priorities(buffer) if engine_of(buffer).has_priorities() else ():
+        seen |= {values.min(), values.max()}
         if len(seen) > 1:
             return True
     return False
+
+
+def as_columns(batch: Batch, leaf: Leaf) -> np.ndarray:
+    """A field's values as [number, step], along which numpy works several times as fast."""
+    values = look_up(batch, leaf.path)
+    return np.ascontiguousarray(values.reshape(len(values), -1).T)
 
 
 class Piece:
@@ -105,9 +124,16 @@ class Piece:
 
     def __init__(self, batch: Batch, row_of_step: np.ndarray) -> None:
         self.batch, self.row_of_step = batch, row_of_step
-        self.starts = np.flatnonzero(np.diff(row_of_step, prepend=-1))
+        self.starts = np.flatnonzero(np.append(True, row_of_step[1:] != row_of_step[:-1]))
         self.rows = row_of_step[self.starts]
         self.lengths = np.diff(self.starts, append=len(row_of_step))
+        self._columns: dict[FieldPath, np.ndarray] = {}
+
+    def columns(self, leaf: Leaf) -> np.ndarray:
+        """All who look at the piece share this array, so none may change it."""
+        if leaf.path not in self._columns:
+            self._columns[leaf.path] = as_columns(self.batch, leaf)
+        return self._columns[leaf.path]
 
     def raise_to(self, tops: np.ndarray, values: np.ndarray) -> None:
         """Keeps in `tops`, which has a row for each episode, the largest of the steps' `values`."""
@@ -126,7 +152,7 @@ def by_episode(
     size = _rows(chosen)
     for group in _groups(episodes, size):
         rows = np.repeat(list(group), [len(ids) for ids in group.values()])
-        steps = np.column_stack([np.concatenate(list(group.values())), rows])
+        steps = np.stack([np.concatenate(list(group.values())), rows]).T
         for part in np.array_split(steps, -(-len(steps) // size)):
             yield from surviving(read, part)
 

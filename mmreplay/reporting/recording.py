@@ -33,10 +33,23 @@ _MOST_PLOTS = 5  # one above the other; the rest are tabs
 _LEAST_JPEG = 1 << 17  # values of a frame; raw frames of that size would fill the viewer's memory
 
 
+def _metres(leaf: Leaf, scales: Any) -> np.ndarray | None:
+    """The depth of each 12-bit code, if the store's info, which can hold anything, has the field's scale."""
+    try:
+        scale = scales[leaf.name]
+        low, high, shift = (float(scale[key]) for key in ("depth_min", "depth_max", "shift"))
+        spread, shift = (np.geomspace, shift) if scale["use_log"] else (np.linspace, 0)
+        table = spread(low + shift, high + shift, 4096) - shift
+    except (LookupError, TypeError, ValueError):
+        return None
+    return table.astype(np.float32) if leaf.dtype == np.uint16 else None
+
+
 class Recorder:
     def __init__(self, buffer: BufferView) -> None:
         self._rr, self._buffer, self._fields = require("rerun", "view"), buffer, leaves(buffer)
         self._has_priorities = priorities_vary(buffer)
+        self._metres = {leaf.path: _metres(leaf, buffer.info.get("depth")) for leaf in self._fields}
 
     def write(self, episodes: list[Episode], folder: Path, progress: Progress) -> list[Path]:
         """Gives a file for each episode."""
@@ -99,7 +112,9 @@ class Recorder:
         rr, frames = self._rr, pictures.without_alpha(pictures.newest(values, leaf))
         is_grey = frames.shape[3] == 1
         if is_grey and leaf.dtype.itemsize > 1:
-            return (rr.DepthImage(frame[..., 0]) for frame in frames)
+            if (metres := self._metres[leaf.path]) is None:
+                return (rr.DepthImage(frame[..., 0]) for frame in frames)
+            return (rr.DepthImage(metres.take(frame[..., 0], mode="clip"), meter=1.0) for frame in frames)
         if not pictures.is_photo(leaf):
             frames, is_grey = pictures.in_colour(frames, leaf), False
         images = (rr.Image(frame, "L" if is_grey else "RGB") for frame in frames)

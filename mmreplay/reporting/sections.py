@@ -1,7 +1,5 @@
 """The parts of the report's page."""
 
-import io
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,21 +8,47 @@ import numpy as np
 
 from mmreplay.buffer import BufferView, ReplayBuffer, engine_of, summary
 from mmreplay.errors import GoneError
-from mmreplay.reporting import panels, pictures
+from mmreplay.layout.leaves import Leaf
+from mmreplay.reporting import panels, pictures, svg
 from mmreplay.reporting.checks import TITLES, Check
 from mmreplay.reporting.listing import Listing, judged
-from mmreplay.reporting.reading import Variation, fetch, leaves, numeric, priorities_vary, rate, short_name
+from mmreplay.reporting.reading import (
+    Piece,
+    Variation,
+    fetch,
+    leaves,
+    numeric,
+    priorities_vary,
+    rate,
+    short_name,
+)
 from mmreplay.schema import trees
-from mmreplay.schema.trees import look_up
-from mmreplay.system.markup import Html, counted, image, number, table, tag
-from mmreplay.system.optional import require
-from mmreplay.training.moments import Statistics, statistics
+from mmreplay.system.markup import Html, counted, number, table, tag
+from mmreplay.training.moments import Moments, Statistics
 
 _MOST_ELEMENTS = 64  # of a field, for each to get a row of statistics
+_MOST_KEPT = 1 << 25  # bytes of actions, which then need not be read again
 _MOST_FIELDS = 3  # of an episode that are drawn as curves
 
 
-def body(buffer: BufferView, location: str, listing: Listing, found: dict[str, Check]) -> Html:
+class Survey:
+    """The fields' statistics and the actions' ranges, from the pieces that the checks read."""
+
+    def __init__(self, buffer: BufferView) -> None:
+        self.moments = {leaf.path: Moments(leaf.shape) for leaf in numeric(buffer) if not leaf.is_image}
+        self.actions = panels.ActionRanges(buffer, _MOST_KEPT)
+
+    def watch(self, piece: Piece, fields: list[Leaf]) -> None:
+        for leaf in fields:
+            if leaf.path in self.moments:
+                self.moments[leaf.path].add(piece.columns(leaf).T)
+            if leaf.path in self.actions.extents:
+                self.actions.add(leaf, piece.columns(leaf))
+
+
+def body(
+    buffer: BufferView, location: str, listing: Listing, survey: Survey, found: dict[str, Check]
+) -> Html:
     """A plot is left out where it would show one value, or none."""
     rows, engine = listing.rows, engine_of(buffer)
     constant = found["constant_fields"]["fields"]
@@ -33,7 +57,7 @@ def body(buffer: BufferView, location: str, listing: Listing, found: dict[str, C
     overview += panels.lengths(rows) if len(set(rows["length"])) > 1 else []
     overview += panels.priorities(buffer) if priorities_vary(buffer) else []
     actions_vary = any(leaf.name not in constant for leaf in numeric(buffer, "action"))
-    actions = panels.actions(buffer, constants=False) if actions_vary else []
+    actions = panels.actions(buffer, survey.actions, constants=False) if actions_vary else []
     if len(actions) == 1:
         overview, actions = [*overview, *actions], []
     warned = sum(not check["ok"] for check in found.values())
@@ -41,10 +65,10 @@ def body(buffer: BufferView, location: str, listing: Listing, found: dict[str, C
         "health": (f"Health: {counted(warned, 'warning') if warned else 'no warnings'}", [_health(found)]),
         "episodes": ("Episodes", listing.of_episodes(found)),
         "tasks": ("Tasks", listing.of_tasks()),
-        "plots": ("Plots", _plots(overview)),
+        "plots": ("Plots", _plots(overview, 320, class_="card")),
         "examples": ("Example episodes", list(_examples(buffer, listing))),
-        "actions": ("Actions", _plots(actions, has_legends=False)),
-        "fields": ("Fields", _fields(buffer)),
+        "actions": ("Actions", _plots(actions, 240, class_="card")),
+        "fields": ("Fields", _fields(buffer, survey)),
         "store": ("Store", [_card(table((), [*_endings(rows), *summary.settings(engine)]))]),
     }
     parts = {key: section for key, section in parts.items() if section[1]}
@@ -105,23 +129,9 @@ def _health(found: dict[str, Check]) -> Html:
     return tag("ul", *items, class_="card")
 
 
-def _plots(parts: list[panels.Panel], inches: float = 3.3, *, has_legends: bool = True) -> list[Html]:
-    """An image for each panel, so that they flow with the window's width."""
-    new_figure, images = require("matplotlib.figure", "plot").Figure, []
-    # The browser sets the text, so a letter that matplotlib's font lacks does no harm.
-    style = {"svg.fonttype": "none", "svg.hashsalt": "mmreplay"}
-    with require("matplotlib.style", "plot").context(["default", style]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        for panel in parts:
-            figure, file = new_figure((inches, 2.6)), io.BytesIO()
-            if has_legends:
-                figure.set_layout_engine("constrained", w_pad=0.12, h_pad=0.1)
-            else:  # fitting the margins takes longer than the drawing
-                figure.subplots_adjust(left=0.2, right=0.94, bottom=0.2, top=0.83)
-            panel.draw(figure.add_subplot())
-            figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-            images.append(image(file.getvalue(), "svg+xml", panel.title))
-    return [tag("div", *images, class_="plots")] if images else []
+def _plots(parts: list[panels.Panel], pixels: int, **attributes: object) -> list[Html]:
+    figures = [svg.draw(panel, pixels, **attributes) for panel in parts]
+    return [tag("div", *figures, class_="plots")] if figures else []
 
 
 def _examples(buffer: BufferView, listing: Listing) -> Iterator[Html]:
@@ -142,23 +152,20 @@ def _examples(buffer: BufferView, listing: Listing) -> Iterator[Html]:
         shown = pictures.evenly(ids, panels.MOST_POINTS)
         varies = Variation(fields, fetch(buffer, shown, fields, "id", *(leaf.path for leaf in fields))).found
         chosen = sorted(fields, key=lambda leaf: not varies[leaf.path].any())[:_MOST_FIELDS] + actions
-        curves = _plots([panels.curves(buffer, leaf, ids) for leaf in chosen], 5.4)
+        curves = _plots([panels.curves(buffer, leaf, ids) for leaf in chosen], 500)
         yield tag("div", tag("h3", title), *curves, class_="card")
 
 
-def _fields(buffer: BufferView) -> list[Html]:
-    fields = leaves(buffer)
-    measured = [leaf.path for leaf in fields if not (leaf.is_text or leaf.is_image)]
-    found = statistics(buffer, fields=measured) if measured else {}
+def _fields(buffer: BufferView, survey: Survey) -> list[Html]:
     codecs = {
         each.field.path: each.geometry.compression for each in engine_of(buffer).manifest.layout.placements
     }
     rows: list[tuple[object, ...]] = []
-    for leaf in fields:
-        if leaf.path not in measured:
+    for leaf in leaves(buffer):
+        if leaf.path not in survey.moments:
             rows.append((leaf.name, *summary.describe(leaf), _codec(codecs[leaf.path]), *[""] * 4))
             continue
-        figures = look_up(found, leaf.path)
+        figures = survey.moments[leaf.path].result()
         rows.append((leaf.name, *summary.describe(leaf), "", *_pooled(figures, slice(None))))
         for index in range(figures.mean.size) if 1 < figures.mean.size <= _MOST_ELEMENTS else ():
             name = tag("span", short_name(leaf, index), class_="element")

@@ -2,6 +2,7 @@
 
 import io
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class Strips:
 
     def __init__(self, buffer: BufferView, episodes: Episodes, cameras: list[Leaf], rows: list[int]) -> None:
         self.cameras, self._buffer, self._episodes = cameras, buffer, episodes
+        self._pillow: Any = require("PIL.Image", "plot") if cameras else None
         self._wanted = {row: self._ids(row) for row in rows} if cameras else {}
         self._frames: dict[int, list[list[np.ndarray]]] = defaultdict(list)
         self._done: dict[int, list[bytes]] = {}
@@ -33,8 +35,8 @@ class Strips:
         except GoneError:  # a writer has evicted it
             return np.zeros(0, np.int64)
 
-    def watch(self, piece: Piece) -> None:
-        for row in self._wanted.keys() & piece.rows.tolist():
+    def watch(self, piece: Piece, fields: list[Leaf]) -> None:
+        for row in self._wanted.keys() & piece.rows.tolist() if any(f.is_image for f in fields) else ():
             ids, wanted = piece.batch["id"], self._wanted[row]
             is_wanted = (ids[:, None] == wanted).any(axis=1)
             if is_wanted.any():
@@ -54,7 +56,7 @@ class Strips:
         return [pictures.thinned(each, 2 * _WIDEST) for each in frames]
 
     def _encoded(self, parts: list[list[np.ndarray]]) -> list[bytes]:
-        pillow, files = require("PIL.Image", "plot"), []
+        pillow, files = self._pillow, []
         for leaf, *pieces in zip(self.cameras, *parts, strict=True) if parts else ():
             frames = pictures.in_colour(np.concatenate(pieces), leaf)
             width = int(np.clip(_HEIGHT * frames.shape[2] / frames.shape[1], _HEIGHT / 2, _WIDEST))

@@ -14,6 +14,8 @@ def visible(text: str, longest: int) -> str:
     """Spells out the characters that would be hidden or would reorder the line, and shortens the middle."""
     if len(text) > longest:
         text = f"{text[: longest // 2]}…{text[-(longest // 2 - 1) :]}"
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

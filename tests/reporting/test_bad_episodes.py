@@ -16,7 +16,7 @@ from gymnasium import spaces
 from PIL import Image
 
 import mmreplay
-from mmreplay.reporting import checks, reading
+from mmreplay.reporting import motion, reading
 from mmreplay.reporting.outliers import Runs
 from mmreplay_cli.main import main
 
@@ -91,18 +91,19 @@ def test_each_planted_fault_is_named_with_its_place(make, monkeypatch, interleav
     }
 
 
-def test_the_printed_commands_delete_what_the_list_flags(make):
+def test_the_printed_commands_delete_what_the_list_flags(make, tmp_path):
     buffer = robot(make, faulty())
     buffer.close()
+    path = str(buffer.path.rename(tmp_path / "Ann's  $HOME #1"))
 
     def flagged(*more):
-        result = CliRunner().invoke(main, ["episodes", str(buffer.path), "--flagged", "--json", *more])
+        result = CliRunner().invoke(main, ["episodes", path, "--flagged", "--json", *more])
         return {row["id"]: row["flagged"] for row in json.loads(result.stdout)["episodes"]}
 
     assert list(flagged()) == list(range(1, 11))
     assert flagged("--episodes=0,5,9") == {5: "idle_episodes", 9: "odd_lengths"}
-    for check in mmreplay.health(buffer.path).values():
-        for line in checks.commands(str(buffer.path), check["episodes"])[1:]:
+    for line in CliRunner().invoke(main, ["report", path]).stdout.splitlines():
+        if line.split()[:2] == ["mmreplay", "delete"]:
             assert CliRunner().invoke(main, [*shlex.split(line)[1:], "--yes"]).exit_code == 0
     assert flagged() == {}
 
@@ -117,6 +118,16 @@ def test_an_episode_that_is_open_or_partly_evicted_is_not_too_short(make, fill):
     buffer = make(capacity=204)
     fill(buffer, 402, 50)
     assert buffer.episodes.table()["length"].tolist() == [2, 50, 50, 50, 50, 2] and named(buffer) == {}
+
+
+def test_the_steps_that_are_passed_over_hold_no_spike():
+    rng = np.random.default_rng(0)
+    piece = reading.Piece({}, np.sort(rng.geometric(0.02, 2000)))
+    columns, scale = rng.standard_t(2, (2, 2000)), np.array([[4], [6]])
+    columns[rng.random(columns.shape) < 0.05] = np.nan
+    spikes = np.flatnonzero((motion._excursions(piece, columns, np.arange(2000)) > scale).any(axis=0))
+    looked_at = motion._leaps(piece, columns, scale)
+    assert len(spikes) > 50 and set(spikes) <= set(looked_at) and len(looked_at) < 1200
 
 
 def test_runs_across_pieces_match_a_plain_count():
@@ -190,8 +201,8 @@ def test_the_page_shows_tasks_joints_and_strips_with_the_bad_episodes_first(make
         ("&lt;i&gt;wipe&lt;/i&gt;", "3"),
         ("<i>no task</i>", "1"),
     ]
-    assert "&lt;b&gt;hip" in section(page, "fields") and 'alt="action[wrist]"' in section(page, "actions")
-    assert 'alt="Priorities"' not in page and 'alt="Returns"' not in page
+    assert "&lt;b&gt;hip" in section(page, "fields") and "<b>action[wrist]</b>" in section(page, "actions")
+    assert "<b>Priorities</b>" not in page and "<b>Returns</b>" not in page
     strips = re.findall('base64,([^"]*)" alt="obs/top in episode (\\d+)"', section(page, "episodes"))
     assert [int(number) for _, number in strips] == [6, 0, 4, 8]
     for data, number in strips:  # the first was read on its own, and the others along with the checks
@@ -215,4 +226,4 @@ def test_the_page_says_where_pictures_are_lossy_and_shows_priorities_that_differ
     frames, no = demonstration(0)["top"], np.zeros(9, bool)
     buffer.extend(frames[:9], no, no, frames[1:10], no, no, priority=np.arange(9) + 1)
     page = Path(mmreplay.report(buffer)["page"]).read_text("utf-8")
-    assert "jpeg:90, lossy" in section(page, "fields") and 'alt="Priorities"' in page
+    assert "jpeg:90, lossy" in section(page, "fields") and "<b>Priorities</b>" in page

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from collections import defaultdict
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from gymnasium import spaces
 
 import mmreplay
 from mmreplay.reporting import reading
+from mmreplay.reporting.panels import BLUE
 from mmreplay_cli.report import report as command
 
 HOSTILE = '"><script>document.title=1</script><img src=x>$\\bad{$位\u202e' + "w" * 90
@@ -196,6 +198,68 @@ def test_the_command_prints_the_checks(store, tmp_path):
     assert not result["ok"] and result["checks"]["duplicate_episodes"]["groups"] == [[0, 1]]
 
 
+def test_commands_for_many_episodes_have_only_arguments_and_the_message_says_so(store):
+    check = mmreplay.report(store([episode(0, 1)] * 13))["checks"]["duplicate_episodes"]
+    assert [line.split()[3:] for line in check["commands"]] == [
+        ["--episodes", ",".join(map(str, range(1, end)))] for end in (11, 13)
+    ]
+    assert check["message"].endswith("The command to view them takes the first 10 of 12.")
+
+
+def test_a_checkpoint_gets_no_page_inside_its_store_and_no_command_to_delete(store, tmp_path, monkeypatch):
+    buffer = store([episode(0)] * 2)
+    buffer.checkpoint("early")
+    monkeypatch.chdir(tmp_path)
+    with mmreplay.open(buffer.path, checkpoint="early") as early:
+        result = mmreplay.report(early)
+    assert Path(result["page"]).parent == tmp_path
+    assert [line.split()[1] for line in result["checks"]["duplicate_episodes"]["commands"]] == ["view"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_page_is_written_while_a_writer_evicts_and_after_deletions(make, fill):
+    buffer = make(capacity=60)
+    fill(buffer, 63, 5)
+    buffer.set_episode_info(buffer.episodes[5].id, {"task": "pour"})
+    buffer.delete(buffer.episodes[5].ids[2:3])
+    assert cells(Path(mmreplay.report(buffer)["page"]).read_text("utf-8"), "pour")[:2] == ["2", "4"]
+    assert mmreplay.report(buffer, progress=lambda *_: fill(buffer, 70, 5))["steps"] > 0
+
+
+@pytest.mark.parametrize("most_kept", [0, 1 << 20])
+def test_the_pages_bars_and_curves_lie_where_their_ticks_say(make, monkeypatch, most_kept):
+    monkeypatch.setattr("mmreplay.reporting.sections._MOST_KEPT", most_kept)
+    buffer = make(spaces.Box(-np.inf, np.inf, ()), spaces.Discrete(3))
+    for obs, action in zip([10, 30, np.nan, 20, 50], [0, 2, 2, 2, 0], strict=True):
+        buffer.add(obs, action, 0, None, False, False)
+    page = Path(mmreplay.report(buffer)["page"]).read_text("utf-8")
+
+    def drawn(title):
+        plot = ElementTree.fromstring(re.search(f"<b>{title}</b>.*?(<svg.*?</svg>)", page)[1])
+        heights = [int(height) for height in re.findall(r" (\d+)H", plot[0].get("d"))]
+        ticks = [float(text.text) for text in plot.findall("text[@class='y']")]
+        outline = next(path.get("d") for path in plot if BLUE in path.attrib.values())
+        return outline, lambda y: round(np.polyval(np.polyfit(heights, ticks, 1), int(y)))
+
+    outline, value = drawn("Actions")
+    assert [value(top) for top in re.findall(r"V(\d+)H", outline)] == [2, 3]
+    outline, value = drawn("obs")
+    lines = [[value(y) for y in line.split()[1::2]] for line in re.findall("M(.*?)h0", outline)]
+    assert lines == [[10, 30], [20, 50]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("values", [(0, 5e-324), (-1e300, 1e300), (1e15, 1e15 + 1), (7, 7), (np.nan, np.inf)])
+def test_extreme_values_stay_within_their_plots(make, values):
+    box = spaces.Box(-np.inf, np.inf, (), np.float64)
+    buffer = make(box, box, reward_space=box)
+    for step in range(6):
+        buffer.add(values[step % 2], values[step % 2], values[step // 3], None, step % 3 == 2, False)
+    outlines = re.findall(' d="(.*?)"', Path(mmreplay.report(buffer)["page"]).read_text("utf-8"))
+    places = [int(number) for number in re.findall(r"-?\d+", " ".join(outlines))]
+    assert min(places) >= 0 and max(places) <= 5000
+
+
 def test_the_table_for_jupyter_escapes_and_survives_closing(make):
     buffer = make(spaces.Dict({HOSTILE: spaces.Discrete(3)}), capacity=5000)
     buffer.info[HOSTILE] = [HOSTILE]
@@ -206,7 +270,7 @@ def test_the_table_for_jupyter_escapes_and_survives_closing(make):
     assert cells(buffer._repr_html_(), "state") == ["closed"]
 
 
-def test_without_matplotlib_the_table_works_and_the_rest_says_what_to_install(store, run_python):
+def test_without_matplotlib_the_table_and_the_report_work_and_a_plot_says_what_to_install(store, run_python):
     program = """
         import sys
 
@@ -219,15 +283,15 @@ def test_without_matplotlib_the_table_works_and_the_rest_says_what_to_install(st
         import mmreplay, mmreplay.plot
 
         buffer = mmreplay.open(sys.argv[1])
-        print("<table>" in buffer._repr_html_())
-        for call in (lambda: mmreplay.plot.returns(buffer), lambda: mmreplay.report(buffer.path)):
-            try:
-                call()
-            except mmreplay.Error as error:
-                print(error)
+        with open(mmreplay.report(buffer)["page"], "rb") as page:
+            print("<table>" in buffer._repr_html_(), b"<svg" in page.read())
+        try:
+            mmreplay.plot.returns(buffer)
+        except mmreplay.Error as error:
+            print(error)
     """
-    output = run_python(program, store([]).path)
-    assert output.startswith("True") and output.count("pip install matplotlib") == 2
+    output = run_python(program, store([episode(0)]).path)
+    assert output.startswith("True True") and "pip install matplotlib" in output
 
 
 # The report has no script, so a page around it does the measuring.
@@ -237,7 +301,7 @@ PROBE = """<!doctype html><pre></pre>
   const page = frames[i].document, all = selector => [...page.querySelectorAll(selector)];
   return {
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-    images: all("img").map(image => image.naturalWidth > 0 && image.width > 40),
+    images: all("img, svg").map(it => (it.naturalWidth ?? it.getBBox().width) > 0 && it.clientWidth > 40),
     frames: all(".strip").length,
     scripts: page.scripts.length,
     links: all("[src], [href]:not([href^='#'])").map(link => (link.src || link.href).slice(0, 5)),
@@ -278,5 +342,5 @@ def test_the_plots_show_the_fields_and_actions_that_vary(make):
         obs, next_obs = (dict.fromkeys("abc", 0) | {"d": at} for at in (t, t + 1))
         buffer.add(obs, [0, t], 0, next_obs, t == 2, False)
     page = Path(mmreplay.report(buffer.path)["page"]).read_text()
-    assert [name for name in "abcd" if f'alt="obs/{name}"' in page] == ["a", "b", "d"]
-    assert 'alt="action[1]"' in page and 'alt="action[0]"' not in page
+    assert [name for name in "abcd" if f"<b>obs/{name}</b>" in page] == ["a", "b", "d"]
+    assert "<b>action[1]</b>" in page and "<b>action[0]</b>" not in page

@@ -89,6 +89,21 @@ def test_a_robots_cameras_curves_and_task_share_a_timeline_beside_a_live_writer(
     }
 
 
+def test_depth_is_in_metres_where_the_info_has_its_scale(make, tmp_path):
+    codes = np.resize(np.uint16([0, 1365, 4095]), (16, 18, 1))
+    scale = {"depth_min": 0.5, "depth_max": 7.5, "shift": 0.5}
+    scales = {"log": scale | {"use_log": True}, "linear": scale | {"use_log": False}, "odd": "far"}
+    buffer = make(spaces.Dict(dict.fromkeys(scales, spaces.Box(0, 4095, codes.shape, np.uint16))))
+    buffer.info["depth"] = {f"obs/{name}": each for name, each in scales.items()}
+    buffer.add(dict.fromkeys(scales, codes), 0, 0, None, True, False)
+    plot.view(buffer, save=tmp_path / "a.rrd")
+    seen = read_back(tmp_path / "a.rrd")["episode 0"]
+    for name, middle in (("log", 1.5), ("linear", 0.5 + 7 / 3)):
+        metres = np.frombuffer(bytes(seen[f"/obs/{name}", "buffer"][0][0]), np.float32)
+        assert metres[:3] == pytest.approx([0.5, middle, 7.5]) and seen[f"/obs/{name}", "meter"][0] == [1]
+    assert bytes(seen["/obs/odd", "buffer"][0][0]) == codes.tobytes()
+
+
 def test_atari_shows_the_newest_frame_of_each_episode_of_a_view(make, atari_play, tmp_path):
     buffer = make(*atari_play[:2], frame_stack=4)
     for step in atari_play[2]:
