@@ -61,14 +61,14 @@ def run(buffer: BufferView, episodes: Episodes, progress: Progress, *watchers: W
     images, others = [f for f in fields if f.is_image], [f for f in fields if not f.is_image]
     cameras = [Camera(leaf, count) for leaf in images if leaf.group == "obs"]
     floats = [leaf for leaf in others if leaf.dtype.kind == "f" and leaf.group in ("obs", "action")]
-    sample = [(row, episodes[row]) for row in evenly(np.arange(count), _SAMPLE).tolist()]
+    sample = evenly(np.arange(count), _SAMPLE)
     non_finite, outside, variation, duplicates = _Tally(), _Tally(), Variation(fields), Duplicates(count)
     first_times, last_ids = np.full(count, np.inf), np.full(count, -1)
     done, total = 0, int(lengths.sum()) * sum(leaf.size for leaf in fields)
 
     def pieces(chosen: list[Leaf], *keys: str) -> Iterable[Piece]:
         nonlocal done
-        for piece in by_episode(buffer, enumerate(episodes), chosen, "id", *keys):
+        for piece in by_episode(buffer, episodes, np.arange(count), chosen, "id", *keys):
             for leaf in chosen:
                 values = look_up(piece.batch, leaf.path) if leaf.is_image else piece.columns(leaf).T
                 if not (leaf.is_image and variation.found[leaf.path].any()):  # a still background is no news
@@ -88,9 +88,11 @@ def run(buffer: BufferView, episodes: Episodes, progress: Progress, *watchers: W
                 progress(done, total)
 
     with np.errstate(all="ignore"):  # the data may hold any float
-        motions = [motion.Motion(leaf, count, by_episode(buffer, sample, [leaf])) for leaf in floats]
+        motions = [
+            motion.Motion(leaf, count, by_episode(buffer, episodes, sample, [leaf])) for leaf in floats
+        ]
         # Images come few to a piece, so the rest is read apart, in pieces long enough to show a motion.
-        for piece in pieces(others, "t", "terminated", "truncated"):
+        for piece in pieces(others, "t"):
             first_times[piece.rows] = np.minimum(first_times[piece.rows], piece.batch["t"][piece.starts])
             piece.raise_to(last_ids, piece.batch["id"])
             duplicates.add(piece)

@@ -37,11 +37,12 @@ class Duplicates:
     def groups(self, buffer: BufferView, episodes: Episodes, fields: list[Leaf]) -> list[list[int]]:
         """The ids of the episodes in each set of equal ones."""
         _, inverse, counts = np.unique(self._sums, return_inverse=True, return_counts=True)
-        suspects = {row: episodes[row] for row in np.flatnonzero(counts[inverse] > 1).tolist()}
+        rows = np.flatnonzero(counts[inverse] > 1)
+        suspects = {row: episodes[row] for row in rows.tolist()}
         hashes, unread = {row: hashlib.sha256() for row in suspects}, {r: len(e) for r, e in suspects.items()}
         fields, found = [leaf for leaf in fields if leaf.group != "extras"], defaultdict(list)
         others = "id", "t", "terminated", "truncated"
-        for piece in by_episode(buffer, suspects.items(), fields, *others):
+        for piece in by_episode(buffer, episodes, rows, fields, *others):
             steps = _as_bytes(piece.batch, _KEYS)
             for row, start, length in zip(piece.rows, piece.starts, piece.lengths, strict=True):
                 hashes[row].update(steps[start : start + length].data)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mmreplay.buffer import BufferView, engine_of, opening
-from mmreplay.buffer.episodes import Episode, Episodes, surviving
+from mmreplay.buffer.episodes import Episode, Episodes, spans, surviving
 from mmreplay.errors import GoneError
 from mmreplay.layout.leaves import Leaf, leaves_of
 from mmreplay.schema.fields import FieldPath
@@ -55,6 +55,14 @@ def rate(buffer: BufferView) -> float | None:
     """The steps in a second, if the store's info has them."""
     fps = buffer.info.get("fps")
     return fps if isinstance(fps, int | float) and 1e-6 < fps < 1e9 else None
+
+
+def live_ids(episode: Episode) -> np.ndarray:
+    """There are none if a writer has just evicted its start."""
+    try:
+        return episode.ids
+    except GoneError:
+        return np.zeros(0, np.int64)
 
 
 def task(episode: Episode) -> str:
@@ -141,34 +149,32 @@ class Piece:
 
 
 def by_episode(
-    buffer: BufferView, episodes: Iterable[tuple[int, Episode]], chosen: Sequence[Leaf], *others: str
+    buffer: BufferView, episodes: Episodes, rows: np.ndarray, chosen: Sequence[Leaf], *others: str
 ) -> Iterator[Piece]:
-    """The steps of `episodes`, each of which comes with its row. One that fits into a piece is not parted."""
+    """The steps of those `rows` of `episodes`. One that fits into a piece is not parted."""
     fields: tuple[Any, ...] = (*(leaf.path for leaf in chosen), *others)
 
     def read(steps: np.ndarray) -> Piece:
         return Piece(buffer.get(steps[:, 0], fields=fields), steps[:, 1])
 
-    size = _rows(chosen)
-    for group in _groups(episodes, size):
-        rows = np.repeat(list(group), [len(ids) for ids in group.values()])
-        steps = np.stack([np.concatenate(list(group.values())), rows]).T
-        for part in np.array_split(steps, -(-len(steps) // size)):
+    size, start, ends = _rows(chosen), 0, np.append(0, spans(episodes)["length"][rows].cumsum())
+    while start < len(rows):
+        stop = max(start + 1, int(ends.searchsorted(ends[start] + size, "right")) - 1)
+        steps, start = _steps(episodes, rows[start:stop]), stop
+        for part in np.array_split(steps, -(-len(steps) // size)) if len(steps) else ():
             yield from surviving(read, part)
 
 
-def _groups(episodes: Iterable[tuple[int, Episode]], size: int) -> Iterator[dict[int, np.ndarray]]:
-    group: dict[int, np.ndarray] = {}
-    steps = 0
-    for row, episode in episodes:
-        if group and steps + len(episode) > size:
-            yield group
-            group, steps = {}, 0
-        with suppress(GoneError):  # a writer has evicted its start
-            group[row] = episode.ids
-            steps += len(episode)
-    if group:
-        yield group
+def _steps(episodes: Episodes, rows: np.ndarray) -> np.ndarray:
+    """Each step's id and row. Only episodes that share their stretch of ids are asked one by one."""
+    first, last, length = (spans(episodes)[key][rows] for key in ("first", "last", "length"))
+    starts = length.cumsum() - length
+    steps = np.repeat([first - starts, rows], length, axis=1)
+    steps[0] += np.arange(steps.shape[1])
+    for at in np.flatnonzero(last - first >= length).tolist():
+        ids = live_ids(episodes[int(rows[at])])
+        steps[0, starts[at] : starts[at] + length[at]] = ids if len(ids) else -1
+    return steps.T if steps[0].min() >= 0 else steps.T[steps[0] >= 0]
 
 
 class Variation:

@@ -14,8 +14,9 @@ from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting import pictures
 from mmreplay.reporting.reading import (
     Progress,
-    by_episode,
+    fetch,
     leaves,
+    live_ids,
     priorities,
     priorities_vary,
     rate,
@@ -84,10 +85,11 @@ class Recorder:
                 numbers = range(min(math.prod(leaf.shape), _MOST_CURVES))
                 names = [visible(short_name(leaf, index) or str(leaf.path[-1]), 60) for index in numbers]
                 stream.log(self._entity(leaf), rr.SeriesLines(names=names), static=True)
-        for piece in by_episode(self._buffer, [(0, episode)], self._fields, "id", "t"):
-            times = piece.batch["t"]
+        paths = [leaf.path for leaf in self._fields]
+        for batch in fetch(self._buffer, live_ids(episode), self._fields, *paths, "id", "t"):
+            times = batch["t"]
             for leaf in self._fields:
-                entity, values = self._entity(leaf), look_up(piece.batch, leaf.path)
+                entity, values = self._entity(leaf), look_up(batch, leaf.path)
                 if leaf.is_text or leaf.is_image:
                     shown = map(self._text, values) if leaf.is_text else self._images(leaf, values)
                     for time, each in zip(times.tolist(), shown, strict=True):
@@ -95,7 +97,7 @@ class Recorder:
                         stream.log(entity, each)
                 else:
                     self._curves(stream, entity, times, values)
-            for places, values in priorities(self._buffer, piece.batch["id"]) if self._has_priorities else ():
+            for places, values in priorities(self._buffer, batch["id"]) if self._has_priorities else ():
                 self._curves(stream, "priority", times[places], values)
             yield len(times)
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from mmreplay.buffer import BufferView, ReplayBuffer, engine_of, summary
-from mmreplay.errors import GoneError
 from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting import panels, pictures, svg
 from mmreplay.reporting.checks import TITLES, Check
@@ -17,6 +16,7 @@ from mmreplay.reporting.reading import (
     Variation,
     fetch,
     leaves,
+    live_ids,
     numeric,
     priorities_vary,
     rate,
@@ -145,9 +145,7 @@ def _examples(buffer: BufferView, listing: Listing) -> Iterator[Html]:
         title = f"{word.title()}: episode {rows['id'][row]}, {counted(rows['length'][row], 'step')}"
         title += f", {rows['ending'][row]}"
         title += f", return {number(rows['return'][row])}" if listing.notable else ""
-        try:
-            ids = listing.episodes[row].ids
-        except GoneError:  # a writer evicted it meanwhile
+        if not len(ids := live_ids(listing.episodes[row])):
             continue
         shown = pictures.evenly(ids, panels.MOST_POINTS)
         varies = Variation(fields, fetch(buffer, shown, fields, "id", *(leaf.path for leaf in fields))).found

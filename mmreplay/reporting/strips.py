@@ -8,10 +8,9 @@ import numpy as np
 
 from mmreplay.buffer import BufferView
 from mmreplay.buffer.episodes import Episodes
-from mmreplay.errors import GoneError
 from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting import pictures
-from mmreplay.reporting.reading import Piece, fetch
+from mmreplay.reporting.reading import Piece, fetch, live_ids
 from mmreplay.schema.trees import Batch, look_up
 from mmreplay.system.optional import require
 
@@ -30,10 +29,7 @@ class Strips:
         self._done: dict[int, list[bytes]] = {}
 
     def _ids(self, row: int) -> np.ndarray:
-        try:
-            return pictures.evenly(self._episodes[row].ids, FRAMES)
-        except GoneError:  # a writer has evicted it
-            return np.zeros(0, np.int64)
+        return pictures.evenly(live_ids(self._episodes[row]), FRAMES)
 
     def watch(self, piece: Piece, fields: list[Leaf]) -> None:
         for row in self._wanted.keys() & piece.rows.tolist() if any(f.is_image for f in fields) else ():
