@@ -383,6 +383,7 @@ def test_repair_says_exactly_what_was_lost_and_where_the_damaged_files_are(tiny_
 
     assert "ok, 22 steps" in run("verify store").stdout
     kept = np.r_[0:4, 8:20, 24:30]
+    before["is_cut"][[3, 19]] = True
     np.testing.assert_equal(everything("store"), {key: values[kept] for key, values in before.items()})
 
 
