@@ -417,7 +417,7 @@ def test_a_checkpoint_stays_until_the_one_that_replaces_it_is_whole(source, dest
                 buffer.delete_checkpoint("latest")
             buffer.checkpoint("latest")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("mmreplay.storage.checkpoints.write_manifests", lambda manifest: 1 / 0)
+        patch.setattr("mmreplay.storage.generation.write_manifests", lambda manifest: 1 / 0)
         mmreplay.sync(source, dest)
     assert len(mmreplay.open(dest, checkpoint="latest")) == 5
     mmreplay.sync(source, dest)

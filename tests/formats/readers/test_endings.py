@@ -197,6 +197,33 @@ def exported_npz(folder, episodes, more):
     return folder / "steps.npz", has_truncation
 
 
+def maniskill(folder, episodes, flags):
+    arrays = {
+        f"traj_{number}/{name}": values
+        for number, each in enumerate(episodes)
+        for name, values in (
+            each.columns(action="actions", reward="rewards", **flags) | {"obs": each.obs}
+        ).items()
+    }
+    return save_hdf5(folder / "trajectory.h5", arrays), "truncated" in flags
+
+
+def imitation(folder, episodes, _):
+    arrays = joined(each.columns(action="acts", reward="rews") | {"obs": each.obs} for each in episodes)
+    ends = np.cumsum([len(each.reward) for each in episodes])
+    np.savez(folder / "rollouts.npz", **arrays, terminal=np.ones(len(ends), bool), indices=ends[:-1])
+    return folder / "rollouts.npz", False
+
+
+def stable_baselines(folder, episodes, _):
+    arrays = joined(
+        each.columns(obs="obs", action="actions", reward="rewards", done="episode_starts")
+        for each in episodes
+    )
+    np.savez(folder / "expert.npz", **arrays | {"episode_starts": np.roll(arrays["episode_starts"], 1)})
+    return folder / "expert.npz", False
+
+
 LOGS = [["done"], ["episode"], ["done", "next_obs"], ["done", "truncated"], ["terminated", "truncated"]]
 WRITERS = {
     minari: [True, False],
@@ -213,6 +240,9 @@ WRITERS = {
     dreamerv3: [None],
     exorl: [None],
     ogbench: [None],
+    maniskill: [{}, named("terminated", "truncated")],
+    imitation: [None],
+    stable_baselines: [None],
     csv: LOGS,
     parquet: LOGS,
     exported_npz: [["done", "truncated"]],
@@ -222,7 +252,7 @@ WRITERS = {
 def test_every_format_has_a_writer():
     assert {writer.__name__.replace("tfds", "rlds") for writer in WRITERS} == {
         name.partition(".")[2] for name in FORMATS.values()
-    }
+    } - {"aloha"}  # which has no rewards
 
 
 @pytest.mark.parametrize(
