@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import pagecache
-from workloads import Workload
+from workloads import GAMMA, N_STEP, Workload
 
 import mmreplay
 
@@ -29,7 +29,11 @@ class Contender(ABC):
 
     name: str
     keeps_final_obs = True  # false where an episode's last next_obs reads as the next episode's first obs
+    # Each has those that its rows need.
     add: Callable[..., Any]
+    arguments: Callable[[Batch], tuple]
+    sampler: Callable[[int], Call]
+    returns_sampler: Callable[[int], Call]
 
     def __init__(self, work: Workload, folder: Path) -> None:
         self.work, self.folder = work, folder
@@ -44,12 +48,6 @@ class Contender(ABC):
         size = 500 if self.work.stacked else 2**16
         for start in range(0, len(self.work), size):
             yield self.work.take(np.arange(start, min(start + size, len(self.work))))
-
-    @abstractmethod
-    def arguments(self, tick: Batch) -> tuple: ...
-
-    @abstractmethod
-    def sampler(self, size: int) -> Call: ...
 
     @abstractmethod
     def plain(self, batch: Any) -> Batch:
@@ -89,6 +87,9 @@ class Ours(Contender):
 
     def sampler(self, size: int) -> Call:
         return partial(self.buffer.sample, size)
+
+    def returns_sampler(self, size: int) -> Call:
+        return partial(self.buffer.sample, size, n_step=N_STEP, gamma=GAMMA)
 
     def prioritized_sampler(self, priorities: np.ndarray) -> Call:
         def call() -> Any:
@@ -357,5 +358,116 @@ class TorchRl(Contender):
     def chill(self) -> None:
         pagecache.evict(self.folder)
 
+    def close(self) -> None:
+        import torch
 
-PEERS = (Cpprb, Sb3, Flashbax, TorchRl)
+        torch.set_num_threads(os.cpu_count())  # for the peers of later rows
+        super().close()
+
+
+class TorchRing(Contender):
+    """The work of FastTD3's buffer: tensors of [streams, time, ...], and as many draws from each stream."""
+
+    name = "Plain ring"
+
+    def __init__(self, work: Workload, folder: Path) -> None:
+        import torch
+
+        super().__init__(work, folder)
+        self.torch, self.length, self.added = torch, self.time, 0
+        torch.set_num_threads(os.cpu_count())
+        (example,) = self.arguments(work.tick(0))
+        self.columns = {
+            key: rows.new_zeros(work.streams, self.length, *rows.shape[1:]) for key, rows in example.items()
+        }
+        for time in range(self.length):
+            self.add(*self.arguments(work.tick(time)))
+
+    def arguments(self, tick: Batch) -> tuple:
+        steps = {**tick, "truncated": np.zeros_like(tick["done"])}
+        return ({key: self.torch.from_numpy(rows) for key, rows in steps.items()},)
+
+    def add(self, steps: dict[str, Any]) -> None:
+        for key, rows in steps.items():
+            self.columns[key][:, self.added % self.length] = rows
+        self.added += 1
+
+    def returns_sampler(self, size: int) -> Call:
+        torch, streams = self.torch, self.work.streams
+        flat = {key: column.flatten(0, 1) for key, column in self.columns.items()}
+        base = torch.arange(streams).repeat_interleave(size // streams) * self.length
+
+        def read(key: str, rows: Any) -> Any:
+            return flat[key].index_select(0, rows)  # faster than `gather` and than indexing
+
+        def call() -> Any:
+            slot, newest = torch.randint(self.length, (size,)), (self.added - 1) % self.length
+            rows = base + slot
+            batch = {key: read(key, rows) for key in ("obs", "action", "reward")}
+            discount = torch.full((size,), GAMMA)
+            for _ in range(N_STEP - 1):
+                goes_on = ~(read("done", rows) | read("truncated", rows)) & (slot != newest)
+                slot = (slot + goes_on) % self.length
+                rows = base + slot
+                batch["reward"] += goes_on * discount * read("reward", rows)
+                discount = torch.where(goes_on, discount * GAMMA, discount)
+            batch |= {key: read(key, rows) for key in ("next_obs", "done", "truncated")}
+            return batch | {"discount": discount * ~batch["done"]}
+
+        return call
+
+    def plain(self, batch: Any) -> Batch:
+        return {key: rows.numpy() for key, rows in batch.items()}
+
+
+class NumpyStacks(Contender):
+    """Every stack whole and once, with a further one at each episode's end, as DrQ-v2 holds them.
+
+    DrQ-v2 reads a step at a time. This gathers a batch at once.
+    """
+
+    name = "Plain ring"
+
+    def __init__(self, work: Workload, folder: Path) -> None:
+        super().__init__(work, folder)
+        self.place = np.arange(len(work)) + np.cumsum(work.done) - work.done
+        self.stacks = np.empty((self.place[-1] + 2, *work.observation_space.shape), np.uint8)
+        columns: dict[str, list[np.ndarray]] = {"action": [], "reward": [], "done": []}
+        start = 0
+        for chunk in self.chunks():
+            places, ends = self.place[start : start + len(chunk["done"])], chunk["done"]
+            self.stacks[places], self.stacks[places[ends] + 1] = chunk["obs"], chunk["next_obs"][ends]
+            for key, parts in columns.items():
+                parts.append(chunk[key])
+            start += len(places)
+        self.action, self.reward, self.done = map(np.concatenate, columns.values())
+
+    def returns_sampler(self, size: int) -> Call:
+        rng = np.random.default_rng(0)
+
+        def call() -> Any:
+            last = first = rng.integers(len(self.done), size=size)
+            reward, discount = self.reward[first], np.full(size, GAMMA, np.float32)
+            for _ in range(N_STEP - 1):
+                goes_on = ~self.done[last]
+                last = last + goes_on
+                reward += goes_on * discount * self.reward[last]
+                discount[goes_on] *= GAMMA
+            return {
+                "obs": self.stacks.take(self.place[first], 0),
+                "action": self.action[first],
+                "reward": reward,
+                "next_obs": self.stacks.take(self.place[last] + 1, 0),
+                "done": self.done[last],
+                "discount": discount * ~self.done[last],
+            }
+
+        return call
+
+    def plain(self, batch: Any) -> Batch:
+        return batch
+
+
+LIBRARIES = (Cpprb, Sb3, Flashbax, TorchRl)
+PEERS = (*LIBRARIES, TorchRing, NumpyStacks)
+PEER_NAMES = tuple(dict.fromkeys(peer.name for peer in PEERS))  # those written here share a column

@@ -1,14 +1,17 @@
-"""Random Atari play for the benchmarks, recorded once and cached in build/bench-data.
+"""Random play in Atari and MuJoCo for the benchmarks, recorded once and cached in build/bench-data.
 
-Run this file to fill the cache ahead of time.
+Run this file to fill the cache ahead of time. Without a screen, MuJoCo needs OSMesa (Debian's libosmesa6), or
+another renderer named in MUJOCO_GL.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -19,6 +22,9 @@ CACHE = Path(__file__).resolve().parents[1] / "build" / "bench-data"
 GAMES = ("Pong", "Seaquest", "MsPacman")
 STEPS = 100_000
 STACK = 4
+WALKER_EPISODES = 10
+
+Recording = TypeVar("Recording")
 
 
 @dataclass(frozen=True)
@@ -62,18 +68,35 @@ class Play:
             yield self.steps(slice(start, start + size))
 
 
-def load(game: str, steps: int = STEPS, seed: int = 0) -> Play:
-    """The play that `mmreplay record --env ALE/<game>-v5 --steps <steps> --seed <seed>` stores."""
-    file = CACHE / f"{game}-{steps}-{seed}.npz"
+@dataclass(frozen=True)
+class Rendering:
+    """Episodes of equal length, as a camera saw them."""
+
+    frames: np.ndarray  # [episodes, steps + 1, 3, 84, 84]
+    action: np.ndarray  # [episodes, steps, 6]
+
+
+def cached(name: str, kind: type[Recording], make: Callable[[], Recording]) -> Recording:
+    file = CACHE / f"{name}.npz"
     if file.exists():
         with np.load(file) as arrays:
-            return Play(**arrays)
-    play = record(game, steps, seed)
+            return kind(**arrays)
+    recording = make()
     CACHE.mkdir(parents=True, exist_ok=True)
     partial = file.with_suffix(f".{os.getpid()}.npz")  # an interrupted run must not leave a bad cache
-    np.savez_compressed(partial, **vars(play))
+    np.savez_compressed(partial, **vars(recording))
     partial.replace(file)
-    return play
+    return recording
+
+
+def load(game: str, steps: int = STEPS, seed: int = 0) -> Play:
+    """The play that `mmreplay record --env ALE/<game>-v5 --steps <steps> --seed <seed>` stores."""
+    return cached(f"{game}-{steps}-{seed}", Play, lambda: record(game, steps, seed))
+
+
+def load_walker(episodes: int = WALKER_EPISODES, seed: int = 0) -> Rendering:
+    """dm_control's walker-walk as DrQ-v2 sees it: camera 0 at 84x84, and each action held for two steps."""
+    return cached(f"walker-{episodes}-{seed}", Rendering, lambda: render_walker(episodes, seed))
 
 
 def record(game: str, steps: int, seed: int) -> Play:
@@ -101,6 +124,33 @@ def record(game: str, steps: int, seed: int) -> Play:
     return Play(np.stack(frames), *columns, np.array(env.action_space.n))
 
 
+def render_walker(episodes: int, seed: int) -> Rendering:
+    if sys.platform == "linux" and "DISPLAY" not in os.environ:
+        os.environ.setdefault("MUJOCO_GL", "osmesa")  # the import reads it
+    from dm_control import suite
+
+    env = suite.load("walker", "walk", task_kwargs={"random": seed})
+    shape = (episodes, 500, *env.action_spec().shape)
+    action = np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)
+    frames = np.empty((episodes, shape[1] + 1, 3, 84, 84), np.uint8)
+
+    def picture() -> np.ndarray:
+        return env.physics.render(84, 84, camera_id=0).transpose(2, 0, 1)
+
+    for pictures, actions in zip(frames, action, strict=True):
+        env.reset()
+        pictures[0] = picture()
+        for step, held in enumerate(actions, 1):
+            env.step(held)
+            env.step(held)
+            pictures[step] = picture()
+        if np.array_equal(pictures[0], pictures[-1]):
+            raise RuntimeError("the renderer draws nothing that moves")
+    env.physics.free()
+    return Rendering(frames, action)
+
+
 if __name__ == "__main__":
     for name in GAMES:
         print(f"{name}: {len(load(name)):,} steps", flush=True)
+    print(f"Walker: {load_walker().action[..., 0].size:,} steps")

@@ -6,12 +6,12 @@ import json
 import os
 import platform
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from contenders import PEERS, Ours
+from contenders import PEER_NAMES, Ours
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
@@ -21,7 +21,7 @@ PLOT = ROOT / "docs" / "speed.svg"
 BEGIN, END = "<!-- make bench: begin -->", "<!-- make bench: end -->"
 
 FLOOR = "Copy"
-COLUMNS = (Ours.name, *(peer.name for peer in PEERS), FLOOR)
+COLUMNS = (Ours.name, *PEER_NAMES, FLOOR)
 HEADER = f"| Work, µs a call | {' | '.join(COLUMNS)} | Ratio |\n|---|{'--:|' * len(COLUMNS)}--:|"
 PACKAGES = ("numpy", "numba", "cpprb", "stable-baselines3", "flashbax", "jax", "torchrl", "torch")
 
@@ -32,6 +32,7 @@ class Result:
     work: str
     seconds: dict[str, list[float]]  # a call's mean time in each round
     bytes_read: dict[str, list[float]]  # from the disk for each step, in each cold round
+    bytes_stored: dict[str, float] = field(default_factory=dict)  # for each step
 
     @property
     def title(self) -> str:
@@ -64,7 +65,11 @@ def summary(results: list[Result]) -> str:
         read = {name: median(rounds) for name, rounds in result.bytes_read.items()}
         cells = [figure(read[name] / 1e3) if name in read else "" for name in (Ours.name, "TorchRL")]
         rows.append(f"| {result.data} | {' | '.join(cells)} |")
-    return "\n".join(rows) if len(rows) > 2 else ""
+    parts = ["\n".join(rows)] if len(rows) > 2 else []
+    for result in filter(lambda result: result.bytes_stored, results):
+        sizes = ", ".join(f"{name} {size:,.0f}" for name, size in result.bytes_stored.items())
+        parts.append(f"{result.data}, bytes stored a step: {sizes}.")
+    return "\n\n".join(parts)
 
 
 def hardware() -> str:

@@ -1,4 +1,4 @@
-"""Time mmreplay in turns with cpprb, Stable-Baselines3, Flashbax and TorchRL, on the same data.
+"""Time mmreplay in turns with cpprb, SB3, Flashbax, TorchRL and plain rings, on the same data.
 
 A full run rewrites the table and plot of docs/performance.md. A run of some rows, games or peers only prints.
 """
@@ -21,9 +21,23 @@ import pagecache
 import report
 import timing
 import workloads
-from contenders import PEERS, Contender, Cpprb, Flashbax, Ours, TorchRl
+from contenders import (
+    LIBRARIES,
+    PEER_NAMES,
+    PEERS,
+    Contender,
+    Cpprb,
+    Flashbax,
+    NumpyStacks,
+    Ours,
+    Sb3,
+    TorchRing,
+    TorchRl,
+)
+from size import bytes_on_disk
 
-ROUNDS = {"sample": 7, "prioritized": 7, "sequences": 7, "add": 5, "cold": 5}
+ROUNDS = {"sample": 7, "prioritized": 7, "sequences": 7, "add": 5, "cold": 5, "returns": 7, "training": 5}
+STREAM_COUNT = 4096
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,7 @@ class Row:
     title: str
     kind: str
     shape: tuple[int, ...]
-    peers: tuple[type[Contender], ...] = PEERS
+    peers: tuple[type[Contender], ...] = LIBRARIES
     uncompressed: bool = False
 
 
@@ -45,7 +59,10 @@ VECTOR = (
 PRIORITIZED = (
     Row("vector-prioritized", "prioritized 256 and update", "prioritized", (256,), (Cpprb, Flashbax)),
 )
-STREAMS = (Row("vector-streams", "`add_vector` of 4,096 streams", "add", (4096,)),)
+STREAMS = (Row("vector-streams", "`add_vector` of 4,096 streams", "add", (STREAM_COUNT,)),)
+LARGE = (Row("vector-large", "`sample(32768)`", "sample", (32768,), (Sb3,)),)
+FASTTD3 = (Row("fasttd3", "FastTD3's round", "training", (2, 32768), (TorchRing,)),)
+DRQ = (Row("drq", "DrQ-v2's batch", "returns", (256,), (NumpyStacks,)),)
 ATARI = (
     Row("atari-32", "`sample(32)`", "sample", (32,)),
     Row("atari-256", "`sample(256)`", "sample", (256,)),
@@ -53,7 +70,7 @@ ATARI = (
     Row("atari-add", "`add`, sustained", "add", (1,)),
     Row("atari-cold", "`sample(256)`, cold page cache", "cold", (256,), (TorchRl,)),
 )
-KEYS = [row.key for row in VECTOR + PRIORITIZED + STREAMS + ATARI]
+KEYS = [row.key for row in VECTOR + PRIORITIZED + STREAMS + LARGE + FASTTD3 + ATARI + DRQ]
 
 
 def measure(row: Row, contenders: list[Contender], label: str) -> report.Result:
@@ -65,6 +82,10 @@ def measure(row: Row, contenders: list[Contender], label: str) -> report.Result:
             turn = timing.adding(contender)
         elif row.kind == "cold":
             turn = timing.cold_sampling(contender, *row.shape, bytes_read.setdefault(contender.name, []))
+        elif row.kind == "training":
+            turn = timing.training(contender, *row.shape)
+        elif row.kind == "returns":
+            turn = timing.sampling_returns(contender, *row.shape)
         elif row.kind == "prioritized":
             turn = timing.sampling(contender, contender.prioritized_sampler(priorities), row.shape)
         elif row.kind == "sequences":
@@ -72,16 +93,25 @@ def measure(row: Row, contenders: list[Contender], label: str) -> report.Result:
         else:
             turn = timing.sampling(contender, contender.sampler(*row.shape), row.shape)
         turns[contender.name] = turn
-    turns[report.FLOOR] = timing.copying(contenders[0].work.step_bytes * int(np.prod(row.shape)))
+    steps = int(np.prod(row.shape)) + (STREAM_COUNT if row.kind == "training" else 0)
+    turns[report.FLOOR] = timing.copying(contenders[0].work.step_bytes * steps)
     seconds = timing.in_turns(turns, ROUNDS[row.kind])
     if row.kind == "add":
         for contender in contenders:
             timing.check_added(contender)
-    return report.Result(label, row.title, seconds, bytes_read)
+    stored = bytes_stored(*contenders) if row in DRQ else {}
+    return report.Result(label, row.title, seconds, bytes_read, stored)
+
+
+def bytes_stored(ours: Ours, *peers: NumpyStacks) -> dict[str, float]:
+    """For each step. It closes our store, and counts all its files, against the peer's stacks alone."""
+    ours.buffer.close()
+    sizes = {ours.name: bytes_on_disk(ours.folder), **{peer.name: peer.stacks.nbytes for peer in peers}}
+    return {name: size / len(ours.work) for name, size in sizes.items()}
 
 
 def run_group(rows: list[Row], label: str, peers: list[str]) -> Iterator[report.Result]:
-    work = workloads.atari(label) if label in data.GAMES else workloads.vector(streams_of(rows[0]))
+    work = workload_of(rows[0], label)
     options = {"prioritized": True} if rows[0].kind == "prioritized" else {}
     # Not in /tmp, which may be held in memory.
     with tempfile.TemporaryDirectory(prefix="bench-", dir=report.BUILD) as folder, ExitStack() as stack:
@@ -110,12 +140,18 @@ def run_group(rows: list[Row], label: str, peers: list[str]) -> Iterator[report.
             yield measure(row, [ours[row.uncompressed], *rivals], label)
 
 
-def streams_of(row: Row) -> int:
-    return row.shape[0] if row.kind == "add" else 1
+def workload_of(row: Row, label: str) -> workloads.Workload:
+    if label in data.GAMES:
+        return workloads.atari(label)
+    if row in DRQ:
+        return workloads.walker()
+    if row in FASTTD3:
+        return workloads.vector(STREAM_COUNT, workloads.Returns)
+    return workloads.vector(STREAM_COUNT if row in STREAMS else 1)
 
 
 def main() -> None:
-    names = [kind.name for kind in PEERS]
+    names = list(PEER_NAMES)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", metavar="PATTERN", help=f"a regular expression for: {', '.join(KEYS)}")
     parser.add_argument("--games", nargs="+", choices=data.GAMES)
@@ -132,8 +168,9 @@ def main() -> None:
         parser.error(f"--only matches none of {', '.join(KEYS)}")
 
     report.BUILD.mkdir(exist_ok=True)
-    groups = [("Vector", VECTOR), ("Vector", PRIORITIZED), ("Vector", STREAMS)]
+    groups = [("Vector", group) for group in (VECTOR, PRIORITIZED, STREAMS, LARGE, FASTTD3)]
     groups += [(game, ATARI) for game in args.games or data.GAMES]
+    groups.append(("Walker", DRQ))
     started, results = time.perf_counter(), []
     print(report.HEADER, flush=True)
     for label, group in groups:

@@ -13,6 +13,7 @@ from contenders import Call, Contender, Ours
 Turn = Callable[[], float]  # runs once, and gives the seconds that a call took on average
 
 TURN_SECONDS = 0.04
+LONG_TURN_SECONDS = 0.4  # for calls that take many milliseconds
 PAUSE_SECONDS = 0.01  # thread pools spin for a while after their last job
 # Untimed calls, then timed ones. The first bring sealing to its steady backlog, so that a turn inherits as
 # much work as it leaves behind; the second span many files.
@@ -99,6 +100,48 @@ def check_added(contender: Contender) -> None:
     call = contender.sampler(256)
     if not any(check(contender, call(), (256,)).max() >= len(contender.work) for _ in range(2_000)):
         raise RuntimeError(f"{contender.name}: none of the added steps is ever drawn")
+
+
+def check_returns(contender: Contender, batch: object, size: int) -> None:
+    work = contender.work
+    try:
+        work.check_returns(contender.plain(batch), size, contender.time * work.streams)
+    except RuntimeError as error:
+        raise RuntimeError(f"{contender.name}: {error}") from None
+
+
+def sampling_returns(contender: Contender, size: int) -> Turn:
+    call = contender.returns_sampler(size)
+    check_returns(contender, call(), size)  # also compiles
+
+    def turn() -> float:
+        repeat(call, LONG_TURN_SECONDS / 4)
+        seconds, batch = repeat(call, LONG_TURN_SECONDS)
+        check_returns(contender, batch, size)
+        return seconds
+
+    return turn
+
+
+def training(contender: Contender, batches: int, size: int) -> Turn:
+    """Rounds of one step of every stream, and then batches of returns."""
+    add, sample = contender.add, contender.returns_sampler(size)
+
+    def run(lead_in: int, count: int) -> float:
+        for rounds in contender.next_arguments(lead_in), contender.next_arguments(count):
+            started = time.perf_counter()
+            for arguments in rounds:
+                add(*arguments)
+                for _ in range(batches):
+                    batch = sample()
+        seconds = time.perf_counter() - started
+        check_returns(contender, batch, size)
+        contender.settle()
+        return seconds / count
+
+    run(1, 1)  # compiles
+    counts = SUSTAINED_VECTORS if isinstance(contender, Ours) else (8, 32)  # a peer defers no work
+    return lambda: run(*counts)
 
 
 def cold_sampling(contender: Contender, size: int, bytes_a_step: list[float]) -> Turn:

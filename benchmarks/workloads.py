@@ -1,12 +1,13 @@
 """The steps that every buffer is given, and the check of what it gives back.
 
 A workload repeats for ever, and a step's reward is its position in that repetition. So any library's batch
-says which steps it claims to hold.
+says which steps it claims to hold. Where rewards are summed, the action carries the position instead.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import data
 import numpy as np
@@ -14,6 +15,8 @@ from gymnasium import spaces
 
 VECTOR_STEPS = 2**20
 EXACT_REWARDS = 2**24  # float32 counts this far; VECTOR_STEPS divides it
+WALKER_STEPS = 50_000
+N_STEP, GAMMA = 3, 0.99
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,12 @@ class Workload:
 
     def take(self, positions: np.ndarray) -> dict[str, np.ndarray]:
         rows = positions % len(self)
+        shape = (*rows.shape, *self.observation_space.shape)  # joins colour frames along their channels
         return {
-            "obs": self.pool[self.obs[rows]],
+            "obs": self.pool[self.obs[rows]].reshape(shape),
             "action": self.action[rows],
             "reward": (positions % EXACT_REWARDS).astype(np.float32),
-            "next_obs": self.pool[self.next_obs[rows]],
+            "next_obs": self.pool[self.next_obs[rows]].reshape(shape),
             "done": self.done[rows],
         }
 
@@ -84,7 +88,38 @@ class Workload:
                 raise RuntimeError(f"{key} differs from what was added")
 
 
-def vector(streams: int = 1) -> Workload:
+class Returns(Workload):
+    """Steps for batches of N_STEP returns. An action's first number and its reward trade places."""
+
+    def take(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        steps = super().take(positions)
+        steps["action"][:, 0], steps["reward"] = steps["reward"], steps["action"][:, 0].copy()
+        return steps
+
+    def check_returns(self, batch: dict[str, np.ndarray], size: int, added: int) -> None:
+        """Raise unless each window starts at a live step, and stops only at an ending or the newest step."""
+        first = batch["action"][:, 0].astype(np.int64)
+        if len(first) != size or len(np.unique(first)) < size // 2:
+            raise RuntimeError(f"the batch has {len(np.unique(first))} different steps, and {size} are asked")
+        if first.max() >= added or first.max() < added - len(self) // 4:
+            raise RuntimeError("the batch does not follow the steps that were added")
+        expected, last = self.take(first), first.copy()
+        discount = np.full(size, GAMMA)
+        for _ in range(N_STEP - 1):
+            goes_on = ~self.done[last % len(self)] & (last + self.streams < added)
+            last[goes_on] += self.streams
+            expected["reward"][goes_on] += discount[goes_on] * self.take(last[goes_on])["reward"]
+            discount[goes_on] *= GAMMA
+        final = self.take(last)
+        expected |= {"next_obs": final["next_obs"], "done": final["done"]}
+        expected["discount"] = discount * ~final["done"]
+        for key, want in expected.items():
+            same = partial(np.allclose, atol=1e-5) if key in ("reward", "discount") else np.array_equal
+            if batch[key].shape != want.shape or not same(batch[key], want):
+                raise RuntimeError(f"{key} differs from what was added")
+
+
+def vector(streams: int = 1, kind: type[Workload] = Workload) -> Workload:
     """Noise in the shapes of HalfCheetah, with episodes of 1,000 steps on average."""
     rng = np.random.default_rng(0)
     done = rng.random(VECTOR_STEPS) < 1e-3
@@ -96,7 +131,7 @@ def vector(streams: int = 1) -> Workload:
     action = rng.random((VECTOR_STEPS, 6), np.float32)
     observation_space = spaces.Box(-np.inf, np.inf, (17,), np.float32)
     action_space = spaces.Box(-1, 1, (6,), np.float32)
-    return Workload(observation_space, action_space, streams, pool, obs, next_obs, action, done)
+    return kind(observation_space, action_space, streams, pool, obs, next_obs, action, done)
 
 
 def atari(game: str) -> Workload:
@@ -106,4 +141,22 @@ def atari(game: str) -> Workload:
     obs, next_obs = play.frame_index[:, :-1], play.frame_index[:, 1:]
     return Workload(
         play.observation_space, play.action_space, 1, play.frames, obs, next_obs, play.action, done
+    )
+
+
+def walker() -> Returns:
+    """DrQ-v2's stacks of three colour frames, padded with the first. The rendered episodes repeat."""
+    rendering = data.load_walker()
+    episodes, length, actions = rendering.action.shape
+    episode, t = np.divmod(np.arange(WALKER_STEPS) % (episodes * length), length)
+    index = (episode * (length + 1))[:, None] + np.maximum(t[:, None] + np.arange(-2, 2), 0)
+    return Returns(
+        spaces.Box(0, 255, (9, 84, 84), np.uint8),
+        spaces.Box(-1, 1, (actions,), np.float32),
+        1,
+        rendering.frames.reshape(-1, 3, 84, 84),
+        index[:, :-1],
+        index[:, 1:],
+        rendering.action[episode, t],
+        t == length - 1,
     )
