@@ -89,7 +89,8 @@ bench: .venv/installed-bench
 	$(RUN) benchmarks/speed.py $(BENCH_ARGS)
 
 bench-scale: .venv/installed-bench
-	$(RUN) benchmarks/scale.py
+	$(RUN) benchmarks/growth.py
+	$(foreach part,long beyond-ram camera streams,$(RUN) benchmarks/scale.py $(part) &&) true
 	$(RUN) benchmarks/stalls.py
 	$(RUN) benchmarks/training.py
 	$(RUN) benchmarks/checkpoint.py
