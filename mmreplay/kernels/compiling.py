@@ -19,11 +19,13 @@ from numba.core import caching, ccallback, compiler, compiler_lock, registry, se
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from mmreplay.kernels.addresses import CFunction
 from mmreplay.system import forking, interrupts
 from mmreplay.system.locks import Lock
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
+# Kernels neither raise nor allocate, and have no array expressions for numba to rewrite.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _PATIENCE = 30.0
 
@@ -41,13 +43,24 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, compiled)
 
 
-def c_function(function: Callable[..., int]) -> Any:
-    """Compiles a function of integers for kernels to `call` at its `address`."""
-    signature = (types.int64,) * function.__code__.co_argcount, types.int64
-    compiled = ccallback.CFunc(function, signature, {}, dict(_OPTIONS))
-    with _compiling(_enable_caching(compiled, function)):
-        compiled.compile()
-    return compiled
+class Routine:
+    """A function of up to six integers, which kernels `call` at an address that Python has given them.
+
+    It is compiled when that is first asked for. So a process waits only for the code that its stores need.
+    """
+
+    def __init__(self, function: Callable[..., int]) -> None:
+        self._function = function
+        self.compiled: Any = None
+
+    def address(self) -> CFunction:
+        if self.compiled is None:
+            signature = (types.int64,) * self._function.__code__.co_argcount, types.int64
+            compiled = ccallback.CFunc(self._function, signature, {}, dict(_OPTIONS))
+            with _compiling(_enable_caching(compiled, self._function)):
+                compiled.compile()
+            self.compiled = compiled
+        return CFunction(self.compiled.address)
 
 
 @contextlib.contextmanager
@@ -170,7 +183,7 @@ def _translate(function: Callable[..., Any], arguments: tuple[Any, ...], forcein
     """Turns a function into LLVM code for these argument types, without making machine code."""
     flags = compiler.Flags()
     _override(flags, no_compile=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-    _override(flags, error_model="numpy", nrt=False, forceinline=forceinline)
+    _override(flags, error_model="numpy", nrt=False, no_rewrites=True, forceinline=forceinline)
     contexts = registry.cpu_target.typing_context, registry.cpu_target.target_context
     translated = compiler.compile_extra(*contexts, function, arguments, None, flags, {})
     # The kernel that this is linked into optimises it and makes the machine code, so skip both steps here.

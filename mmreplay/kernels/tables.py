@@ -5,7 +5,17 @@ from typing import Any, cast
 
 import numpy as np
 
-from mmreplay.kernels.addresses import NULL, Address, Pointer, Struct, address, members, struct, structs
+from mmreplay.kernels.addresses import (
+    NULL,
+    Address,
+    CFunction,
+    Pointer,
+    Struct,
+    address,
+    members,
+    struct,
+    structs,
+)
 from mmreplay.kernels.compiling import inline, inner
 from mmreplay.kernels.mapping import Mapping
 from mmreplay.kernels.native import accessor, get, prefetch, put_address
@@ -55,7 +65,9 @@ class FieldState(Struct):
     margin: int
     is_encoded: int  # then its rows are those of groups, and `size` is what is compared of a ticket
     pointers: int  # the column of the pointers to its updated values, which that of their slots follows, or 0
+    overlay: CFunction  # with `pointers`, the routine that puts those values into a batch
     # The rest is for adding.
+    write: CFunction  # the routine that stores a tile's values
     cursor: int  # where in a stream's memory the row of its newest frame is
     kept: int  # and where its last value is
     end: int  # of the rows that were leased
@@ -97,25 +109,37 @@ def stop_for(table: TableState, reason: int, column: int, row: int) -> None:
 
 
 @inline
-def find_file(table: TableState, column: int, row: int) -> Pointer[FileState]:
-    """The file that holds a row, if it is mapped. Like an id, `row` has its partition in the high bits."""
+def _mapped_file(table: TableState, column: int, row: int) -> Pointer[FileState]:
     state = column_at(table.columns + _column_number(table, column, row) * COLUMN_BYTES)
     chunk = (row & STEP_MASK) >> state.shift
     file = state.files + (chunk & state.mask) * _FILE_BYTES
-    if file_at(file).chunk != chunk:
+    return file if file_at(file).chunk == chunk else _NO_FILE
+
+
+@inline
+def find_file(table: TableState, column: int, row: int) -> Pointer[FileState]:
+    """The file that holds a row, if it is mapped. Like an id, `row` has its partition in the high bits."""
+    file = _mapped_file(table, column, row)
+    if not file:
         stop_for(table, UNMAPPED, column, row)
-        return _NO_FILE
     return file
 
 
 @inline
-def locate(table: TableState, column: int, row: int) -> Address:
-    """A row in an uncompressed file, if that is mapped."""
-    file = find_file(table, column, row)
-    if not file:
-        return NULL
+def peek(table: TableState, column: int, row: int) -> Address:
+    """A row in an uncompressed file, or NULL if that is not mapped. It never stops."""
+    file = _mapped_file(table, column, row)
     state = column_at(table.columns + column * COLUMN_BYTES)
-    return file_at(file).address + (row & ((1 << state.shift) - 1)) * state.row_bytes
+    return file_at(file).address + (row & ((1 << state.shift) - 1)) * state.row_bytes if file else NULL
+
+
+@inline
+def locate(table: TableState, column: int, row: int) -> Address:
+    """Like `peek`, but NULL comes with a stop."""
+    at = peek(table, column, row)
+    if not at:
+        stop_for(table, UNMAPPED, column, row)
+    return at
 
 
 @inner
@@ -127,9 +151,15 @@ def locate_rows(table: TableState, column: int, rows: Address, count: int, addre
     state = column_at(table.columns + column * COLUMN_BYTES)
     shift, row_bytes, files, mask, partition = state.shift, state.row_bytes, state.files, state.mask, 0
     in_file, middle, last = (1 << shift) - 1, min(row_bytes, 192) >> 1, min(row_bytes, 192) - 1
+    following, at = -1, NULL
     for index in range(count):
-        row, at = get(rows, index), NULL
-        if row >= 0:
+        row = get(rows, index)
+        if row == following and at and row & in_file:  # as in a sequence
+            at += row_bytes
+            prefetch(at + last)
+        elif row < 0:
+            at = NULL
+        else:
             if row >> PARTITION_SHIFT != partition:
                 state = column_at(table.columns + _column_number(table, column, row) * COLUMN_BYTES)
                 files, mask, partition = state.files, state.mask, row >> PARTITION_SHIFT
@@ -142,8 +172,10 @@ def locate_rows(table: TableState, column: int, rows: Address, count: int, addre
                     prefetch(at + middle)
                     prefetch(at + last)
             else:
+                at = NULL
                 stop_for(table, UNMAPPED, column, row)
         put_address(addresses, index, at)
+        following = row + 1
     return row_bytes
 
 

@@ -91,13 +91,13 @@ class _Gather:
     """Collects what one run of the gather kernel is to fill."""
 
     def __init__(self) -> None:
-        self._filled: dict[tuple[int, int], list[int]] = {}  # by item, the positions of its outputs
+        self._filled: dict[tuple[int, ...], list[int]] = {}  # by item, the positions of its outputs
         self.encoded: Positions = {}
         self.masks: list[int] = []
         self.size = 0
 
     def add(self, item: tuple[int, int], position: int, size: int, is_second: bool = False) -> None:
-        self._filled.setdefault(item, [-1, -1])[is_second] = position
+        self._filled.setdefault((*item, size), [-1, -1])[is_second] = position
         self.size += size
 
     def table(self) -> items.Items:

@@ -49,7 +49,8 @@ class Scope:
     def __init__(
         self, view: View, index: Index, parent: "Scope | None" = None, criteria: Criteria | None = None
     ) -> None:
-        self.view, self.index, self._parent, self.limits = view, index, parent, Limits(view)
+        self.view, self.index, self._parent = view, index, parent
+        self.limits = Limits(view, are_narrow=parent is not None)
         episodes, streams, self._newest = self.criteria = criteria or Criteria()
         if parent and parent.streams is not None:
             streams = parent.streams if streams is None else np.intersect1d(streams, parent.streams)

@@ -14,7 +14,7 @@ from numba.core import codegen
 from mmreplay.kernels import compiling
 
 SOURCE = """
-from mmreplay.kernels.compiling import c_function, inner, kernel
+from mmreplay.kernels.compiling import Routine, inner, kernel
 
 @inner
 def factor():
@@ -24,6 +24,7 @@ def factor():
 def scaled(value):
     return value * factor()
 
+@Routine
 def shifted(value):
     return value + factor()
 """
@@ -56,9 +57,10 @@ def importable(monkeypatch):
 
 
 def hits(module, factor=3):
-    """How many of a kernel and a C function came from the cache."""
+    """How many of a kernel and a routine came from the cache."""
     assert module.scaled(14) == 14 * factor
-    shifted = module.c_function(module.shifted)
+    assert module.shifted.compiled is None and module.shifted.address()
+    shifted = module.shifted.compiled
     assert shifted.ctypes(14) == 14 + factor
     return sum(module.scaled.stats.cache_hits.values()) + shifted.cache_hits
 

@@ -11,10 +11,11 @@ from mmreplay.kernels.adding.state import (
     stream_at,
     writer_at,
 )
-from mmreplay.kernels.adding.values import store_fields, sum_rows
+from mmreplay.kernels.adding.values import sum_rows
 from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer
 from mmreplay.kernels.compiling import inline, kernel
 from mmreplay.kernels.native import (
+    call,
     get,
     get_f64,
     get_u8,
@@ -237,7 +238,9 @@ def append_steps(
         if not pending:
             break
         steps = locate(writer, STEPS, writer.end)
-        store_fields(writer, arrays, pending, steps, width)
+        for number in range(writer.field_count):
+            write = field_at(writer.fields + number * FIELD_BYTES).write
+            call(write, writer_address, arrays, number, pending, steps, width)
         _end_tile(writer, flags, priorities, pending, steps, width)
     writer.added += writer.end - start
     _publish(writer)

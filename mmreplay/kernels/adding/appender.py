@@ -7,6 +7,7 @@ import numpy as np
 
 from mmreplay.kernels.adding.append import append_steps
 from mmreplay.kernels.adding.state import MOST_PENDING, PendingState, StreamState, WriterState
+from mmreplay.kernels.adding.values import routine_for
 from mmreplay.kernels.addresses import NULL, Address, address, arrays_of, members, pointer, structs
 from mmreplay.kernels.tables import FileTable
 from mmreplay.layout.columns import Layout
@@ -38,6 +39,8 @@ class Appender:
 
     def __init__(self, layout: Layout, head_words: np.ndarray, newest: np.ndarray) -> None:
         self.table, self._head_words = FileTable(layout.columns, 1, layout.placements), head_words
+        for field in self.table.fields:
+            field.write = routine_for(field).address()
         self.framed = [field for field in self.table.fields if field.reference >= 0]
         size = 8 * (_STREAM_WORDS + len(self.framed))
         for number, field in enumerate(self.framed):

@@ -1,11 +1,13 @@
 """Writes the values of a tile of steps, a field at a time, and adds them to the running sum."""
 
 from mmreplay.kernels.adding.state import (
+    PendingState,
     WriterState,
     pending_at,
+    writer_at,
 )
-from mmreplay.kernels.addresses import NULL, Address, Arrays
-from mmreplay.kernels.compiling import inline, inner
+from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer
+from mmreplay.kernels.compiling import Routine, inline, inner
 from mmreplay.kernels.native import (
     copy_bytes,
     copy_value,
@@ -139,8 +141,10 @@ def _store_group(
     store(reference, row)
 
 
-@inner
-def _store_plain(writer: WriterState, field: FieldState, arrays: Arrays, number: int, count: int) -> None:
+@Routine
+def _store_plain(writer_address: Pointer[WriterState], arrays: Arrays, number: int, count: int) -> int:
+    writer = writer_at(writer_address)
+    field = field_at(writer.fields + number * FIELD_BYTES)
     tile, size, target = writer.tile, field.size, locate(writer, field.column, writer.end)
     first, last = (
         row_data(arrays, number, pending_at(tile, 0).row),
@@ -155,19 +159,16 @@ def _store_plain(writer: WriterState, field: FieldState, arrays: Arrays, number:
         for index in range(count):
             copy_value(target + index * size, row_data(arrays, number, pending_at(tile, index).row), size)
     sum_rows(writer, field.column, writer.end, writer.end + count)
+    return 0
 
 
-@inner
+@Routine
 def _store_vectors(
-    writer: WriterState,
-    field: FieldState,
-    arrays: Arrays,
-    number: int,
-    count: int,
-    steps: Address,
-    width: int,
-) -> None:
+    writer_address: Pointer[WriterState], arrays: Arrays, number: int, count: int, steps: Address, width: int
+) -> int:
     """`_store_stacks` for observations of one frame without leases, whose new rows lie side by side."""
+    writer = writer_at(writer_address)
+    field = field_at(writer.fields + number * FIELD_BYTES)
     tile, size, cursor, kept, floor = writer.tile, field.size, field.cursor, field.kept, field.floor
     end, in_file, target = field.end, (1 << field.file_shift) - 1, NULL
     for index in range(count):
@@ -192,57 +193,72 @@ def _store_vectors(
         copy_value(stream + kept, value, size)
     sum_rows(writer, field.column, field.end, end)
     field.end = end
+    return 0
 
 
-@inner
+@inline
+def _compare(
+    writer: WriterState, field: FieldState, arrays: Arrays, number: int, step: PendingState
+) -> tuple[Address, int, Address, int]:
+    """A step's value and its `next_obs` or NULL, each with how it relates to the one before."""
+    value, relation, after, change = row_data(arrays, number, step.row), _NEW, NULL, _SAME
+    if field.paired:
+        relation = _relate(field, step.stream + field.kept, value) if step.has_obs else _NEW
+        step.is_same &= relation == _SAME
+        if step.has_next_obs:
+            after = row_data(arrays, writer.field_count + number, step.row)
+            change = _relate(field, value, after)
+            step.has_moved |= change != _SAME
+    return value, relation, after, change
+
+
+@Routine
 def _store_stacks(
-    writer: WriterState,
-    field: FieldState,
-    arrays: Arrays,
-    number: int,
-    count: int,
-    steps: Address,
-    width: int,
-) -> None:
-    """Stores the frames or groups that each step's stream lacks, and refers to them in its row of `steps`."""
+    writer_address: Pointer[WriterState], arrays: Arrays, number: int, count: int, steps: Address, width: int
+) -> int:
+    """Stores the frames that each step's stream lacks, and refers to them in its row of `steps`."""
+    writer = writer_at(writer_address)
+    field = field_at(writer.fields + number * FIELD_BYTES)
     for index in range(count):
         step, reference = pending_at(writer.tile, index), steps + index * width + field.reference
-        stream, value, relation = step.stream, row_data(arrays, number, step.row), _NEW
-        after = value
-        if field.paired:
-            relation = _relate(field, stream + field.kept, value) if step.has_obs else _NEW
-            step.is_same &= relation == _SAME
-            after = row_data(arrays, writer.field_count + number, step.row) if step.has_next_obs else value
-        is_twofold = field.paired != 0 and step.has_next_obs != 0
-        change = _relate(field, value, after) if is_twofold else _SAME
-        step.has_moved |= change != _SAME
-        if field.is_encoded:
-            for turn in range(1 + is_twofold):
-                _store_group(
-                    writer, field, stream, after if turn else value, reference + turn * GROUP_REFERENCE
-                )
-            continue
-        newest = _store_frames(writer, field, stream, value, relation)
+        value, relation, after, change = _compare(writer, field, arrays, number, step)
+        newest = _store_frames(writer, field, step.stream, value, relation)
         store(reference, newest)
         if field.paired:
             store_32(
                 reference + 8,
-                _store_frames(writer, field, stream, after, change) - newest if is_twofold else 0,
+                _store_frames(writer, field, step.stream, after, change) - newest if after else 0,
             )
-            copy_value(stream + field.kept, after, field.size)
+            copy_value(step.stream + field.kept, after if after else value, field.size)
+    return 0
 
 
-@inline
-def store_fields(writer: WriterState, arrays: Arrays, count: int, steps: Address, width: int) -> None:
-    """Writes the tile's `count` steps. `steps` has their rows of that column, each of `width` bytes."""
-    for number in range(writer.field_count):
-        field = field_at(writer.fields + number * FIELD_BYTES)
-        first = field.end
-        if field.reference < 0:
-            _store_plain(writer, field, arrays, number, count)
-        elif field.paired and field.stack == 1 and not field.lease_shift and not field.is_encoded:
-            _store_vectors(writer, field, arrays, number, count, steps, width)
-        else:
-            _store_stacks(writer, field, arrays, number, count, steps, width)
-        if field.is_encoded:
-            sum_rows(writer, field.column, first, field.end)
+@Routine
+def _store_groups(
+    writer_address: Pointer[WriterState], arrays: Arrays, number: int, count: int, steps: Address, width: int
+) -> int:
+    """Like `_store_stacks`, for the tickets of an encoded field."""
+    writer = writer_at(writer_address)
+    field = field_at(writer.fields + number * FIELD_BYTES)
+    first = field.end
+    for index in range(count):
+        step, reference = pending_at(writer.tile, index), steps + index * width + field.reference
+        value, _, after, _ = _compare(writer, field, arrays, number, step)
+        _store_group(writer, field, step.stream, value, reference)
+        if after:
+            _store_group(writer, field, step.stream, after, reference + GROUP_REFERENCE)
+    sum_rows(writer, field.column, first, field.end)
+    return 0
+
+
+def routine_for(field: FieldState) -> Routine:
+    """What stores a field's values.
+
+    It is given the writer, the call's arrays, the field's number, the tile's count of steps, their rows of
+    `steps`, and the bytes of such a row.
+    """
+    if field.reference < 0:
+        return _store_plain
+    if field.is_encoded:
+        return _store_groups
+    return _store_vectors if field.paired and field.stack == 1 and not field.lease_shift else _store_stacks

@@ -1,7 +1,7 @@
 """The fields of a batch that are worked out from the rows of `steps`, such as flags and episodes."""
 
-from mmreplay.kernels.addresses import Address
-from mmreplay.kernels.compiling import inner
+from mmreplay.kernels.addresses import Address, Pointer
+from mmreplay.kernels.compiling import Routine, inner
 from mmreplay.kernels.native import (
     copy_bytes,
     get,
@@ -13,8 +13,9 @@ from mmreplay.kernels.native import (
     put_8,
 )
 from mmreplay.kernels.reading import items
-from mmreplay.kernels.reading.items import MOST_TILE, ItemState
-from mmreplay.kernels.reading.live import PART_BYTES, ViewState, part_at
+from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
+from mmreplay.kernels.reading.items import BLOCKS, MOST_TILE, ItemState, item_at
+from mmreplay.kernels.reading.live import PART_BYTES, ViewState, part_at, view_at
 from mmreplay.kernels.reading.steps import episode_of, is_live, row_of, successor
 from mmreplay.kernels.tables import locate
 from mmreplay.layout.rows import (
@@ -28,6 +29,8 @@ from mmreplay.layout.rows import (
     TERMINATED,
     TIME,
 )
+
+USUAL = items.ID, items.FLAG, items.VALID, items.IS_FIRST
 
 
 @inner
@@ -49,7 +52,7 @@ def _is_cut(view: ViewState, step: int, row: Address) -> bool:
     flags = load_u8(row + FLAGS)
     if flags & IS_LAST:
         return False
-    following = successor(view, step)[1]
+    following = successor(view, step, row)[1]
     if following:
         return bool(load_u32(following + TIME) == 0)
     return bool(flags & HAS_NEXT_OBS == 0 or _was_cut(view, step))
@@ -64,35 +67,44 @@ def _is_last_row(view: ViewState, step: int, row: Address, is_final: bool) -> bo
     return bool(flags & IS_LAST != 0 or _was_cut(view, step))
 
 
-@inner
-def derive(
-    view: ViewState,
-    item: ItemState,
-    rows: Address,
-    origins: Address,
-    outcomes: Address,
-    count: int,
+@Routine
+def derive_usual(
+    workspace_address: Pointer[WorkspaceState], item_address: Pointer[ItemState], depth: int, _: Address,
     out: Address,
-    start: int,
-) -> None:
-    """Writes `count` values of one item to `out`, from its row `start` on.
-
-    `origins` and `outcomes` hold the ids of a tile. `rows` holds the addresses of the origins' rows of
-    `steps`, and from MOST_TILE on those of the outcomes.
-    """
-    kind, bit = item.kind, item.field
-    if kind == items.ID:
-        copy_bytes(out + 8 * start, origins, 8 * count)
-        return
-    if kind == items.FLAG:  # a usual batch has four of these, so they get a loop without choices
+) -> int:  # fmt: skip
+    """The gather kernel's routine for the items of USUAL, which get loops without choices."""
+    if depth != BLOCKS:
+        return 0
+    workspace, item = workspace_at(workspace_address), item_at(item_address)
+    rows, origins, outcomes, count = workspace.rows, workspace.origins, workspace.outcomes, workspace.count
+    if item.kind == items.ID:
+        copy_bytes(out, origins, 8 * count)
+    elif item.kind == items.FLAG:
+        bit = item.field
         for index in range(count):
             row = get_address(rows, MOST_TILE + index)
-            put_8(out, start + index, load_u8(row + FLAGS) & bit != 0 if row else False)
-        return
-    if kind == items.VALID:
+            put_8(out, index, load_u8(row + FLAGS) & bit != 0 if row else False)
+    elif item.kind == items.VALID:
         for index in range(count):
-            put_8(out, start + index, max(get(origins, index), get(outcomes, index)) >= 0)
-        return
+            put_8(out, index, get(origins, index) & get(outcomes, index) >= 0)
+    else:
+        for index in range(count):
+            row = get_address(rows, index)
+            put_8(out, index, load_u32(row + TIME) == 0 if row else False)
+    return 0
+
+
+@Routine
+def derive_other(
+    workspace_address: Pointer[WorkspaceState], item_address: Pointer[ItemState], depth: int, _: Address,
+    out: Address,
+) -> int:  # fmt: skip
+    """Likewise for the rest."""
+    if depth != BLOCKS:
+        return 0
+    workspace, kind = workspace_at(workspace_address), item_at(item_address).kind
+    rows, origins, outcomes, count = workspace.rows, workspace.origins, workspace.outcomes, workspace.count
+    view = view_at(workspace.own_view)
     for index in range(count):
         is_final = get(origins, index) < 0
         step, row = (
@@ -105,8 +117,6 @@ def derive(
             value = int(not is_final or load_u8(row + FLAGS) & HAS_NEXT_OBS != 0)
         elif kind == items.IS_LAST_ROW:
             value = int(_is_last_row(view, step, row, is_final))
-        elif kind == items.IS_FIRST:
-            value = int(load_u32(row + TIME) + is_final == 0)
         elif kind == items.TIME:
             value = load_u32(row + TIME) + is_final
         elif kind == items.EPISODE:
@@ -118,6 +128,7 @@ def derive(
         else:
             value = int(_was_cut(view, step))
         if kind <= items.TIME:
-            put(out, start + index, value)
+            put(out, index, value)
         else:
-            put_8(out, start + index, value)
+            put_8(out, index, value)
+    return 0

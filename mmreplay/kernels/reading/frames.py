@@ -8,6 +8,7 @@ from mmreplay.kernels.blocks.coding import CoderState, decode_block, find_block
 from mmreplay.kernels.compiling import inline, inner
 from mmreplay.kernels.native import accessor, copy_bytes, copy_past_cache, fill, get, load, load_u8, load_u32
 from mmreplay.kernels.reading.ahead import touch
+from mmreplay.kernels.reading.items import FILES, LEASES
 from mmreplay.kernels.reading.live import ViewState
 from mmreplay.kernels.stacks import interleave
 from mmreplay.kernels.tables import DAMAGED, FieldState, file_at, find_file, locate, stop_for
@@ -31,11 +32,14 @@ class WorkspaceState(Struct):
     unfinished: int  # the start of a tile that a helper had to leave to the caller, or -1
     own_view: Pointer[ViewState]  # a helper has a copy, so that it can have a stop of its own
     coders: Address  # a pointer for each codec of `codecs.TABLE`
-    rows: Address  # the addresses that each item of a tile needs
+    rows: Address  # the addresses of the origins' and the outcomes' rows of `steps`, then each item's memory
     stacks: Address  # two stacks, before they are interleaved
     decoded: Pointer[DecodedState]  # two, since a stack mostly lies in one block or two
     recent: int  # which of those was used last
     is_huge: int  # the batch would not fit the cache
+    origins: Address  # the ids of the tile in hand
+    outcomes: Address
+    count: int  # its rows
 
 
 _DECODED_BYTES = DecodedState.dtype.itemsize
@@ -81,8 +85,8 @@ def _in_file(field: FieldState, frame: int) -> int:
 
 @inner
 def touch_stack(view: ViewState, field: FieldState, frame: int, depth: int) -> None:
-    """Asks for what a stack needs: at depth 0 its link, at 1 its frames or index, and at 2 its blocks."""
-    if depth == 0:
+    """Asks for what a stack needs: its link, then its frames or their index, and then its blocks."""
+    if depth == LEASES:
         if frame >= 0 and frame & ((1 << field.lease_shift) - 1) < field.stack - 1:
             touch(view, locate(view, field.link, _link_row(field, frame)), 8)
         return
@@ -93,12 +97,12 @@ def touch_stack(view: ViewState, field: FieldState, frame: int, depth: int) -> N
         if not file_address:
             return
         file, block = file_at(file_address), _in_file(field, frame) >> field.block_shift
-        if file.sealed_bytes and depth == 1:
+        if file.sealed_bytes and depth == FILES:
             touch(view, file.address + 16 * block, 16)
         elif file.sealed_bytes:
             source, size = find_block(file.address, file.sealed_bytes, block)
             touch(view, source, size)
-        elif depth == 1:
+        elif depth == FILES:
             touch(
                 view,
                 file.address + (_in_file(field, frame) - run + 1) * field.frame_bytes,

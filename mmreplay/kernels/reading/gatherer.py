@@ -8,13 +8,16 @@ import numpy as np
 
 from mmreplay.kernels.addresses import Pointer, address, arrays_of, pointer, structs
 from mmreplay.kernels.blocks.coding import Coder
+from mmreplay.kernels.compiling import Routine
 from mmreplay.kernels.mapping import libc_function
+from mmreplay.kernels.reading.derived import USUAL, derive_other, derive_usual
 from mmreplay.kernels.reading.frames import DecodedState, WorkspaceState
-from mmreplay.kernels.reading.gather import JobState, tile_function
+from mmreplay.kernels.reading.gather import JobState, fill_tiles
 from mmreplay.kernels.reading.helpers import resume_job, run_job, serve_jobs
-from mmreplay.kernels.reading.items import MOST_ITEMS, MOST_TILE, Items
+from mmreplay.kernels.reading.items import MOST_ITEMS, MOST_TILE, STACKED, Items
 from mmreplay.kernels.reading.live import LiveSteps, ViewState
 from mmreplay.kernels.reading.selection import Selection
+from mmreplay.kernels.reading.stored import gather_rows, gather_stacks
 from mmreplay.layout import codecs
 from mmreplay.layout.columns import Layout
 from mmreplay.system import interrupts, threads
@@ -68,7 +71,7 @@ class Gatherer:
         self._workspace = _Workspace(layout, self._view.state)
         self._job, self._message = job, message = JobState(), np.zeros(16, np.uint8)
         job.main_view, job.message = self._view.pointer, address(message)
-        job.fill_tiles = tile_function().address
+        job.fill_tiles = fill_tiles.address()
         job.read, job.write, job.sched_yield = map(libc_function, ("read", "write", "sched_yield"))
         self._job_pointer = pointer(job)
 
@@ -79,7 +82,10 @@ class Gatherer:
         total, tile, helpers = windows.kept * windows.rule.rows, MOST_TILE, 0
         if layout is not self._layout:
             self._adopt(layout)
-        if row_bytes * MOST_TILE > _TILE_BYTES:
+        if not items.has_routines:
+            items.array["work"] = [_routine(kind).address() for kind in items.array["kind"].tolist()]
+            items.has_routines = True
+        if row_bytes * MOST_TILE > _TILE_BYTES or total * row_bytes >= 2 * _BYTES_A_THREAD:
             helpers = min(self._most_helpers, max(0, total * row_bytes // _BYTES_A_THREAD - 1))
             # From a cold disk, all that counts is to ask for much at once.
             tile = total // (helpers + 1) if self._view.is_cold else _TILE_BYTES // row_bytes
@@ -142,6 +148,12 @@ class Gatherer:
         """For a forked child: its helpers stayed behind, and its siblings need the other cores."""
         self._helpers, self._most_helpers = [], 0
         self.close()
+
+
+def _routine(kind: int) -> Routine:
+    if kind <= STACKED:
+        return gather_stacks if kind == STACKED else gather_rows
+    return derive_usual if kind in USUAL else derive_other
 
 
 def _serve(job: JobState, message: np.ndarray, workspace: _Workspace) -> None:

@@ -18,7 +18,8 @@ from mmreplay.kernels.reading.runs import (
     stream_of,
 )
 from mmreplay.kernels.reading.steps import episode_of, is_live, row_of
-from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
+from mmreplay.kernels.tables import peek
+from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK, STEPS
 
 _AHEAD = 128
 _TRIES = 16  # for one draw, after which the caller gets -1
@@ -160,6 +161,9 @@ def _mark_within(
     """Writes to `marks` whether each of `ids` is live and within the limits. Returns how far it got."""
     view = view_at(view_address)
     for index in range(done, count):
+        later = get(ids, min(index + 16, count - 1))
+        if is_live(view, later):
+            prefetch(peek(view, STEPS, later))
         put_8(marks, index, is_within(view, limits_at(limits_address), get(ids, index)))
         if view.stop:
             return index
@@ -169,8 +173,9 @@ def _mark_within(
 class Limits:
     """Owns a `LimitsState`. At first it admits every step."""
 
-    def __init__(self, view: LiveSteps) -> None:
-        self._view, count = view, len(view.parts)
+    def __init__(self, view: LiveSteps, *, are_narrow: bool) -> None:
+        """Only limits that `are_narrow` may ever leave out a live step."""
+        self._view, count, self.are_narrow = view, len(view.parts), are_narrow
         self.floors, self.ranked = np.zeros(count, np.int64), np.zeros((count, 2), np.int64)
         self._loose = np.zeros((count, 2), np.int64)
         self._state = state = LimitsState()

@@ -18,9 +18,9 @@ from mmreplay.kernels.reading.runs import (
     run_at,
     step_at,
 )
-from mmreplay.kernels.reading.steps import episode_of, is_live, predecessor, row_of, successor
+from mmreplay.kernels.reading.steps import episode_of, is_live, predecessor, row_of, successor, usual_distance
 from mmreplay.kernels.tables import locate
-from mmreplay.layout.rows import EPISODE, IS_LAST, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, TIME
+from mmreplay.layout.rows import EPISODE, IS_LAST, PARTITION_SHIFT, STEP_MASK, STEPS, TIME
 
 _NO_RUN: Pointer[RunState] = cast(Any, NULL)
 _AHEAD = 8  # steps whose rows are asked for before their turn
@@ -46,7 +46,7 @@ def _is_unbroken(view: ViewState, low: int, high: int) -> bool:
 @inner
 def _guess(view: ViewState, step: int, row: Address, offset: int, floor: int) -> int:
     """The step `offset` steps on if streams take turns evenly, as they mostly do, and otherwise -1."""
-    guess = step + offset * max(1, load_u32(row + PREVIOUS))
+    guess = step + offset * usual_distance(row)
     if (
         abs(offset) >= 1 << 30
         or guess < floor
@@ -65,7 +65,7 @@ def _guess(view: ViewState, step: int, row: Address, offset: int, floor: int) ->
 def _walk(view: ViewState, step: int, row: Address, offset: int, floor: int) -> tuple[int, int]:
     """Follows the links as far as they go. Returns the step, and what is left of the offset."""
     while offset > 0:
-        following, row = successor(view, step)
+        following, row = successor(view, step, row)
         if following < 0 or load_u32(row + TIME) == 0:
             break
         step, offset = following, offset - 1

@@ -12,17 +12,19 @@ from mmreplay.kernels.native import (
     load_f32,
     load_f64,
     load_u8,
+    prefetch,
     put_f64,
     shift_down,
     store_f32,
 )
 from mmreplay.kernels.reading.live import ViewState, view_at
-from mmreplay.kernels.reading.steps import successor
-from mmreplay.kernels.tables import DAMAGED, FIELD_BYTES, FieldState, field_at, locate, stop_for
+from mmreplay.kernels.reading.steps import ask_for_window, row_of, successor
+from mmreplay.kernels.tables import DAMAGED, FIELD_BYTES, FieldState, field_at, locate, peek, stop_for
 from mmreplay.kernels.updates.reading import is_unchanged, value_address
 from mmreplay.layout.rows import FLAGS, NEXT, STEPS, TERMINATED
 
 _FLOAT, _SIGNED = ord("f"), ord("i")
+_AHEAD = 8  # windows whose rows are asked for before their turn
 
 
 @inner
@@ -72,10 +74,17 @@ def find_returns(
     view = view_at(view_address)
     field, index = _field_in(view, column), done
     while index < count:
+        if index + 2 * _AHEAD < count and get(counts, index + 2 * _AHEAD) > 1:
+            prefetch(peek(view, STEPS, get(origins, index + 2 * _AHEAD)))
+        if index + _AHEAD < count and get(counts, index + _AHEAD) > 1:
+            ask_for_window(view, STEPS, get(origins, index + _AHEAD), 1, get(counts, index + _AHEAD))
+            ask_for_window(view, column, get(origins, index + _AHEAD), 0, get(counts, index + _AHEAD))
         step, weight, is_whole = get(origins, index), 1.0, True
+        row = row_of(view, step) if get(counts, index) > 1 else NULL
         for position in range(get(counts, index)):
             if position:
-                step, weight = successor(view, step)[0], weight * gamma
+                step, row = successor(view, step, row) if row else (-1, NULL)
+                weight *= gamma
             pointer = locate(view, field.pointers, step) if field.pointers and step >= 0 else NULL
             word = acquire(pointer) if pointer else 0
             if word:
@@ -112,6 +121,7 @@ def find_discounts(
     It reads `outcomes` and `counts` from `done` to `count`, and returns how far it got.
     """
     for index in range(done, count):
+        prefetch(peek(view_at(view_address), STEPS, get(outcomes, min(index + 2 * _AHEAD, count - 1))))
         row = locate(view_at(view_address), STEPS, get(outcomes, index))
         if not row:
             return index

@@ -9,7 +9,7 @@ from mmreplay.kernels.compiling import inline, inner, kernel
 from mmreplay.kernels.native import accessor, get, load_u8, load_u32, prefetch, put
 from mmreplay.kernels.reading.ahead import send_advice, touch
 from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
-from mmreplay.kernels.reading.steps import episode_of, is_live, predecessor, row_of, successor
+from mmreplay.kernels.reading.steps import episode_of, is_live, linked_successor, predecessor, row_of
 from mmreplay.kernels.tables import locate
 from mmreplay.layout.rows import FLAGS, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, STREAM_SHIFT, TIME
 
@@ -190,7 +190,7 @@ def _search(view: ViewState, run: RunState, low: int, low_time: int, time: int) 
     while low_time < time < high_time:
         step, row = -1, NULL
         if walks and is_live(view, low):
-            step, row = successor(view, low)
+            step, row = linked_successor(view, low)
         elif high_time - time <= _NEAR and is_live(view, high):
             row = row_of(view, high)
             step = predecessor(view, high, row) if row else -1

@@ -1,6 +1,7 @@
 """The windows that were chosen for one batch."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from mmreplay.kernels.reading.limits import Limits
 from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
 from mmreplay.kernels.reading.returns import find_discounts, find_returns
 from mmreplay.kernels.reading.runs import Ranks
-from mmreplay.kernels.reading.windows import Rule, select_windows
+from mmreplay.kernels.reading.windows import TRANSITION, Rule, select_sequences, select_transitions
 from mmreplay.layout.columns import Placement
 from mmreplay.layout.rows import PARTITION_SHIFT
 
@@ -112,7 +113,9 @@ class Selection:
 
     def offer(self, ids: np.ndarray) -> None:
         """Takes the eligible ones of C-ordered ids, in order, until it has enough."""
-        self._take(address(ids), ids.size, False)
+        if self._limits.are_narrow:
+            ids = np.where(self._limits.are_within(ids), ids, -1)
+        self._take(address(ids), ids.size)
 
     def offer_draws(self, urn: Urn, seed: int, count: int, is_stratified: bool) -> None:
         """Like `offer`, for `count` ids that it draws from an urn which keeps to its limits."""
@@ -122,13 +125,14 @@ class Selection:
             self._limits.draw(urn.ranks, urn.loose > 0, seed, self._drawn_address, count)
         else:
             _propose(self._view, urn, seed, self._drawn_address, count, is_stratified)
-        self._take(self._drawn_address, count, True)
+        self._take(self._drawn_address, count)
 
-    def _take(self, candidates: Address, count: int, were_drawn: bool) -> None:
-        asked = self._limits.pointer, were_drawn, *self.rule
-        view, output = self._view, (self._ahead_address, self._address, self._wanted, self._rows)
+    def _take(self, candidates: Address, count: int) -> None:
+        rule, output = self.rule, (self._ahead_address, self._address, self._wanted, self._rows)
+        select: Callable[..., int] = select_transitions if rule.kind <= TRANSITION else select_sequences
+        asked = rule[:2] if rule.kind <= TRANSITION else (self._limits.pointer, *rule)
         for start in range(0, count, _AHEAD):
-            view.run(select_windows, min(_AHEAD, count - start), *asked, candidates + 8 * start, *output)
+            self._view.run(select, min(_AHEAD, count - start), *asked, candidates + 8 * start, *output)
             self.kept = self._words[0]
             if self.kept == self._wanted:
                 break

@@ -2,10 +2,12 @@
 
 from mmreplay.kernels.addresses import NULL, Address
 from mmreplay.kernels.compiling import inline, inner
-from mmreplay.kernels.native import get, load, load_i32, load_u8, load_u32
+from mmreplay.kernels.native import get, load, load_i32, load_u8, load_u32, prefetch
 from mmreplay.kernels.reading.live import PART_BYTES, PartState, ViewState, part_at
-from mmreplay.kernels.tables import DAMAGED, locate, stop_for
+from mmreplay.kernels.tables import DAMAGED, locate, peek, stop_for
 from mmreplay.layout.rows import EPISODE, FLAGS, NEXT, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, WRITTEN
+
+_MOST_ASKED = 64  # of a window's steps
 
 
 @inner
@@ -65,20 +67,45 @@ def episode_of(view: ViewState, step: int, row: Address) -> int:
     )
 
 
+@inline
+def usual_distance(row: Address) -> int:
+    """How far on the stream's next step lies if streams take turns evenly, as they mostly do."""
+    return max(1, load_u32(row + PREVIOUS))
+
+
 @inner
-def successor(view: ViewState, step: int) -> tuple[int, Address]:
-    """The next step of the stream and its row, or -1. A link counts only if its target links back."""
-    if is_live(view, step + 1):  # with one stream, this spares reading the `next` column
-        row = row_of(view, step + 1)
-        if row and load_u32(row + PREVIOUS) == 1:
-            return step + 1, row
+def linked_successor(view: ViewState, step: int) -> tuple[int, Address]:
+    """`successor`, for streams that take uneven turns."""
     link = locate(view, NEXT, step)
     distance = load_i32(link) if link else 0
-    if distance > 1 and is_live(view, step + distance):
+    if distance > 0 and is_live(view, step + distance):
         row = row_of(view, step + distance)
         if row and load_u32(row + PREVIOUS) == distance:
             return step + distance, row
     return -1, NULL
+
+
+@inline
+def successor(view: ViewState, step: int, row: Address) -> tuple[int, Address]:
+    """The next step of the stream and its row, or -1. A link counts only if its target links back.
+
+    The link back suffices, so a good guess spares reading the `next` column.
+    """
+    distance = usual_distance(row)
+    if is_live(view, step + distance):
+        guess = row_of(view, step + distance)
+        if guess and load_u32(guess + PREVIOUS) == distance:
+            return step + distance, guess
+    return linked_successor(view, step)
+
+
+@inner
+def ask_for_window(view: ViewState, column: int, step: int, first: int, end: int) -> None:
+    """Asks for a column's rows of the steps that likely lie from `first` to `end` steps after a live one."""
+    row = peek(view, STEPS, step)
+    distance = usual_distance(row) if row else 1
+    for position in range(first, min(end, _MOST_ASKED)):
+        prefetch(peek(view, column, step + position * distance))
 
 
 @inline

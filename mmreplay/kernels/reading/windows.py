@@ -7,17 +7,18 @@ gives the reward, the flags and `next_obs`. Either may be -1, for padding and wh
 from typing import NamedTuple
 
 from mmreplay.kernels.addresses import NULL, Address, Pointer
-from mmreplay.kernels.compiling import inner, kernel
+from mmreplay.kernels.compiling import inline, inner, kernel
 from mmreplay.kernels.native import get, load, load_u8, load_u32, put
 from mmreplay.kernels.reading.ahead import locate_all
 from mmreplay.kernels.reading.limits import LimitsState, admits, floor_of, limits_at
 from mmreplay.kernels.reading.live import ViewState, view_at
-from mmreplay.kernels.reading.steps import is_live, predecessor, row_of, successor
+from mmreplay.kernels.reading.steps import ask_for_window, is_live, predecessor, row_of, successor
 from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, IS_LAST, STEPS, TERMINATED, TIME
 
 # Kinds of window. Any live step starts a LOOKUP; a TRANSITION must also know where it leads.
 # The order counts: those up to TRANSITION make one row, and those from WITHIN on are sequences.
 LOOKUP, TRANSITION, WITHIN, PAD, CROSS = range(5)
+_AHEAD = 8  # transitions whose later steps are asked for before their turn
 
 
 class Rule(NamedTuple):
@@ -41,12 +42,12 @@ class Rule(NamedTuple):
         return self.kind not in (WITHIN, CROSS) or self.length <= steps * (1 + self.observations)
 
 
-@inner
+@inline
 def _transition(view: ViewState, step: int, row: Address, length: int) -> tuple[int, int, int]:
     """The last step of an n-step window, its flags, and how many steps there are."""
     count = 1
     while count < length and not load_u8(row + FLAGS) & (TERMINATED | IS_LAST):
-        following, following_row = successor(view, step)
+        following, following_row = successor(view, step, row)
         if following < 0 or load_u32(following_row + TIME) == 0:
             break
         step, row, count = following, following_row, count + 1
@@ -80,7 +81,7 @@ def _sequence(
         if count == length:
             break
         flags, arrival = load_u8(row + FLAGS), step
-        step, row = successor(view, step)
+        step, row = successor(view, step, row)
         if step >= 0 and load_u32(row + TIME):
             continue
         if observations and flags & (HAS_NEXT_OBS | TERMINATED):
@@ -97,51 +98,72 @@ def _sequence(
     return count == length or kind == PAD
 
 
+@inline
+def _ask_for_starts(view: ViewState, candidates: Address, count: int, ahead: Address) -> None:
+    for index in range(count):
+        put(ahead, index, get(candidates, index) if is_live(view, get(candidates, index)) else -1)
+    view.touches = view.advised = 0
+    locate_all(view, STEPS, ahead, count, ahead)
+
+
 @kernel
-def select_windows(
-    view_address: Pointer[ViewState], limits_address: Pointer[LimitsState], were_drawn: bool, kind: int,
-    length: int, stride: int, observations: int, candidates: Address, ahead: Address, scratch: Address,
-    wanted: int, rows: int, done: int, count: int,
+def select_transitions(
+    view_address: Pointer[ViewState], kind: int, length: int, candidates: Address, ahead: Address,
+    scratch: Address, wanted: int, rows: int, done: int, count: int,
 ) -> int:  # fmt: skip
     """Appends the eligible candidates to `scratch`, and returns how many were looked at.
 
     `scratch` holds how many were kept, and then their first ids, their counts of steps, and the origins and
     the outcomes of `rows` rows for each. With no rows, it only finds out which are eligible.
-    Candidates that `were_drawn` are known to be within the limits.
+    The candidates that are live must be within the reader's limits.
     """
-    view, limits = view_at(view_address), limits_at(limits_address)
-    kept, starts = load(scratch), scratch + 8
+    view, kept, starts = view_at(view_address), load(scratch), scratch + 8
     counts, origins = starts + 8 * wanted, starts + 16 * wanted
     outcomes = origins + 8 * wanted * rows
     if not done:  # after a stop here, it starts again with nothing kept
-        for index in range(count):
-            put(ahead, index, get(candidates, index) if is_live(view, get(candidates, index)) else -1)
-        view.touches = view.advised = 0
-        locate_all(view, STEPS, ahead, count, ahead)
+        _ask_for_starts(view, candidates, count, ahead)
     while done < count and kept < wanted and not view.stop:
+        if length > 1 and done + _AHEAD < count and is_live(view, get(candidates, done + _AHEAD)):
+            ask_for_window(view, STEPS, get(candidates, done + _AHEAD), 1, length)
         step = get(candidates, done)
         row = row_of(view, step) if is_live(view, step) else NULL
-        if not row or not (were_drawn or admits(view, limits, step, row)):
-            is_eligible = False
-        elif kind <= TRANSITION:
-            outcome, flags, steps = _transition(view, step, row, length)
-            is_eligible = kind == LOOKUP or flags & (HAS_NEXT_OBS | TERMINATED) != 0
+        outcome, flags, steps = _transition(view, step, row, length) if row else (-1, 0, 0)
+        if view.stop:
+            break
+        if row and (kind == LOOKUP or flags & (HAS_NEXT_OBS | TERMINATED)):
+            put(starts, kept, step)
             if rows:
                 put(origins, kept, step)
                 put(outcomes, kept, outcome)
                 put(counts, kept, steps)
-        else:
-            offset = 8 * kept * rows
-            is_eligible = (stride == 1 or load_u32(row + TIME) % stride == 0) and _sequence(
-                view,
-                limits,
-                step,
-                row,
-                kind,
-                length,
-                observations,
-                origins + offset if rows else NULL,
-                outcomes + offset,
+            kept += 1
+        done += 1
+    put(scratch, 0, kept)
+    return count if kept == wanted else done
+
+
+@kernel
+def select_sequences(
+    view_address: Pointer[ViewState], limits_address: Pointer[LimitsState], kind: int, length: int,
+    stride: int, observations: int, candidates: Address, ahead: Address, scratch: Address, wanted: int,
+    rows: int, done: int, count: int,
+) -> int:  # fmt: skip
+    """Like `select_transitions`."""
+    view, limits = view_at(view_address), limits_at(limits_address)
+    kept, starts = load(scratch), scratch + 8
+    origins = starts + 16 * wanted
+    outcomes = origins + 8 * wanted * rows
+    if not done:
+        _ask_for_starts(view, candidates, count, ahead)
+    while done < count and kept < wanted and not view.stop:
+        step, offset = get(candidates, done), 8 * kept * rows
+        row = row_of(view, step) if is_live(view, step) else NULL
+        is_eligible = False
+        if row and (stride == 1 or load_u32(row + TIME) % stride == 0):
+            ask_for_window(view, STEPS, step, 1, length)
+            written = origins + offset if rows else NULL
+            is_eligible = _sequence(
+                view, limits, step, row, kind, length, observations, written, outcomes + offset
             )
         if view.stop:
             break

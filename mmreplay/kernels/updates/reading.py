@@ -4,12 +4,14 @@ A slot is used again as soon as no pointer names it. So a reader looks at the po
 read, and starts over if that has changed.
 """
 
-from mmreplay.kernels.addresses import Address
-from mmreplay.kernels.compiling import inline, inner
+from mmreplay.kernels.addresses import Address, Pointer
+from mmreplay.kernels.compiling import Routine, inline, inner
 from mmreplay.kernels.native import acquire, copy_value, fence, get_address, put
 from mmreplay.kernels.reading.ahead import locate_all, send_advice, touch
-from mmreplay.kernels.reading.live import ViewState
-from mmreplay.kernels.tables import FieldState, locate
+from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
+from mmreplay.kernels.reading.items import COPYING, FINDING, MOST_TILE, OF_OUTCOME, ItemState, item_at
+from mmreplay.kernels.reading.live import ViewState, view_at
+from mmreplay.kernels.tables import FIELD_BYTES, FieldState, field_at, locate
 from mmreplay.layout.rows import SLOT_MASK, SMALL_BYTES
 
 
@@ -27,7 +29,7 @@ def is_unchanged(pointer: Address, word: int) -> bool:
 
 
 @inner
-def find_updated(
+def _find_updated(
     view: ViewState, field: FieldState, ids: Address, count: int, pointers: Address, sources: Address
 ) -> None:
     """Writes to `pointers` the address of each updated step's pointer, and NULL for the other steps.
@@ -48,7 +50,7 @@ def find_updated(
 
 
 @inner
-def copy_updated(view: ViewState, field: FieldState, pointers: Address, count: int, target: Address) -> None:
+def _copy_updated(view: ViewState, field: FieldState, pointers: Address, count: int, target: Address) -> None:
     """Copies a value to its row of `target` for each of `pointers` that is not NULL."""
     for index in range(count):
         pointer = get_address(pointers, index)
@@ -60,3 +62,21 @@ def copy_updated(view: ViewState, field: FieldState, pointers: Address, count: i
             copy_value(target + index * field.size, source, field.size)
             if is_unchanged(pointer, word):
                 break
+
+
+@Routine
+def overlay_updates(
+    workspace_address: Pointer[WorkspaceState], item_address: Pointer[ItemState], depth: int,
+    sources: Address, out: Address,
+) -> int:  # fmt: skip
+    """Follows each pass of the gather kernel over an updated field, and is given what its routine is."""
+    workspace, item = workspace_at(workspace_address), item_at(item_address)
+    view = view_at(workspace.own_view)
+    field = field_at(view.fields + item.field * FIELD_BYTES)
+    pointers = sources + 8 * MOST_TILE  # no observation is updated, so the memory for `next_obs` is free
+    if depth == FINDING:
+        steps = workspace.outcomes if item.kind == OF_OUTCOME else workspace.origins
+        _find_updated(view, field, steps, workspace.count, pointers, sources)
+    elif depth == COPYING:
+        _copy_updated(view, field, pointers, workspace.count, out)
+    return 0

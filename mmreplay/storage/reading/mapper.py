@@ -9,6 +9,7 @@ from mmreplay.errors import CorruptError
 from mmreplay.kernels.control import FRAMES
 from mmreplay.kernels.mapping import MOST_MAPS, Mapping, Zeros
 from mmreplay.kernels.tables import FileTable
+from mmreplay.kernels.updates.reading import overlay_updates
 from mmreplay.storage.format import sealed
 from mmreplay.storage.format.commits import Extent, column_ranges
 from mmreplay.storage.format.control import read_head
@@ -48,6 +49,7 @@ class Mapper:
         self.table = FileTable(self._columns, manifest.settings.writers, layout.placements)
         for position, field in enumerate(manifest.updated):
             self.table.fields[field].pointers = len(layout.columns) + 2 * position
+            self.table.fields[field].overlay = overlay_updates.address()
         self._no_pointers = Zeros(files[0].pointers.file_bytes) if files else None
         self._overlaid: set[tuple[int, int]] = set()
         self._files: dict[int, Files] = {}
