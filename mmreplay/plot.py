@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mmreplay.buffer import BufferView, engine_of
-from mmreplay.buffer.episodes import Episode, is_from
+from mmreplay.buffer.episodes import Episode, id_of
 from mmreplay.errors import GoneError, NotEnoughData, SchemaError
 from mmreplay.layout.leaves import Leaf
 from mmreplay.reporting import figures, panels, pictures, viewer
@@ -194,12 +194,10 @@ def _field(buffer: BufferView, field: str | FieldPath | None) -> Leaf:
 
 
 def _episodes(buffer: BufferView, wanted: Iterable[Episode | int]) -> list[Episode]:
-    live, found = buffer.episodes, {}
+    engine, live, found = engine_of(buffer), buffer.episodes, {}
     ids = live.table()["id"]
     for each in wanted:
-        if isinstance(each, Episode) and not is_from(each, engine_of(buffer)):
-            raise SchemaError(f"{each!r} belongs to another store")
-        id = each.id if isinstance(each, Episode) else whole("episode", each, 0, 1 << 62)
+        id = id_of(each, engine) if isinstance(each, Episode) else whole("episode", each, 0, 1 << 62)
         row = int(np.searchsorted(ids, id))
         if row == len(ids) or ids[row] != id:
             raise GoneError(f"no live episode has the id {id}")

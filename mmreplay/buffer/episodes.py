@@ -7,14 +7,14 @@ from typing import Any, overload
 import numpy as np
 
 from mmreplay.buffer.engine import Engine
-from mmreplay.errors import GoneError, NotEnoughData
+from mmreplay.errors import GoneError, NotEnoughData, SchemaError
 from mmreplay.kernels.reading.lookups import first_gone
 from mmreplay.kernels.reading.runs import Ranks
 from mmreplay.kernels.reading.shuffling import random_words
 from mmreplay.kernels.reading.windows import LOOKUP, Rule
 from mmreplay.layout.rows import IS_LAST, TERMINATED
 from mmreplay.sampling.reader import Reader
-from mmreplay.sampling.scope import ChosenEpisodes
+from mmreplay.sampling.scope import ChosenEpisodes, were_lost
 from mmreplay.schema import trees
 from mmreplay.schema.trees import Batch
 from mmreplay.system.optional import require
@@ -34,20 +34,45 @@ class Episode:
 
     @property
     def ids(self) -> np.ndarray:
-        """The ids of its steps, in order. It may raise KeyError if some were evicted since the snapshot."""
+        """The ids of its steps, in order.
+
+        Raises:
+            KeyError: Since the snapshot, some were evicted, deleted or lost, or the store was restored.
+        """
+        return self._episodes._engine.read(self._live_ids)
+
+    def _live_ids(self) -> np.ndarray:
+        self._check_history(self._last)
+        view = self._episodes._engine.reader.view
         if self._last - self._first + 1 == self._length:
-            return np.arange(self._first, self._last + 1)
-        runs, engine = self._episodes._runs, self._episodes._engine
-        ranks = Ranks(runs[slice(*np.searchsorted(self._episodes._owners, [self.id, self.id + 1]))])
-        ids = engine.read(ranks.ids, engine.reader.view, np.arange(self._length))
-        if engine.read(first_gone, engine.reader.view, ids) is not None:
+            ids = np.arange(self._first, self._last + 1)
+        else:
+            own = slice(*np.searchsorted(self._episodes._owners, [self.id, self.id + 1]))
+            ids = Ranks(self._episodes._runs[own]).ids(view, np.arange(self._length))
+        if first_gone(view, ids) is not None:
             raise GoneError(f"steps of episode {self.id} were evicted or deleted since the snapshot")
         return ids
 
     @property
     def info(self) -> Any:
-        """The JSON that `set_episode_info` gave it, or else an empty dict."""
-        return self._episodes._engine.episode_info(self.id)
+        """The JSON that `set_episode_info` gave it, or else an empty dict.
+
+        Raises:
+            KeyError: Since the snapshot, a crash lost the episode, or the store was restored.
+        """
+        engine = self._episodes._engine
+        info = engine.episode_info(self.id)
+        engine.read(self._check_history, self._first)  # afterwards, since another process may restore
+        return info
+
+    def _check_history(self, step: int, engine: Engine | None = None) -> None:
+        """Raises if one of its steps may be another by now. It runs inside that engine's `read`."""
+        restores, rollbacks, _ = self._episodes._history
+        if were_lost((engine or self._episodes._engine).reader.view, restores, rollbacks, np.array([step])):
+            raise GoneError(
+                f"since the snapshot with episode {self.id}, the store went back to a checkpoint or lost "
+                "steps in a crash, so its ids may name others now; take `episodes` again"
+            )
 
     def __repr__(self) -> str:
         return f"Episode(id={self.id}, length={self._length})"
@@ -96,8 +121,12 @@ class Episodes(Sequence[Episode]):
         return f"<{len(self):,} episodes>"
 
 
-def is_from(episode: Episode, engine: Engine) -> bool:
-    return episode._episodes._engine.location == engine.location
+def id_of(episode: Episode, engine: Engine) -> int:
+    """Its id, unless that may name another episode in this store."""
+    if episode._episodes._engine.location != engine.location:
+        raise SchemaError(f"{episode!r} belongs to another store")
+    engine.read(episode._check_history, episode._first, engine)
+    return episode.id
 
 
 def surviving(read: Callable[[np.ndarray], Any], ids: np.ndarray) -> Iterator[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay.buffer.base import Buffer
 from mmreplay.buffer.engine import Engine
-from mmreplay.buffer.episodes import Episode, Episodes, chosen_by_id, is_from, split_in_two
+from mmreplay.buffer.episodes import Episode, Episodes, chosen_by_id, id_of, split_in_two
 from mmreplay.buffer.info_fields import InfoFields
 from mmreplay.errors import ClosedError, GoneError, ReadOnlyError, SchemaError
 from mmreplay.kernels.reading.windows import LOOKUP, TRANSITION
@@ -277,9 +277,8 @@ class BufferView(Buffer):
         if isinstance(episodes, np.ndarray):
             return _listed("episodes", self._ids(episodes) if episodes.dtype.kind in "iu" else episodes)
         members = list(episodes) if isinstance(episodes, Iterable) else [episodes]
-        if any(isinstance(own, Episode) and not is_from(own, self._engine) for own in members):
-            raise SchemaError("one of the episodes belongs to another store")
-        return _listed("episodes", [own.id if isinstance(own, Episode) else own for own in members])
+        ids = [id_of(own, self._engine) if isinstance(own, Episode) else own for own in members]
+        return _listed("episodes", ids)
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["BufferView", "BufferView"]:
         """Two views that share out the episodes which are here now. Each gets at least one.

@@ -95,13 +95,7 @@ class Scope:
 
     def _check_history(self, chosen: ChosenEpisodes) -> None:
         """Raises if the ids of the chosen episodes may name others by now."""
-        view = self.view
-        is_void = view.manifest.restores != chosen.restores
-        for partition, (standing, known) in enumerate(zip(view.standings, chosen.rollbacks, strict=True)):
-            for step, _ in standing.commit.rollbacks[known:]:
-                own = chosen.firsts[chosen.firsts >> PARTITION_SHIFT == partition]
-                is_void |= bool((own & STEP_MASK >= step).any())
-        if is_void:
+        if were_lost(self.view, chosen.restores, chosen.rollbacks, chosen.firsts):
             raise GoneError(
                 "since this view's episodes were chosen, the store went back to a checkpoint or lost steps "
                 "in a crash, so their ids may name others now; select or split again"
@@ -261,6 +255,15 @@ class Scope:
             marked.fill(self.id_pieces(), bounds)
         self._marked[every, spared] = marked
         return marked
+
+
+def were_lost(view: View, restores: int, rollbacks: list[int], steps: np.ndarray) -> bool:
+    """Whether any of these ids may name another step than when the store had gone back so many times."""
+    return view.manifest.restores != restores or any(
+        (steps[steps >> PARTITION_SHIFT == partition] & STEP_MASK >= step).any()
+        for partition, (standing, known) in enumerate(zip(view.standings, rollbacks, strict=True))
+        for step, _ in standing.commit.rollbacks[known:]
+    )
 
 
 def _make_room(kept: dict[tuple[int, int], Any]) -> None:

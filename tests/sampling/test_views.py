@@ -398,6 +398,39 @@ def test_after_a_restore_a_view_of_episodes_refuses_and_the_others_follow(played
         assert_view(view, own(steps_of(buffer)))
 
 
+@pytest.mark.parametrize("pattern", ["alone", "turns"])
+def test_after_a_restore_an_old_episode_never_stands_for_a_new_one(played, pattern):
+    buffer, player = played(pattern, 20)
+    buffer.checkpoint("early")
+    player.play(200)
+    with mmreplay.open(buffer.path) as reader:
+        stale = [own.episodes[-2] for own in (buffer, reader)]
+        buffer.restore("early")
+        player.play(400)
+        for episode in stale:
+            for use in (
+                lambda episode: buffer.delete(episode.ids),
+                lambda episode: episode.info,
+                lambda episode: buffer.select(episodes=[episode]),
+                lambda episode: mmreplay.plot.frames(buffer, episode),
+            ):
+                with pytest.raises(KeyError, match="take `episodes` again"):
+                    use(episode)
+    assert len(buffer) == 420
+
+
+def test_an_episode_gives_no_ids_of_steps_that_are_gone(make, fill):
+    buffer = make(capacity=30)
+    fill(buffer, 30, 10)
+    evicted, cut, whole = buffer.episodes
+    fill(buffer, 1)
+    buffer.delete([15])
+    for episode in (evicted, cut):
+        with pytest.raises(KeyError, match="evicted or deleted"):
+            _ = episode.ids
+    assert whole.ids.tolist() == list(range(20, 30))
+
+
 def test_a_view_refuses_only_if_a_crash_lost_one_of_its_episodes(played, tmp_path):
     buffer, player = played("turns", 150)
     buffer.flush()
