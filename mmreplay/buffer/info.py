@@ -1,5 +1,6 @@
 """`buffer.info`: a dict whose changes go to the store's infos."""
 
+import copy
 import json
 import threading
 from collections.abc import Callable, Mapping
@@ -53,13 +54,20 @@ class Info(dict[str, Any]):
         with self._guard:
             return change(*arguments)
 
+    def read_only(self, refuse: Callable[[], None]) -> "Info":
+        """A deep copy, which calls `refuse` before a change."""
+        frozen = Info(refuse)
+        with self._guard:
+            dict.update(frozen, copy.deepcopy(dict(self)))
+        return frozen
+
     def replace(self, values: Any) -> None:
         """Makes it equal to another mapping."""
         if not isinstance(values, Mapping):
             raise SchemaError(f"info must be a dict, not {type(values).__name__}")
-        copy = json.loads(to_json("info", dict(values)))
-        self.update(copy)
-        for key in self.keys() - copy.keys():
+        new = json.loads(to_json("info", dict(values)))
+        self.update(new)
+        for key in self.keys() - new.keys():
             self.pop(key)
 
     def exchange(self, infos: Infos, manifest: Manifest | None) -> SchemaError | None:

@@ -71,11 +71,17 @@ class BufferView(Buffer):
 
     @property
     def info(self) -> dict[str, Any]:
-        """JSON metadata of the caller's own, saved with commits. Set its keys, or assign a dict."""
-        return self._engine.info()
+        """JSON metadata of the caller's own, saved with commits. Set its keys, or assign a dict.
+
+        A view gives a copy that cannot be set.
+        """
+        info = self._engine.info()
+        return info if self._parent is None else info.read_only(_refuse_info)
 
     @info.setter
     def info(self, values: Mapping[str, Any]) -> None:
+        if self._parent is not None:
+            _refuse_info()
         self._engine.info().replace(values)
 
     def _add_rows(self, values: tuple[Any, ...], streams: Any, stream: int | None, mask: Any) -> np.ndarray:
@@ -93,7 +99,12 @@ class BufferView(Buffer):
         return self._engine.draw(plan, request.rule, request.gamma, count, beta, out, rng, self._reader)
 
     def _update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> int:
-        return self._engine.update_priorities(ids, priorities)
+        engine, scope = self._engine, self._reader.scope
+        if scope.is_whole:
+            return engine.update_priorities(ids, priorities)
+        # They are skipped, not refused: a view of the newest may have moved on since they were drawn.
+        is_outside = ~engine.read(scope.holds, ids) & (ids != -1)
+        return int(is_outside.sum()) + engine.update_priorities(np.where(is_outside, -1, ids), priorities)
 
     def _id(self, name: str, value: Any, largest: int) -> int:
         if hasattr(value, "dtype"):
@@ -312,6 +323,10 @@ class BufferView(Buffer):
 
     def close(self) -> None:
         """Does nothing. A view closes with its buffer."""
+
+
+def _refuse_info() -> None:
+    raise ReadOnlyError("a view only reads; set the info of the buffer that it was selected from")
 
 
 def _cuts(gamma: float | None, fields: Fields, windows: Windows, out: Batch | None) -> tuple[str, ...]:

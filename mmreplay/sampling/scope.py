@@ -143,6 +143,11 @@ class Scope:
     def count(self) -> int:
         return sum(self._counts())
 
+    def holds(self, ids: np.ndarray) -> np.ndarray:
+        """For each of C-ordered int64 ids, whether it is one of its steps. It follows the store first."""
+        self.follow()
+        return self.limits.are_within(ids)
+
     def _counts(self) -> list[int]:
         if self.is_filtered:
             ranks = self.exact()[0]

@@ -13,6 +13,7 @@ from gymnasium import spaces
 import mmreplay
 from mmreplay import NotEnoughData, SchemaError, offline
 from mmreplay.buffer import engine_of
+from mmreplay.errors import ReadOnlyError
 from mmreplay.kernels.reading.windows import LOOKUP, Rule
 from mmreplay.sampling.index import Index
 
@@ -318,6 +319,24 @@ def test_unknown_episodes_and_empty_selections_are_refused(played, make):
     for read in (offline.statistics, lambda view: list(view.epoch(8))):
         with pytest.raises(NotEnoughData, match="the view has no live step"):
             read(buffer.select(streams=[7]))
+
+
+def test_only_the_priorities_of_its_own_steps_change_through_a_view(make, fill):
+    buffer = make()
+    fill(buffer, 30, 10)
+    buffer.info = {"tasks": ["open"]}
+    view = buffer.select(episodes=[1])
+    for change in (lambda: setattr(view, "info", {}), lambda: view.info.update(a=1), view.info.clear):
+        with pytest.raises(ReadOnlyError, match="a view only reads"):
+            change()
+    view.info["tasks"].append("close")
+    buffer.info["fps"] = 5
+    assert view.info == buffer.info == {"tasks": ["open"], "fps": 5}
+    assert view.update_priorities([[9, 10], [-1, 99]], [[2, 3], [4, 5]]) == 2
+    newest = buffer.select(newest=2)
+    fill(buffer, 1)
+    assert newest.update_priorities([28, 29], [6, 7]) == newest.update_priorities(0, 8) == 1
+    assert buffer.priorities([0, 9, 10, 28, 29]).tolist() == [1, 1, 3, 1, 7]
 
 
 def episode_ids(view):
