@@ -10,11 +10,11 @@ from mmreplay.buffer.engine import Engine
 from mmreplay.errors import GoneError, NotEnoughData, SchemaError
 from mmreplay.kernels.reading.lookups import first_gone
 from mmreplay.kernels.reading.runs import Ranks
-from mmreplay.kernels.reading.shuffling import random_words
 from mmreplay.kernels.reading.windows import LOOKUP, Rule
-from mmreplay.layout.rows import IS_LAST, TERMINATED
+from mmreplay.layout.rows import IS_LAST, PARTITION_SHIFT, TERMINATED
 from mmreplay.sampling.reader import Reader
 from mmreplay.sampling.scope import ChosenEpisodes, were_lost
+from mmreplay.sampling.splitting import second_side
 from mmreplay.schema import trees
 from mmreplay.schema.trees import Batch
 from mmreplay.system.optional import require
@@ -155,13 +155,16 @@ def chosen_by_id(episodes: Episodes, ids: np.ndarray) -> ChosenEpisodes:
     return _chosen(episodes, np.isin(known, ids))
 
 
-def split_in_two(episodes: Episodes, fraction: float, key: int) -> tuple[ChosenEpisodes, ChosenEpisodes]:
-    """An episode's lot comes from its id and the key alone, so few change sides when others come or go."""
-    count = len(episodes)
+def split_in_two(
+    episodes: Episodes, fraction: float, seed: int, depth: int
+) -> tuple[ChosenEpisodes, ChosenEpisodes]:
+    """The parts that deletions made of one episode stay together, unless there is nothing else."""
+    count, ids = len(episodes), episodes._columns["id"]
     if count < 2:
         raise NotEnoughData(f"a split needs two episodes, but there is {'only one' if count else 'none'}")
-    lots, second = random_words(key, episodes._columns["id"]), min(max(1, round(fraction * count)), count - 1)
-    is_second = lots < np.partition(lots, second)[second]
+    origins = episodes._columns["origin"]
+    units, rows = np.unique(origins if np.ptp(origins) else ids, return_inverse=True)
+    is_second = second_side(units, fraction, seed, depth)[rows]
     return _chosen(episodes, ~is_second), _chosen(episodes, is_second)
 
 
@@ -195,11 +198,22 @@ def _take(reader: Reader) -> tuple[Batch, np.ndarray, tuple[int, list[int], list
         "was_cut": np.isin(lasts["last"], unended["id"][unended["was_cut"]] if unended else ()),
     }
     commits = [standing.commit for standing in view.standings]
+    columns["origin"] = _origins(columns["id"], [own.deletions.splits for own in commits])
     rollbacks, parts = (
         [len(own.rollbacks) for own in commits],
         [own.deletions.splits[:, 2] for own in commits],
     )
     return columns, runs, (view.manifest.restores, rollbacks, parts)
+
+
+def _origins(ids: np.ndarray, splits: list[np.ndarray]) -> np.ndarray:
+    """The ids that episodes had before deletions split them off. It takes each partition's splits."""
+    olds, _, parts = np.concatenate(
+        [own + (number << PARTITION_SHIFT) for number, own in enumerate(splits)]
+    ).T
+    origins, is_here = ids.copy(), np.isin(parts, ids)
+    origins[ids.searchsorted(parts[is_here])] = olds[is_here]
+    return origins
 
 
 def _nested(reader: Reader, sums: np.ndarray) -> Any:

@@ -36,6 +36,7 @@ class BufferView(Buffer):
         self._reader: Reader = (
             parent._reader.narrowed(criteria) if parent is not None and criteria else engine.reader
         )
+        self._splits = 0  # how many it came through
         self._info_fields: InfoFields = InfoFields(engine) if parent is None else parent._info_fields
 
     # What it is
@@ -282,7 +283,7 @@ class BufferView(Buffer):
         among = chosen or self._reader.scope.chosen
         if among and streams is not None and not np.isin(among.streams, streams).any():
             raise SchemaError("the selection is empty: none of its episodes is in those streams")
-        return self._narrowed(Criteria(chosen, streams, newest))
+        return self._narrowed(Criteria(chosen, streams, newest), self._splits)
 
     def _episode_ids(self, episodes: Any) -> np.ndarray:
         if isinstance(episodes, np.ndarray):
@@ -294,21 +295,26 @@ class BufferView(Buffer):
     def split(self, fraction: float, *, seed: int = 0) -> tuple["BufferView", "BufferView"]:
         """Two views that share out the episodes which are here now. Each gets at least one.
 
+        An episode's side follows from its id, so it stays when others come or go. The exception is a split
+        of so few episodes that a side would be empty.
+
         Args:
-            fraction: The second view's share of the episodes, above 0 and below 1.
-            seed: The same seed and episodes give the same split, in any process.
+            fraction: About the second view's share of the episodes, above 0 and below 1.
+            seed: The same seed and fraction give the same split, in any process.
 
         Raises:
             NotEnoughData: There are fewer than two episodes.
         """
         if real("fraction", fraction, 0, 1) in (0, 1):
             raise SchemaError(f"fraction must be above 0 and below 1, or one view is empty; it is {fraction}")
-        key = Randomness.seeded(whole("seed", seed, 0, 1 << 128)).key
-        first, second = split_in_two(self.episodes, float(fraction), key)
-        return self._narrowed(Criteria(first)), self._narrowed(Criteria(second))
+        seed, depth = whole("seed", seed, 0, 1 << 128), self._splits
+        first, second = split_in_two(self.episodes, float(fraction), seed, depth)
+        return self._narrowed(Criteria(first), depth + 1), self._narrowed(Criteria(second), depth + 1)
 
-    def _narrowed(self, criteria: Criteria) -> "BufferView":
-        return BufferView(self._engine, self, criteria)
+    def _narrowed(self, criteria: Criteria, splits: int) -> "BufferView":
+        view = BufferView(self._engine, self, criteria)
+        view._splits = splits
+        return view
 
     def __repr__(self) -> str:
         try:
@@ -319,7 +325,7 @@ class BufferView(Buffer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         chosen, streams, newest = self._reader.scope.criteria
-        return _select_again, (self._parent, chosen and tuple(chosen), streams, newest)
+        return _select_again, (self._parent, chosen and tuple(chosen), streams, newest, self._splits)
 
     def close(self) -> None:
         """Does nothing. A view closes with its buffer."""
@@ -355,7 +361,7 @@ def _listed(name: str, values: Any) -> np.ndarray:
 
 
 def _select_again(
-    parent: BufferView, chosen: Any, streams: np.ndarray | None, newest: int | None
+    parent: BufferView, chosen: Any, streams: np.ndarray | None, newest: int | None, splits: int
 ) -> BufferView:
     """Pickles name this function."""
-    return parent._narrowed(Criteria(chosen and ChosenEpisodes(*chosen), streams, newest))
+    return parent._narrowed(Criteria(chosen and ChosenEpisodes(*chosen), streams, newest), splits)

@@ -347,13 +347,60 @@ def test_a_split_shares_out_whole_episodes_by_its_seed(make, fill):
     buffer = make()
     fill(buffer, 60, 3)
     train, validation = buffer.split(0.2)
-    assert episode_ids(validation) == [0, 5, 8, 19]  # in every process and release
+    assert episode_ids(validation) == [1, 5, 14, 19]  # in every process and release
     assert sorted([*train.ids(), *validation.ids()]) == list(range(60))
     assert [len(view.episodes) for view in (*train.split(1e-9), *train.split(0.999))] == [15, 1, 1, 15]
     chosen = [episode_ids(buffer.split(0.2, seed=seed)[1]) for seed in range(150)]
     assert_frequencies(chosen, range(20))
     fill(buffer, 3, 3)
     assert len(train) + len(validation) == 60
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.29, 1 / 3, 0.5, 0.8])
+def test_an_episode_keeps_its_side_whichever_others_exist(make, fill, fraction):
+    buffer, sides = make(capacity=900), {}
+
+    def check(view):
+        for side, part in enumerate(view.split(fraction, seed=3)):
+            assert all(sides.setdefault(step, side) == side for step in part.ids().tolist())
+        return len(part.episodes)
+
+    fill(buffer, 300, 3)
+    assert abs(check(buffer) - 100 * fraction) < (1 if fraction == 1 / 3 else 1e-9)
+    for _ in range(9):  # it grows, and then evicts
+        fill(buffer, 111, 3)
+        assert abs(check(buffer) - len(buffer.episodes) * fraction) < 2
+    check(buffer.select(episodes=episode_ids(buffer)[::3]))
+    buffer.delete(buffer.ids()[1:300:3])  # which cuts a hundred episodes in two
+    check(buffer)
+    buffer.delete(buffer.ids()[:100:2])  # and leaves only the later parts of some
+    buffer.close()
+    mmreplay.compact(buffer.path)
+    with mmreplay.open(buffer.path) as reopened:
+        check(reopened)
+
+
+def test_a_side_of_a_split_can_be_split_again_with_the_same_seed(make, fill):
+    buffer = make()
+    fill(buffer, 400, 1)
+    train = buffer.split(0.25)[0]
+    before = episode_ids(train.split(0.25)[1])
+    assert 60 < len(before) < 90
+    assert len(buffer.select(episodes=train.episodes).split(0.25)[1]) == 75
+    fill(buffer, 400, 1)
+    train = pickle.loads(pickle.dumps(buffer.split(0.25)[0].select(streams=[0])))
+    assert [episode for episode in episode_ids(train.split(0.25)[1]) if episode < 400] == before
+
+
+def test_a_few_episodes_give_two_sides_of_about_the_asked_sizes(make, fill):
+    buffer = make()
+    fill(buffer, 1, 1)
+    for count in range(2, 14):
+        fill(buffer, 1, 1)
+        for fraction in (0.01, 0.1, 0.4, 0.5, 0.9):
+            for seed in range(4):
+                size = len(buffer.split(fraction, seed=seed)[1])
+                assert 0 < size < count and abs(size - fraction * count) < 1.5
 
 
 def test_a_seed_gives_the_same_batches_whatever_a_view_did_before(played):
