@@ -1,7 +1,7 @@
 """Makes the steps of several stores fit one, so that each keeps its meaning."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from mmreplay.schema.fields import GROUPS, FieldPath
 from mmreplay.schema.trees import Batch, look_up
 
 _Leaves = dict[FieldPath, Any]
+_BY_FIELD = {"names": "numbers would get the wrong names", "depth": "codes would mean the wrong distances"}
 
 
 class Merge:
@@ -41,20 +42,60 @@ class Merge:
             self.info |= {key: value for key, value in stored.store_info.items() if key not in self.info}
         self._task_fields = [path for path, space in trees.items(self.spaces) if _names_tasks(path, space)]
         self._task_numbers = self._merge_tasks()
+        settled = {*self._merge_labels(), *(["tasks"] if self._task_numbers else [])}
         differing = {
             key
             for stored in stores
             for key, value in stored.store_info.items()
-            if repr(value) != repr(self.info[key]) and not (key == "tasks" and self._task_numbers)
+            if key not in settled and repr(value) != repr(self.info[key])
         }
-        if "depth" in differing and isinstance(self.info["depth"], dict):
-            raise SchemaError(
-                "the sources differ in info['depth'], so their depth codes mean different distances"
-            )
         if differing:
             self.notes.append(
                 f"the sources' info differs in {', '.join(sorted(differing))}; the earliest is kept"
             )
+
+    def _merge_labels(self) -> Iterator[str]:
+        """Keeps `fps`, `names` and `depth` true of every step, and yields the keys that it has settled."""
+        infos = [stored.store_info for stored in self._stores]
+        rates = [info.get("fps") for info in infos]
+        if not self._is_shared("info['fps']", rates, "steps would get the wrong rate"):
+            del self.info["fps"]
+        yield "fps"
+        for key, harm in _BY_FIELD.items():
+            tables = [info.get(key) or {} for info in infos]
+            if key in self.info and all(isinstance(table, dict) for table in tables):
+                self.info[key] = {}
+                for name in {name: None for table in tables for name in table}:
+                    given = [table.get(name) for table in tables]
+                    # Depth codes are no use without their scale, and a source that has none holds no codes.
+                    if self._is_shared(f"info[{key!r}][{name!r}]", given, harm, name, key == "depth"):
+                        self.info[key][name] = given[0]
+                yield key
+
+    def _is_shared(
+        self, label: str, given: list[Any], harm: str, field: str = "", is_vital: bool = False
+    ) -> bool:
+        """Whether all sources have a label alike. It notes one that some lack, and raises if they differ."""
+        (path, first), *others = [
+            (stored.buffer.path, value)
+            for stored, value in zip(self._stores, given, strict=True)
+            if value is not None or is_vital
+        ] or [("", None)]
+        for other, value in others:
+            if value != first:
+                groups = {trees.name(each): each[0] for each, _ in trees.items(self.spaces)}
+                can_drop = groups.pop(field, None) and "obs" in groups.values()
+                drop = f"{option('drop', shlex.quote(field))} leaves the field out, or " if can_drop else ""
+                raise SchemaError(
+                    f"{path} and {other} cannot be merged: {label} is {first!r:.300} in the first and "
+                    f"{value!r:.300} in the second, so {harm}. If both mean the same, open one with mode "
+                    f'"a" and set its {label} to the other\'s. Otherwise {drop}`torch.Dataset([...])` and '
+                    "`offline.mix` draw from the stores as they are"
+                )
+        if first is not None and None in given:
+            self.notes.append(f"left out {label}, since not all sources state it")
+            return False
+        return True
 
     def codecs(self) -> dict[str, str]:
         """The first store's. Where encodings differ, each store's frames stay as they are."""

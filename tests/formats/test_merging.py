@@ -114,3 +114,39 @@ def test_logs_whose_numbers_happened_to_be_whole_merge_exactly_or_not_at_all(sto
 def test_spaces_that_mean_something_else_are_refused(store, tmp_path, value, kinds):
     with pytest.raises(mmreplay.SchemaError, match="cannot be merged: extras/x has"):
         mmreplay.copy([store({"x": [value]}, {"x": kind}) for kind in kinds], tmp_path / "all")
+
+
+@pytest.mark.parametrize(
+    ("key", "first", "second"),
+    [
+        ("fps", 30, 50),
+        ("names", {"extras/x": ["hip", "knee"]}, {"extras/x": ["knee", "hip"]}),
+        ("depth", {"extras/x": {"depth_max": 1}}, {"extras/x": {"depth_max": 9}}),
+        ("depth", {"extras/x": {"depth_max": 1}}, {}),
+    ],
+)
+def test_labels_that_differ_are_refused_with_ways_out_that_work(store, tmp_path, key, first, second):
+    kinds = {"x": unbounded((2,), np.int64)}
+    sources = [store({"x": [[0, 1]]}, kinds, **{key: value}) for value in (first, second)]
+    with pytest.raises(mmreplay.SchemaError, match=rf"cannot be merged: info\['{key}'\]") as refusal:
+        mmreplay.copy(sources, tmp_path / "all")
+    assert ("--drop extras/x" in str(refusal.value)) == (key != "fps")
+    if key != "fps":
+        assert mmreplay.copy(sources, tmp_path / "less", drop="extras/x")["notes"] == []
+    with mmreplay.open(sources[1], "a") as buffer:
+        buffer.info[key] = first
+    _, _, info, notes = merged(sources, tmp_path / "all")
+    assert (info[key], notes) == (first, [])
+
+
+def test_a_merge_keeps_only_the_labels_that_all_sources_state(store, tmp_path):
+    def source(**info):
+        return store({"x": [0], "y": [0]}, {"x": INDEX, "y": INDEX}, **info)
+
+    names = {"extras/x": ["hip"]}
+    sources = [source(fps=30, names=names | {"extras/y": ["knee"]}), source(fps=30.0, names=names)]
+    _, _, info, notes = merged(sources, tmp_path / "two")
+    assert (info["fps"], info["names"]) == (30, names)
+    assert notes == ["left out info['names']['extras/y'], since not all sources state it"]
+    _, _, info, _ = merged([source(), *sources], tmp_path / "three")
+    assert "fps" not in info and not info["names"]
