@@ -1,10 +1,12 @@
 """The trajectories of `imitation`: an .npz file or, since its version 0.4, a folder of Arrow files.
 
-Each has one more observation than it has actions. Its `terminal` says that it ended, but not why.
+Each has one more observation than it has actions. Its `terminal` says that it ended, but not why: it is
+the `done` of a Stable-Baselines3 `VecEnv`, which puts the reason in the last step's info.
 """
 
 import contextlib
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +19,7 @@ from mmreplay.formats.containers import arrow, documents, folders, npy
 from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.named import episodic
 from mmreplay.formats.named.episodic import Episode
-from mmreplay.formats.reading import blamed, check_size, counted, row_bytes, slices
+from mmreplay.formats.reading import blamed, check_size, counted, note_once, option, row_bytes, slices
 from mmreplay.formats.source import Source, Steps, with_endings
 from mmreplay.system.optional import require
 
@@ -36,21 +38,40 @@ def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
     source = episodic.source(lambda: episodes(path), ["skipped the steps' infos, which are pickled"])
     actions = (block for episode in episodes(path) for block in episode.action.blocks())
     source = replace(source, action_space=counted(actions, source.action_space), steps=_ended(source.steps))
+    if ending is None:
+        source = replace(source, steps=_noted(source.steps, source.notes))
     yield with_endings(source, ending)
 
 
-def _episode(number: int, obs: Array, action: Array, reward: Array | None, terminal: Any) -> Episode:
+def _episode(
+    number: int, obs: Array, action: Array, reward: Array | None, terminal: Any, timed_out: bool | None = None
+) -> Episode:
+    """Its flags are the reasons that it may have ended for, so both are set if that is unknown."""
     name = f"trajectory {number}"
     if obs.rows != action.rows + 1:
         raise DatasetError(f"{name} has {obs.rows:,} observations for {action.rows:,} actions, not one more")
-    return Episode(name, action.rows, obs, action, reward, terminated=bool(terminal))
+    terminated, truncated = (bool(terminal) and timed_out is not denial for denial in (True, False))
+    return Episode(name, action.rows, obs, action, reward, terminated=terminated, truncated=truncated)
 
 
 def _ended(pieces: Iterable[Steps]) -> Iterator[Steps]:
-    """`terminal` is set at a time limit too. A trajectory without it is a fragment."""
+    """Keeps a reason only if it is the one possible. A trajectory with none is a fragment."""
     for piece in pieces:
-        done = piece.terminated
-        yield replace(piece, terminated=None, done=done, is_last=done, is_cut=piece.is_last[-1] > done[-1])
+        terminated, truncated = piece.terminated > piece.truncated, piece.truncated > piece.terminated
+        is_last = piece.terminated | piece.truncated
+        is_cut = piece.is_last[-1] > is_last[-1]
+        yield replace(piece, terminated=terminated, truncated=truncated, is_last=is_last, is_cut=is_cut)
+
+
+def _noted(pieces: Iterable[Steps], notes: list[str]) -> Iterator[Steps]:
+    for piece in pieces:
+        if (piece.is_last & ~piece.terminated & ~piece.truncated).any():
+            note_once(
+                notes,
+                "episodes that do not say why they ended are neither terminated nor truncated; "
+                f"if none met a time limit, give {option('ending', 'terminated')}",
+            )
+        yield piece
 
 
 def _in_npz(path: Path) -> Iterator[Episode]:
@@ -90,7 +111,15 @@ def _in_arrow(path: Path) -> Iterator[Episode]:
         for row in (batch[at : at + 1] for batch in table.to_batches() for at in range(len(batch))):
             obs, action = _cell(row, "obs"), _cell(row, "acts")
             reward = _cell(row, "rews") if "rews" in table.column_names else None
-            yield _episode(next(numbers), obs, action, reward, row["terminal"][0].as_py())
+            yield _episode(next(numbers), obs, action, reward, row["terminal"][0].as_py(), _timed_out(row))
+
+
+def _timed_out(row: Any) -> bool | None:
+    """What the last info says, if anything. It is read as plain JSON, so no object in it is built."""
+    with contextlib.suppress(LookupError, RecursionError, TypeError, ValueError):
+        flag = json.loads(row["infos"][0][-1].as_py())["TimeLimit.truncated"]
+        return flag if isinstance(flag, bool) else None
+    return None
 
 
 def _cell(row: Any, name: str) -> Array:

@@ -215,6 +215,8 @@ def write_imitation(path, lengths=LENGTHS, as_arrow=False, **changes):
     list_, real = pyarrow.list_, pyarrow.float32()
     kinds = {"obs": list_(list_(list_(real))), "acts": list_(pyarrow.int64()), "rews": list_(real)}
     table = pyarrow.Table.from_pylist(rows, pyarrow.schema(kinds)).append_column("terminal", [terminal])
+    for name, column in changes.items():
+        table = table.append_column(name, [column])
     for name, part in ("b.arrow", table[:4]), ("a.arrow", table[4:]):
         with pyarrow.ipc.new_stream(str(path / name), table.schema) as stream:
             stream.write_table(part, 3)
@@ -232,11 +234,25 @@ def test_imitation_has_final_observations_and_fragments(tmp_path, imported, as_a
     for key, rows in ("obs", slice(-1)), ("next_obs", slice(1, None)):
         same(got[key], joined([each["obs"][rows] for each in rollouts()]))
     same([got["action"], got["reward"]], [joined(rollouts())[key] for key in ("acts", "rews")])
-    same([got["terminated"], got["is_last"]], [ended, ended])
+    assert (got["is_last"] == ended).all() and not (got["terminated"] | got["truncated"]).any()
     assert (report["format"], report["episodes"], buffer.action_space) == ("imitation", 11, Discrete(4))
-    assert len(report["notes"]) == 2 and "10 steps marked done" in report["notes"][1]
+    assert len(report["notes"]) == 2 and "--ending terminated" in report["notes"][1]
+    assert (everything(imported(path, ending="terminated")[1])["terminated"] == ended).all()
     got = everything(imported(path, ending="truncated")[1])
     assert (got["truncated"] == ended).all() and not got["terminated"].any()
+
+
+@pytest.mark.parametrize("ending", [None, "terminated"])
+def test_the_last_info_of_imitation_tells_a_time_limit_from_a_terminal_state(tmp_path, imported, ending):
+    limit, fall = (json.dumps({"TimeLimit.truncated": flag}) for flag in (True, False))
+    lasts = [limit, fall, fall, "{}", "[", None, "3", *[limit] * 4]
+    infos = [[fall] * (rows - 1) + [last] for rows, last in zip(LENGTHS, lasts, strict=True)]
+    path = write_imitation(tmp_path / "final", as_arrow=True, infos=infos)
+    got = everything(imported(path, ending=ending)[1])
+    assert np.flatnonzero(got["truncated"]).tolist() == [ENDS[n] for n in (0, 7, 8, 9, 10)]
+    assert np.flatnonzero(got["terminated"]).tolist() == [
+        ENDS[n] for n in ((1, 3, 4, 5, 6) if ending else (1,))
+    ]
 
 
 def test_one_trajectory_of_imitation_has_no_indices(tmp_path, imported):
