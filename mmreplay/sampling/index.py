@@ -10,16 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmreplay.errors import CorruptError
+from mmreplay.errors import LockedError
 from mmreplay.kernels.reading.runs import RUN, find_runs, with_current_episodes
 from mmreplay.kernels.reading.selection import rewards_of
 from mmreplay.layout.columns import Placement
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK, STEPS
 from mmreplay.sampling.warmth import Warmth
-from mmreplay.storage.format.journal import Entry, Journal, decoding
-from mmreplay.storage.format.manifest import JOURNAL
+from mmreplay.storage import locking
+from mmreplay.storage.format import episodes
 from mmreplay.storage.reading.view import View
-from mmreplay.system import disk
 
 # The steps in a segment, which begins at a multiple of its size. The small ones serve the two ends of a
 # partition, so that little is read again when those move.
@@ -60,7 +59,7 @@ class Index:
         self._large: dict[int, Segment] = {}
         # After a split, runs that were found before it may have an outdated episode.
         self._were_split = False
-        self._saved: dict[str, tuple[np.ndarray, np.ndarray]] | None = None
+        self._saved: episodes.Segments | None = None
 
     def edition(self) -> int:
         """Goes up with any change to the steps, other than adding and evicting, and any change to ids."""
@@ -175,45 +174,27 @@ class Index:
 
     # The saved segments. They are only a cache: one counts if its key is that of the steps as they are now.
 
-    def _journal(self) -> Journal:
-        manifest = self._view.manifest
-        journal = manifest.journal("episodes")
-        journal.path = manifest.root / JOURNAL / "episodes"  # it outlasts a generation
-        return journal
-
-    def _load(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def _load(self) -> episodes.Segments:
         if self._saved is None:
-            saved, journal = {}, self._journal()
-            with contextlib.suppress(CorruptError, OSError), decoding(journal.path):
-                # Whoever checks each file wants to hear of damage, and so must read the steps themselves.
-                for entry in () if self._view.mapper.checks else journal.read():
-                    blob, width, offset = entry.blob.copy(), self.width, 0
-                    self._were_split |= entry.body["has_splits"]
-                    for key, count in entry.body["segments"]:
-                        runs = np.frombuffer(blob, RUN, count, offset)
-                        returns = np.frombuffer(blob, np.float64, count * width, offset + runs.nbytes)
-                        saved[key] = runs, returns.reshape(count, width)
-                        offset += runs.nbytes + returns.nbytes
+            # Whoever checks each file wants to hear of damage, and so must read the steps themselves.
+            view = self._view
+            saved, has_splits = (
+                ({}, False) if view.mapper.checks else episodes.read(view.manifest, self.width)
+            )
+            self._were_split |= has_splits
             self._saved = saved
         return self._saved
 
     def save(self) -> None:
-        """Spares later handles the reading of a large store's steps."""
+        """Spares later handles the reading of a large store's steps, unless another is doing so right now."""
         self.edition()
         if self._has_updated_rewards():  # whoever folds them will save it
             return
-        kept, journal = self._worth_saving() if self._view.total >= SIZES[0] else {}, self._journal()
-        if kept.keys() == self._load().keys():
-            return
-        counts = [(key, len(own.runs)) for key, own in kept.items()]
-        blob = [part.ravel().view(np.uint8) for own in kept.values() for part in (own.runs, own.returns)]
-        entry = Entry({"has_splits": self.has_splits, "segments": counts}, blob, sum(map(len, blob)))
-        try:
-            journal.stage(entry, whole=True)
-            # It is not synced, since a torn cache costs only a reading of the steps.
-            disk.rename(disk.unfinished(journal.path), journal.path)
-        finally:
-            disk.remove(disk.unfinished(journal.path))
+        kept, manifest = self._worth_saving() if self._view.total >= SIZES[0] else {}, self._view.manifest
+        if kept.keys() != self._load().keys():
+            segments = {key: (own.runs, own.returns) for key, own in kept.items()}
+            with contextlib.suppress(LockedError), locking.index_lock(manifest.root):
+                episodes.write(manifest, segments, self.has_splits)
 
     def _worth_saving(self) -> dict[str, Segment]:
         view, kept = self._view, {}

@@ -43,6 +43,10 @@ def updates_lock(root: Path) -> Lock:
     return Lock(root / JOURNAL / "updates.lock", f"another handle already updates the values of {root}")
 
 
+def index_lock(root: Path) -> Lock:
+    return Lock(root / JOURNAL / "episodes.lock", f"another handle is saving the index of {root}")
+
+
 def writer_lock_path(root: Path, partition: int) -> Path:
     return root / JOURNAL / f"writer-{partition}.lock"
 

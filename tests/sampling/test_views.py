@@ -16,6 +16,7 @@ from mmreplay.buffer import engine_of
 from mmreplay.errors import ReadOnlyError
 from mmreplay.kernels.reading.windows import LOOKUP, Rule
 from mmreplay.sampling.index import Index
+from mmreplay.system import disk
 
 PATTERNS = ("alone", "turns", "masked", "random", "stretches")
 
@@ -581,6 +582,25 @@ def test_a_stale_torn_or_missing_index_gives_the_same_table(played, steps_read):
         assert_reopened(buffer.path, steps_read, most)
     file.unlink()
     assert_reopened(buffer.path, steps_read, 600)
+
+
+def test_a_handle_that_closes_while_another_saves_the_index_leaves_that_alone(
+    played, steps_read, monkeypatch
+):
+    buffer, _ = played("turns", 600)
+    buffer.flush()
+    other, rename, renamed = mmreplay.open(buffer.path, "a"), disk.rename, []
+
+    def close_the_other_first(source, target):
+        if target.name == "episodes":
+            other.close()
+            renamed.append(source.exists())
+        rename(source, target)
+
+    monkeypatch.setattr(disk, "rename", close_the_other_first)
+    buffer.close()
+    assert renamed == [True]
+    assert_reopened(buffer.path, steps_read, 32)
 
 
 def test_the_saved_index_follows_deletions_updates_and_restores(played, steps_read):
