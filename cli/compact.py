@@ -17,8 +17,8 @@ from .output import print_json, progress_bar, say, size
 def compact(path: str, compression: str | None, as_json: bool) -> None:
     """Rewrite a store in less space.
 
-    It drops evicted rows, compresses harder and folds the journal. Ids and priorities stay. It is safe to
-    kill, and refuses to run beside a writer.
+    It drops evicted rows and deleted steps' values, compresses harder, and folds the journals and any
+    updates in. Ids and priorities stay. It is safe to kill, and refuses to run beside a writer or a learner.
     """
     with progress_bar("Compacting") as update:
         report = mmreplay.compact(path, compression, progress=update)

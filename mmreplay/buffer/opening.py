@@ -99,7 +99,8 @@ def open(
 
     Args:
         path: The store's folder, or in mode "r" also `s3://bucket/prefix`.
-        mode: "r" writes no byte, and works beside a live writer. "a" may add steps and save priorities.
+        mode: "r" writes no byte, and works beside a live writer. "a" may add steps, save priorities and
+            update values, and takes the lock for each when it first does.
         checkpoint: The name of a checkpoint to open instead, in mode "r".
         seed: Of the samplers. Without one, "a" continues the stored random state, and "r" draws afresh.
         cache_bytes: How much of a store in S3 to keep on the local disk.

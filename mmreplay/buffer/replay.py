@@ -231,7 +231,7 @@ class ReplayBuffer(BufferView):
 
         Raises:
             FileNotFoundError: There is no such checkpoint.
-            LockedError: Another handle has added steps or saved priorities, and is still open.
+            LockedError: Another handle has added steps, or owns the priorities or the updates.
         """
         history.restore(self._engine, name)
 

@@ -48,7 +48,7 @@ class BufferView(Buffer):
 
     @property
     def mode(self) -> str:
-        """Either "r", which only reads, or "a", which may add steps and save priorities. A view has "r"."""
+        """Either "r", which only reads, or "a", which may also change the store. A view has "r"."""
         return self._engine.mode if self._parent is None else "r"
 
     @property

@@ -43,7 +43,8 @@ def compact(
 ) -> dict[str, Any]:
     """Drops evicted frames and deleted steps' values, and compresses the rest harder. Ids stay.
 
-    It is safe to kill. Unless `compression` changes, the store never grows.
+    It is safe to kill. Unless `compression` changes, the store grows only where updates or deletions are
+    written into files that a checkpoint shares.
 
     Args:
         path: The store's folder.
@@ -56,7 +57,7 @@ def compact(
 
     Raises:
         FileNotFoundError: There is no such store.
-        LockedError: A handle has added steps or saved priorities, and is still open.
+        LockedError: A handle has added steps, saved priorities or updated values, and is still open.
         CorruptError: The store is damaged. Repair it with `verify` first.
     """
     root = local_path(path)

@@ -52,7 +52,7 @@ def verify(
 
     Raises:
         FileNotFoundError: There is no such store.
-        LockedError: With `repair`, a handle has added steps or saved priorities and is still open.
+        LockedError: With `repair`, an open handle has added steps, saved priorities or updated values.
     """
     root = local_path(path).resolve()
     if not repair:
