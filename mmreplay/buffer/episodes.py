@@ -17,6 +17,7 @@ from mmreplay.sampling.scope import ChosenEpisodes, were_lost
 from mmreplay.sampling.splitting import second_side
 from mmreplay.schema import trees
 from mmreplay.schema.trees import Batch
+from mmreplay.system.markup import worded
 from mmreplay.system.optional import require
 
 
@@ -118,7 +119,7 @@ class Episodes(Sequence[Episode]):
         return require("pandas", "plot").DataFrame(columns)
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} episodes>"
+        return worded(len(self), "<{} episode[|s]>")
 
 
 def id_of(episode: Episode, engine: Engine) -> int:

@@ -21,6 +21,7 @@ from mmreplay.layout import choices
 from mmreplay.layout.choices import Compression
 from mmreplay.schema import arguments
 from mmreplay.system.drafts import drafting
+from mmreplay.system.markup import worded
 
 _Path = str | os.PathLike[str]
 
@@ -92,7 +93,12 @@ def copy(
             is_whole = np.concatenate([stored.is_whole() for stored in stores])
             is_kept &= is_whole
             if count := np.count_nonzero(~is_whole):
-                remarks.append(f"{count:,} episodes lack their start or end, so no filter could judge them")
+                remarks.append(
+                    worded(
+                        count,
+                        "{} [episode lacks its|episodes lack their] start or end, which the filters need",
+                    )
+                )
         if by_return:
             is_kept = _by_return(stores, is_kept, min_return, max_return, top)
         if not is_kept.any():
@@ -182,9 +188,13 @@ def _notes(stores: list[Stored], is_kept: np.ndarray) -> list[str]:
     first = stores[0]
     runs = np.concatenate([stored.runs for stored in _chosen(stores, is_kept)])
     first.note((~is_kept).sum(), f"left out {{}} of {len(is_kept):,} episodes")
-    first.note((_column(stores, "ending")[is_kept] == "open").sum(), "cut {} episodes that were still open")
     first.note(
-        np.count_nonzero(runs["t"]), "{} episodes lack their start, and say so in their info's has_start"
+        (_column(stores, "ending")[is_kept] == "open").sum(),
+        "cut {} [episode that was|episodes that were] still open",
+    )
+    first.note(
+        np.count_nonzero(runs["t"]),
+        "{} [episode lacks its|episodes lack their] start, as the info's has_start says",
     )
     if any(stored.buffer.alpha != first.buffer.alpha for stored in stores):
         first.notes.append(f"the sources differ in alpha; the first one's, {first.buffer.alpha:g}, is kept")

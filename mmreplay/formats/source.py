@@ -8,6 +8,7 @@ import numpy as np
 
 from mmreplay.formats.reading import option
 from mmreplay.schema import arguments, trees
+from mmreplay.system.markup import worded
 
 
 @dataclass
@@ -127,11 +128,16 @@ def _with_reasons(pieces: Iterable[Steps], ending: str | None, notes: list[str])
         yield replace(piece, terminated=terminated, truncated=truncated, is_last=is_last)
     hint = f"if they are time limits, give {option('ending', 'truncated')}"
     if by_done:
-        notes.append(f"assumed that the {by_done:,} steps marked done are terminated; {hint}")
+        notes.append(
+            worded(by_done, f"assumed that the {{}} step[|s] marked done [is|are] terminated; {hint}")
+        )
     if by_reward:
         notes.append(
-            f"assumed that {by_reward:,} episodes with no reason for their end and no final observation "
-            f"are terminated, so that their last reward is sampled; {hint}"
+            worded(
+                by_reward,
+                "assumed that {} episode[|s] with no reason for [its|their] end and no final observation "
+                f"[is|are] terminated, so that [its|their] last reward is sampled; {hint}",
+            )
         )
 
 

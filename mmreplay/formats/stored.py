@@ -23,6 +23,7 @@ from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch, look_up
 from mmreplay.storage.format.manifest import JOURNAL
+from mmreplay.system.markup import worded
 
 # A run is consecutive steps of an episode: all that are live, unless a repair took some out of its middle.
 # `row` is the episode's in `table`, `t` is the first step's, and the flags are the last step's.
@@ -119,9 +120,9 @@ class Stored:
         )
 
     def note(self, count: Any, text: str) -> None:
-        """Adds a note if `count` is not 0. It takes the place of `{}`."""
+        """Adds a note if `count` is not 0. The text is as for `worded`."""
         if count:
-            self.notes.append(text.replace("{}", f"{int(count):,}", 1))
+            self.notes.append(worded(count, text))
 
     def has_info(self) -> np.ndarray:
         """For each run, whether `info` may have anything."""

@@ -22,6 +22,7 @@ from mmreplay.media.groups import holds_frames
 from mmreplay.schema import trees
 from mmreplay.schema.fields import GROUPS, FieldPath
 from mmreplay.system import threads
+from mmreplay.system.markup import worded
 
 Progress = Callable[[int, int], None] | None
 
@@ -66,7 +67,9 @@ def write(
         buffer.end_episode()
         episodes = int(buffer.get(steps - 1, fields=("episode",))["episode"]) + 1
         if cuts := episodes - ends - is_open:
-            source.notes.append(f"cut episodes at {cuts:,} steps whose next_obs is not the next step's obs")
+            source.notes.append(
+                worded(cuts, "cut episodes at {} step[|s] whose next_obs is not the next step's obs")
+            )
         buffer.info = source.info
     if progress:
         progress(steps, steps)

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -50,3 +51,10 @@ def number(value: Any) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def worded(count: Any, text: str) -> str:
+    """Puts the count in place of `{}`, and of each `[one|several]` keeps the side that fits it."""
+    return re.sub(r"\[([^][|]*)\|([^][|]*)]", r"\1" if count == 1 else r"\2", text).replace(
+        "{}", f"{int(count):,}", 1
+    )

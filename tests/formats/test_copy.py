@@ -121,7 +121,7 @@ def test_filters_never_take_a_fragment_for_a_good_episode(make, tmp_path, option
     for source, name in (buffer.path, "best"), (tmp_path / "plain", "again"):
         report = mmreplay.copy(source, tmp_path / name, **options)
         assert returns(tmp_path / name) == [-10]
-        assert "3 episodes lack their start or end, so no filter could judge them" in report["notes"]
+        assert "3 episodes lack their start or end, which the filters need" in report["notes"]
 
 
 @pytest.mark.parametrize("compression", ["none", "lz4"])

@@ -18,6 +18,7 @@ from mmreplay.formats.reading import box, check_size, slices, space_bytes
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
+from mmreplay.system.markup import worded
 
 
 @dataclass
@@ -189,7 +190,7 @@ def source(
     remarks: Counter[str] = Counter()
     for episode in episodes():
         if not episode.rows:
-            remarks["skipped {:,} episodes that have no step"] += 1
+            remarks["skipped {} [episode that has|episodes that have] no step"] += 1
             continue
         survey.add(episode)
         if episode.next_obs is not None:
@@ -197,10 +198,10 @@ def source(
             if any(pairs):
                 remarks["the next observations were cast to the observations' dtype"] += 1
         elif final_extras and trees.leaves(episode.obs)[0].rows == episode.rows:
-            remarks["{:,} episodes lack their final observation"] += 1
+            remarks["{} [episode lacks its|episodes lack their] final observation"] += 1
     if not survey.steps:
         raise DatasetError("it holds no step")
-    notes.extend(remark.format(count) for remark, count in remarks.items())
+    notes.extend(worded(count, remark) for remark, count in remarks.items())
     survey.settle_extras(notes)
     leaves = (
         survey.fields[path].space(trees.name(path), survey.declared.get(path), notes)

@@ -10,6 +10,7 @@ from mmreplay.formats.choice import Choice
 from mmreplay.formats.reading import Columns, box, check_size, listed, option, space_bytes, text_space
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import trees
+from mmreplay.system.markup import worded
 
 ENDINGS = ("terminated", "truncated")
 
@@ -136,4 +137,4 @@ def constant_texts(texts: Mapping[str, Texts], chosen: Mapping[str, list[str]]) 
 
 def episode_notes(counts: Mapping[str, int]) -> list[str]:
     """Notes that say to how many episodes each remark applies."""
-    return [f"in {count:,} episode{'s' * (count != 1)}, {remark}" for remark, count in counts.items()]
+    return [worded(count, "in {} episode[|s], ") + remark for remark, count in counts.items()]

@@ -18,6 +18,7 @@ from mmreplay.formats.named.episodic import Episode
 from mmreplay.formats.reading import counted, option, row_bytes, slices
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import arguments, trees
+from mmreplay.system.markup import worded
 
 _ENDS = ("flags", "timeouts", "terminals", "jumps", "none")
 _FIELDS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
@@ -264,7 +265,9 @@ def _with_maze_resets(pieces: Iterable[Steps], notes: list[str]) -> Iterator[Ste
         found += int(resets.sum())
         yield piece
     if found:
-        notes.append(f"truncated episodes at {found:,} jumps in position that have no timeout")
+        notes.append(
+            worded(found, "truncated episodes at {} jump[|s] in position that [has|have] no timeout")
+        )
 
 
 def _continues(file: Any, row: int) -> bool:
@@ -299,4 +302,6 @@ def _split(
             piece.has_next_obs &= ~ends
         yield replace(piece, is_last=ends)
     if length and rule != "none":
-        notes.append(f"the last {length:,} rows have no ending, and are kept as a cut episode")
+        notes.append(
+            worded(length, "the last [row has|{} rows have] no ending, and [is|are] kept as a cut episode")
+        )

@@ -25,6 +25,7 @@ from mmreplay.formats.reading import (
 )
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 from mmreplay.schema import arguments
+from mmreplay.system.markup import worded
 
 _SIGNS = ("meta/episode_ends/.zarray", "meta/episode_ends/zarr.json")
 
@@ -51,7 +52,7 @@ def read(
         metadata = group.arrays("meta")
         ends = _episode_ends(metadata.pop("episode_ends"))
         if empty := np.count_nonzero(np.diff(ends, prepend=0) == 0):
-            notes.append(f"skipped {empty:,} episodes without rows")
+            notes.append(worded(empty, "skipped {} episode[|s] without rows"))
         spaces = _spaces(group.arrays("data"), int(ends[-1]), notes)
         action = under("action", spaces) or under("actions", spaces)
         reward = under("reward", spaces) or under("rewards", spaces)

@@ -12,6 +12,7 @@ from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import npy
 from mmreplay.formats.containers.pickled_set import integers
 from mmreplay.formats.named import npz
+from mmreplay.system.markup import worded
 
 _NAME = re.compile(
     r"(?P<name>\$store\$_.+|add_count|invalid_range|episode_end_indices)_ckpt\.(?P<number>[0-9]+)\.gz"
@@ -147,7 +148,7 @@ def stretches(rings: list[Ring], layout: npz.Layout) -> list[list[Span]]:
             found[-1].append(Span(ring, capacity, done % capacity, added - done))
         previous, size, done = ring, capacity, added
     if repeated:
-        layout.notes.append(f"skipped {repeated:,} rows that overlapping checkpoints repeat")
+        layout.notes.append(worded(repeated, "skipped {} row[|s] that overlapping checkpoints repeat"))
     return found
 
 

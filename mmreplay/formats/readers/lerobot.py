@@ -20,6 +20,7 @@ from mmreplay.formats.readers.lerobot_meta import Meta
 from mmreplay.formats.reading import Columns, blamed, box, main_split, piece_rows, space_bytes
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 from mmreplay.schema import trees
+from mmreplay.system.markup import worded
 
 _SURVEY_ROWS = 1024
 _COUNTERS = ("timestamp", "frame_index", "task_index", "episode_index")
@@ -227,7 +228,9 @@ class _Dataset:
                     raise DatasetError(f"{name} has rows of episode {number}, which {cause}")
                 unseen.remove(number)
         if left := [name for name in self._unlisted if name not in files]:
-            self._notes.append(f"skipped {len(left):,} files that meta/episodes omits, such as {left[0]}")
+            self._notes.append(
+                worded(len(left), f"skipped {{}} file[|s] that meta/episodes omits, such as {left[0]}")
+            )
         return dict(sorted(files.items(), key=lambda item: [episode.number for episode in item[1]]))
 
     def _survey(self, name: str) -> list[_Episode]:

@@ -15,6 +15,7 @@ from mmreplay.formats.named.episodic import Episode
 from mmreplay.formats.reading import MOST_INFO_VALUES, note_once
 from mmreplay.formats.source import Source, with_endings
 from mmreplay.schema import trees
+from mmreplay.system.markup import worded
 
 
 def matches(path: Path) -> bool:
@@ -36,10 +37,13 @@ def read(path: Path, *, choice: Choice, ending: str | None = None) -> Iterator[S
                 if listed.setdefault(name := f"traj_{each.get('episode_id', int)}", each) is not each:
                     raise DatasetError(f"{each.name} repeats the episode_id of {name}")
             if absent := len(listed.keys() - set(names)):
-                notes.append(f"{beside.name} lists {absent:,} episodes that the HDF5 file lacks")
+                notes.append(beside.name + worded(absent, " lists {} episode[|s] that the HDF5 file lacks"))
         if unlisted := len(set(names) - listed.keys()):
             cause = "does not list them" if beside.exists() else "is missing"
-            notes.append(f"{unlisted:,} episodes lack their seeds and settings, since {beside.name} {cause}")
+            notes.append(
+                worded(unlisted, "{} [episode lacks its seed|episodes lack their seeds] and settings")
+                + f", since {beside.name} {cause}"
+            )
         source = episodic.source(
             lambda: (_episode(root, name, listed.get(name), notes) for name in names),
             notes,

@@ -14,16 +14,17 @@ from mmreplay.formats.reading import as_json, option
 from mmreplay.formats.source import Steps
 from mmreplay.formats.tables.table_survey import Survey
 from mmreplay.schema import trees
+from mmreplay.system.markup import worded
 
 Rows = dict[str, Any]  # the fields, and each row's `position`, `group`, `is_final` and `lacks_reward`
 
 _ENDS = ("terminated", "truncated", "done", "is_last")
 _NOTES = {
-    "gaps": "cut episodes at {:,} places where the step counter shows that rows are missing",
-    "restarts": "began a new episode at {:,} places where the step counter starts again",
-    "lone": "skipped {:,} episodes that have an observation but no step",
-    "rewards": "skipped the rewards of {:,} rows that have no action and are final observations",
-    "continued": "{:,} episodes end before their id does; the rows after each are an episode of their own",
+    "gaps": "cut episodes at {} place[|s] where the step counter shows that rows are missing",
+    "restarts": "began a new episode at {} place[|s] where the step counter starts again",
+    "lone": "skipped {} [episode that has|episodes that have] an observation but no step",
+    "rewards": "skipped the reward[|s] of {} final observation[|s] without an action",
+    "continued": "{} [episode ends before its|episodes end before their] id does; later rows begin another",
 }
 
 
@@ -52,7 +53,7 @@ def steps(held: Rows, blocks: Iterator[Rows], survey: Survey) -> Iterator[Steps]
             held, start = trees.take(held, slice(stop - 1, None)), 1
         held = _joined(held, rows)
     yield from episodes.steps(held, start, len(held["group"]))
-    survey.table.notes += [_NOTES[key].format(count) for key, count in episodes.counts.items() if count]
+    survey.table.notes += [worded(count, _NOTES[key]) for key, count in episodes.counts.items() if count]
 
 
 def _joined(*blocks: Rows) -> Any:

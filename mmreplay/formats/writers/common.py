@@ -36,8 +36,11 @@ def need(stored: Stored, key: str, *, as_array: bool) -> Any:
 def note_infos(stored: Stored) -> None:
     """For formats without a place for an episode's metadata."""
     infos = (stored.info(number) for number in np.flatnonzero(stored.has_info() & (stored.runs["t"] == 0)))
-    stored.note(sum(info != {} for info in infos), "left out the infos of {} episodes")
-    stored.note(np.count_nonzero(stored.runs["t"]), "{} episodes lack their start, which the store had lost")
+    stored.note(sum(info != {} for info in infos), "left out the info[|s] of {} episode[|s]")
+    stored.note(
+        np.count_nonzero(stored.runs["t"]),
+        "{} [episode lacks its|episodes lack their] start, which the store had lost",
+    )
 
 
 def segments(

@@ -25,7 +25,7 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
         raise DatasetError(f"the format needs one reward a step, and the store's has the shape {shape}")
     total, runs = len(stored), stored.runs
     if known := stored.count("has_next_obs"):
-        stored.note(total - known, "left out next_observations, since it is unknown at {} steps")
+        stored.note(total - known, "left out next_observations, since it is unknown at {} step[|s]")
     if known == total:
         chosen.append(Column("next_observations", ("next_obs",), chosen[0].space))
     chosen += [Column("terminals", ("terminated",), FLAG), Column("timeouts", ("timeouts",), FLAG)]
@@ -46,6 +46,9 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     with require("h5py", "hdf5").File(draft, "x") as file:
         about = flat.write(stored, chosen, _ASIDE, create, progress, timeouts)
         file[_ASIDE].attrs[OWN] = json.dumps(about)
-    stored.note(needs_mark.sum(), "set timeouts at the end of {} episodes that were cut, open or had no flag")
-    stored.note(inside, "{} steps have a flag in mid-episode, which readers may take for an end")
+    stored.note(
+        needs_mark.sum(),
+        "set timeouts at the end of {} [episode that was|episodes that were] cut, open or had no flag",
+    )
+    stored.note(inside, "{} [step has|steps have] a flag in mid-episode, which readers may take for an end")
     note_infos(stored)

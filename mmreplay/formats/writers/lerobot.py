@@ -212,13 +212,15 @@ class _Export:
     def _note(self) -> None:
         stored, runs = self._stored, self._stored.runs
         self._tasks.note()
-        stored.note(runs["has_next_obs"].sum(), "left out the final observations of {} episodes")
+        stored.note(runs["has_next_obs"].sum(), "left out the final observation[|s] of {} episode[|s]")
         if "reward" in stored.spaces:
             is_bare = ~runs["terminated"] & ~runs["truncated"]
-            stored.note(is_bare.sum(), "marked {} episodes that end without a reason as truncated")
+            stored.note(
+                is_bare.sum(), "marked {} [episode that ends|episodes that end] without a reason as truncated"
+            )
         stored.note(
             len(self._restamped),
-            "in {} episodes the timestamps were not the steps' numbers over the rate, which they now are; "
+            "in {} episode[|s] the timestamps were not the steps' numbers over the rate, which they now are; "
             f"{option('rename', 'timestamp=NAME')} keeps the old ones too",
         )
         vectors = [each for each in self._features.values() if each.path[0] == "obs" and not each.is_picture]

@@ -19,6 +19,7 @@ from mmreplay.formats.writers.splicing import Piece, Splicer, delay_of
 from mmreplay.media import video
 from mmreplay.media.decoding import decoded
 from mmreplay.media.groups import IMAGE, Frame, Group, as_array
+from mmreplay.system.markup import worded
 from mmreplay.system.optional import require
 
 _TITLES = {"h264": "H.264", "hevc": "HEVC", "av1": "AV1", "vp9": "VP9", "mpeg4": "MPEG-4"}
@@ -143,7 +144,11 @@ class Camera:
         name, (height, width, channels), form = self._feature.name, self._feature.picture, self._forms[0]
         if self._copied:
             notes.append(
-                f"copied {self._copied:,} frames of {name} from their video, without encoding them again"
+                worded(
+                    self._copied,
+                    f"copied {{}} frame[|s] of {name} from [its|their] video, "
+                    "without encoding [it|them] again",
+                )
             )
         if len({each[:2] for each in self._forms}) > 1:
             kinds = ", ".join(
@@ -152,7 +157,7 @@ class Camera:
             notes.append(f"the files of {name} differ in their codecs ({kinds}); info.json names the first")
         for codec, count in self._encoded.items():
             loss = "without loss" if self._is_depth else "which is lossy"
-            notes.append(f"encoded {count:,} frames of {name} as {_TITLES[codec]}, {loss}")
+            notes.append(worded(count, f"encoded {{}} frame[|s] of {name} as {_TITLES[codec]}, {loss}"))
         about = self._feature.about
         if about.get("video.codec") != form.codec:  # the former encoder's settings would mislead LeRobot
             about = {k: v for k, v in about.items() if "depth" in k or k in ("video.shift", "video.use_log")}

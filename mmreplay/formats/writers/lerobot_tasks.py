@@ -72,10 +72,11 @@ class Tasks:
 
     def note(self) -> None:
         self._stored.note(
-            len(self._bare), f"{{}} episodes have an empty task; {option('task')} gives them one"
+            len(self._bare),
+            f"{{}} [episode has|episodes have] an empty task; {option('task')} gives [it|them] one",
         )
         self._stored.note(
             len(self._disputed),
-            "in {} episodes the info names another task than the steps do; the info's was taken, "
+            "in {} episode[|s] the info names another task than the steps do; the info's was taken, "
             "unless it is still the one that was imported",
         )

@@ -16,6 +16,7 @@ from mmreplay.formats.writers.common import description, need, segments
 from mmreplay.formats.writing import Progress
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
+from mmreplay.system.markup import worded
 from mmreplay.system.optional import require
 
 _NAMES = {
@@ -36,8 +37,13 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     # No learner looks past a terminated step, so there a stand-in does no harm. Elsewhere it would.
     if lacking := np.count_nonzero(~runs["has_next_obs"] & ~runs["terminated"]):
         raise DatasetError(
-            f"the format needs an observation after each step, and {lacking:,} episodes that are not "
-            "terminated lack their last one; d4rl, zarr, npz and parquet take such a store"
+            worded(
+                lacking,
+                "the format needs an observation after each step, and {} "
+                "[episode that is|episodes that are] "
+                "not terminated [lacks its|lack their] last one; "
+                "d4rl, zarr, npz and parquet take such a store",
+            )
         )
     chosen, finals = _columns(stored)
     is_marked = ~(runs["is_last"] | runs["terminated"] | runs["truncated"])
@@ -67,11 +73,17 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
                 hdf5.put(dataset, column, start, values)
     stored.note(
         marks["has_next_obs"].sum(),
-        "{} terminated episodes lack their final observation, and repeat the one before",
+        "{} terminated [episode lacks its|episodes lack their] final observation, "
+        "and repeat[s|] the one before",
     )
-    stored.note(is_marked.sum(), "marked {} episodes that break off as truncated")
-    stored.note(np.count_nonzero(runs["t"]), "{} episodes lack their start, and say so in has_start")
-    stored.note(len(unfit), f"left out {{}} episode infos that HDF5 cannot hold: {', '.join(sorted(unfit))}")
+    stored.note(is_marked.sum(), "marked {} [episode that breaks|episodes that break] off as truncated")
+    stored.note(
+        np.count_nonzero(runs["t"]),
+        "{} [episode lacks its|episodes lack their] start, and say[s|] so in has_start",
+    )
+    stored.note(
+        len(unfit), f"left out {{}} episode info[|s] that HDF5 cannot hold: {', '.join(sorted(unfit))}"
+    )
     twins = [replace(twin, name=f"next_{column.name}") for column, twin in finals.items()]
     about = description(stored, [c for c in (*chosen, *twins) if c.path[0] in ("reward", "extras")])
     minari_metadata.write(stored, draft / "data", dest, about)

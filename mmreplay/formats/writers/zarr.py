@@ -38,9 +38,12 @@ def write(stored: Stored, draft: Path, dest: Path, progress: Progress) -> None:
     root[OWN].attrs[OWN] = json.dumps(about)
     stored.note(
         runs["has_next_obs"].sum(),
-        "the final observations of {} episodes lie aside, where only mmreplay looks",
+        "the final observation[|s] of {} [episode lies|episodes lie] aside, where only mmreplay looks",
     )
-    stored.note((~runs["is_last"]).sum(), "episode_ends also counts {} episodes that were cut or open")
+    stored.note(
+        (~runs["is_last"]).sum(),
+        "episode_ends also counts {} [episode that was|episodes that were] cut or open",
+    )
     note_infos(stored)
 
 

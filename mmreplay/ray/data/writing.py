@@ -29,6 +29,7 @@ from mmreplay.schema import arguments, trees
 from mmreplay.schema.fields import GROUPS
 from mmreplay.schema.trees import Batch
 from mmreplay.system.drafts import drafting
+from mmreplay.system.markup import worded
 
 _KEYS = ("episode", "t")
 _DERIVED = ("id", "stream", "is_first")  # the new store works these out for itself
@@ -202,7 +203,11 @@ def _in_episodes(batches: Iterator[Batch], notes: list[str]) -> Iterator[Steps]:
         late_starts += int(np.count_nonzero(batch["t"][starts]))
         yield from as_steps(batch, {row: _info(batch, row) for row in starts.tolist()})
     if late_starts:
-        notes.append(f"{late_starts:,} episodes lack their start, and say so in their info's has_start")
+        notes.append(
+            worded(
+                late_starts, "{} [episode lacks its|episodes lack their] start, as the info's has_start says"
+            )
+        )
 
 
 def _info(batch: Batch, row: int) -> Any:

@@ -182,7 +182,7 @@ def test_a_missing_final_observation_is_not_made_up(written, imported, storage):
     batch = buffer.get(buffer.ids(), fields=("obs", "next_obs", "has_next_obs"))
     assert batch["has_next_obs"].tolist() == [True, True, True, False, True, True]
     same((batch["obs"][:4], batch["next_obs"][:3]), (short.observations, short.observations[1:]))
-    assert "lack their final observation" in report["notes"][0]
+    assert "1 episode lacks its final observation" in report["notes"][0]
 
 
 def test_stored_dtypes_are_kept_and_widened_across_episodes(written, imported):

@@ -201,7 +201,7 @@ def test_a_recording_gets_lerobots_names(make, compression):
     assert values["task"].tolist() == tasks and values["next.truncated"].tolist() == ends.tolist()
     assert_array_equal(values["grip"], np.ones(6, np.float32), strict=True)
     assert (episodes["seed"][0], list(episodes["goal"][0])) == (3, [1, 2.5])
-    for part in ("final observations of 1", "fit no column: options", "--rename obs/qpos=obs/state"):
+    for part in ("final observation of 1", "fit no column: options", "--rename obs/qpos=obs/state"):
         assert part in notes
 
 
@@ -216,7 +216,7 @@ def test_the_command_asks_for_a_rate_and_takes_a_task(tmp_path, make, fill):
     info, _, values = read(tmp_path / "out")
     assert (info["fps"], info["video_path"]) == (50, None)
     assert values["task"].tolist() == ["count"] * 3 + ["own"] * 3 and values[STATE].tolist() == list(range(6))
-    assert "1 episodes have an empty task" in export(buffer.path, fps=1)[0]
+    assert "1 episode has an empty task" in export(buffer.path, fps=1)[0]
 
 
 @pytest.mark.parametrize("options", [{"fps": 0}, {"fps": float("nan")}, {"fps": "30"}, {"fps": 1, "task": 5}])

@@ -71,7 +71,7 @@ def test_a_step_that_needs_its_unknown_next_obs_is_neither_dropped_nor_completed
     buffer = make()
     buffer.add(0, 0, 0, 1, False, False)
     buffer.add(1, 0, 5, None, False, truncated)
-    with pytest.raises(mmreplay.DatasetError, match="1 episodes that are not terminated lack their last one"):
+    with pytest.raises(mmreplay.DatasetError, match="1 episode that is not terminated lacks its last one"):
         exported(buffer.path, root)
 
 
