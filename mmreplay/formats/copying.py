@@ -15,7 +15,7 @@ from mmreplay.formats.choice import Choice
 from mmreplay.formats.merging import Merge
 from mmreplay.formats.reading import option
 from mmreplay.formats.source import Source, Steps
-from mmreplay.formats.stored import Store, Stored, opened
+from mmreplay.formats.stored import Store, Stored, reopened
 from mmreplay.formats.writing import Progress, write
 from mmreplay.layout import choices
 from mmreplay.layout.choices import Compression
@@ -81,7 +81,7 @@ def copy(
     if compression is not None:
         choices.checked(compression)
     with contextlib.ExitStack() as stack:
-        buffers = [stack.enter_context(opened(store)) for store in given]
+        buffers = [stack.enter_context(reopened(store)) for store in given]
         drafts = [stack.enter_context(drafting(path)) for path in dests]
         stores = [Stored(buffer, choice) for buffer in buffers]
         choice.check_names()

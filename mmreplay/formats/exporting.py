@@ -8,7 +8,7 @@ from typing import Any
 from mmreplay.errors import DatasetError, SchemaError
 from mmreplay.formats.choice import Choice
 from mmreplay.formats.reading import option
-from mmreplay.formats.stored import Store, Stored, opened
+from mmreplay.formats.stored import Store, Stored, reopened
 from mmreplay.formats.writing import Progress
 from mmreplay.schema import arguments
 from mmreplay.system.drafts import drafting
@@ -58,7 +58,7 @@ def export(
     if options and name != "lerobot":
         raise SchemaError(f"{option(min(options))} is no option of the format {name}")
     target, choice = arguments.local_path(dest), Choice(episodes, drop, rename)
-    with opened(path) as buffer, drafting(target) as draft:
+    with reopened(path) as buffer, drafting(target) as draft:
         try:
             stored = Stored(buffer, choice)
             choice.check_names()

@@ -37,7 +37,7 @@ Store = str | os.PathLike[str] | BufferView
 
 
 @contextlib.contextmanager
-def opened(store: Store) -> Iterator[BufferView]:
+def reopened(store: Store) -> Iterator[BufferView]:
     """A handle of its own, since checking every file would slow the caller's from then on."""
     if not isinstance(store, BufferView):
         view: BufferView = opening.open(store)

@@ -17,6 +17,7 @@ from mmreplay.layout import choices
 from mmreplay.layout.choices import Compression, is_bulky
 from mmreplay.layout.codecs import KEPT
 from mmreplay.layout.columns import Layout, Placement
+from mmreplay.layout.planning import WIDE_BYTES
 from mmreplay.media import decoding
 from mmreplay.media.groups import holds_frames
 from mmreplay.schema import trees
@@ -25,8 +26,6 @@ from mmreplay.system import threads
 from mmreplay.system.markup import worded
 
 Progress = Callable[[int, int], None] | None
-
-_WIDE_BYTES = 256
 
 
 def write(
@@ -40,7 +39,7 @@ def write(
     fields = opening.schema_of(*given).fields
     if had and not source.codecs:  # beside small frames, wide vectors would be much of the store
         wide = (
-            f for f in fields if f.group in ("obs", "action") and f.size >= _WIDE_BYTES and not is_bulky(f)
+            f for f in fields if f.group in ("obs", "action") and f.size >= WIDE_BYTES and not is_bulky(f)
         )
         had = {field.name: "zstd" for field in wide} | had
         compression = None if compression == "auto" else compression

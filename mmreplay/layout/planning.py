@@ -15,7 +15,7 @@ BLOCK_FRAMES = 8  # more would compress better and read slower
 _BLOCK_BYTES = 256 << 10
 _VECTOR_BLOCK_BYTES = 4 << 10
 GROUP_BLOCK_BYTES = 16 << 10
-_WIDE_BYTES = 256  # of a row
+WIDE_BYTES = 256  # of a row
 _FILE_BYTES = 32 << 20
 
 
@@ -40,7 +40,7 @@ def _narrowed(field: Field, geometry: Geometry, step_rows: int) -> Geometry:
     if geometry.codec != "none" or field.is_image:
         return geometry
     fewest = max(2 * power_below(geometry.margin), geometry.block)
-    rows = max(fewest, power_below(step_rows * _WIDE_BYTES // field.size))
+    rows = max(fewest, power_below(step_rows * WIDE_BYTES // field.size))
     return replace(geometry, rows=min(geometry.rows, rows))
 
 

@@ -9,7 +9,7 @@ from mmreplay.schema import spaces
 from mmreplay.schema.fields import Description, Schema
 
 _FEWEST_ROWS = 1 << 16  # files with as many suit any capacity
-_MOST_FILES = 32_000  # a process can map about twice as many
+_MOST_FILES = 32_000  # two thirds of a process's MOST_MAPS, which leaves room for updates and other stores
 _MOST_SCALE = 8
 
 

@@ -24,7 +24,7 @@ from mmreplay.reporting.reading import (
 )
 from mmreplay.schema import trees
 from mmreplay.system.markup import Html, counted, number, table, tag
-from mmreplay.training.moments import Moments, Statistics
+from mmreplay.training.moments import Moments, Statistics, pooled
 
 _MOST_ELEMENTS = 64  # of a field, for each to get a row of statistics
 _MOST_KEPT = 1 << 25  # bytes of actions, which then need not be read again
@@ -164,10 +164,10 @@ def _fields(buffer: BufferView, survey: Survey) -> list[Html]:
             rows.append((leaf.name, *summary.describe(leaf), _codec(codecs[leaf.path]), *[""] * 4))
             continue
         figures = survey.moments[leaf.path].result()
-        rows.append((leaf.name, *summary.describe(leaf), "", *_pooled(figures, slice(None))))
+        rows.append((leaf.name, *summary.describe(leaf), "", *_cells(figures, slice(None))))
         for index in range(figures.mean.size) if 1 < figures.mean.size <= _MOST_ELEMENTS else ():
             name = tag("span", short_name(leaf, index), class_="element")
-            rows.append((name, *[""] * 4, *_pooled(figures, slice(index, index + 1))))
+            rows.append((name, *[""] * 4, *_cells(figures, slice(index, index + 1))))
     header = (
         "field",
         *summary.COLUMNS,
@@ -185,14 +185,9 @@ def _codec(name: str) -> object:
     return tag("b", f"{name}, lossy") if name.startswith("jpeg") else "" if name == "none" else name
 
 
-def _pooled(figures: Statistics, part: slice) -> list[str]:
+def _cells(figures: Statistics, part: slice) -> list[str]:
     count = figures.count.ravel()[part]
     if not count.any():
         return [number(None)] * 4
-    arrays = (figures.mean, figures.std, figures.min, figures.max)
-    mean, std, low, high = (array.ravel()[part][count > 0] for array in arrays)
-    unit = max(-low.min(), high.max()) or 1.0  # or the squares of huge values would overflow
-    weights, mean, std = count[count > 0] / count.sum(), mean / unit, std / unit
-    centre = mean[0] + weights @ (mean - mean[0])
-    spread = np.sqrt(weights @ (std**2 + (mean - centre) ** 2))
-    return [*map(number, (centre * unit, spread * unit, low.min(), high.max()))]
+    arrays = (figures.mean, figures.std, figures.min, figures.max, figures.count)
+    return [number(own.item()) for own in pooled((0,), *(a.ravel()[part][count > 0] for a in arrays))[:4]]

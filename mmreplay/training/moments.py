@@ -137,7 +137,7 @@ class Moments:
     def result(self) -> Statistics:
         parts = [part.figures() for part in self._parts or [_Floats(math.prod(self._shape))]]
         figures = [np.concatenate(arrays).reshape(self._shape) for arrays in zip(*parts, strict=True)]
-        *figures, count = _pooled(self._axes, *figures) if self._axes else figures
+        *figures, count = pooled(self._axes, *figures) if self._axes else figures
         mean, std, low, high = (np.where(count > 0, figure, np.nan) for figure in figures)
         quantiles = None
         if len(fractions := self._fractions):
@@ -155,8 +155,8 @@ def _pixel_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return max(pairs, key=lambda pair: shape[pair[0]] * shape[pair[1]], default=())
 
 
-def _pooled(axes: tuple[int, ...], *figures: np.ndarray) -> list[np.ndarray]:
-    """The figures of whole images from those of their pixels."""
+def pooled(axes: tuple[int, ...], *figures: np.ndarray) -> list[np.ndarray]:
+    """Pools the mean, std, min, max and count along axes, as of an image's pixels."""
     mean, std, low, high, counts = figures
     low, high, count = (
         low.min(axes, keepdims=True),
