@@ -31,6 +31,7 @@ class Address:
 
 NULL = cast(Address, 0)
 CFunction = NewType("CFunction", int)
+NO_FUNCTION = CFunction(0)
 
 # Asking numpy for an array's address takes time. So a kernel may be given a whole tuple of arrays instead,
 # and follows the two pointers itself, as the C macros PyTuple_GET_ITEM and PyArray_DATA do.

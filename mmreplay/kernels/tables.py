@@ -55,6 +55,8 @@ class FieldState(Struct):
     reference: int
     paired: int  # whether `next_obs` has it too
     size: int
+    number_kind: int  # numpy's letter
+    number_bytes: int
     frame_bytes: int
     stack: int
     unit: int  # the bytes of a number if the frames of a stack are interleaved, or else 0
@@ -207,6 +209,7 @@ class FileTable:
             state.column, state.link = placement.column, placement.link
             state.reference, state.paired = placement.reference, placement.is_paired
             state.size, state.frame_bytes = field.size, field.size // geometry.stack
+            state.number_kind, state.number_bytes = ord(field.dtype.kind), field.dtype.itemsize
             state.stack, state.unit = geometry.stack, field.dtype.itemsize * geometry.last_axis
             state.lease_shift, state.block_shift = _shift(geometry.lease), _shift(geometry.block)
             state.file_shift, state.margin = _shift(geometry.rows), geometry.margin

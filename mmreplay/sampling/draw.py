@@ -17,15 +17,12 @@ _SEED_MASK = (1 << 63) - 1
 _SEED_STEP = 0x2545F4914F6CDD1D  # far from any small multiple of the generator's own step
 
 
-def draw(scope: Scope, selection: Selection, rule: Rule, count: int, tree: SumTree | None, seed: int) -> None:
-    """Fills the selection. Rejected draws are made again, which leaves each eligible window its share."""
-    view = scope.view
-    urn: Urn = tree
-    total = view.count() if view.has_holes and scope.is_whole else view.total
-    if not scope.is_whole or (tree is None and 2 * total < view.total):  # a tree has no mass in holes
-        urn, total = _urn(scope, tree)
-    if not total:
-        raise NotEnoughData("the buffer is empty" if scope.is_whole else "the view has no live step")
+def draw(scope: Scope, selection: Selection, rule: Rule, count: int, tree: SumTree | None, seed: int) -> bool:
+    """Fills the selection. Rejected draws are made again, which leaves each eligible window its share.
+
+    Returns whether none was rejected.
+    """
+    view, (urn, total) = scope.view, urn_of(scope, tree)
     if not rule.could_fit(total):
         raise _nothing_in(scope, rule)
     selection.begin(rule, count, rule.rows)
@@ -34,7 +31,7 @@ def draw(scope: Scope, selection: Selection, rule: Rule, count: int, tree: SumTr
     while drawn < 4 * count or drawn < total // 4:
         selection.offer_draws(urn, seed, size, not drawn)
         if selection.kept == count:
-            return
+            return not drawn
         drawn += size
         size = 16 + (count - selection.kept) * drawn // max(1, selection.kept)
         if may_narrow and _is_wasteful(view, rule, size, count, tree):
@@ -43,16 +40,25 @@ def draw(scope: Scope, selection: Selection, rule: Rule, count: int, tree: SumTr
         size, seed = min(_PIECE, size), (seed + _SEED_STEP) & _SEED_MASK
     scope.follow()
     selection.offer(_draw_from_all(scope, rule, count - selection.kept, tree, np.random.default_rng(seed)))
+    return False
 
 
-def _urn(scope: Scope, tree: SumTree | None) -> tuple[Urn, int]:
-    """What to draw a scope's steps from, and an upper bound on their count, which is 0 only without any."""
-    scope.follow()
-    if tree is None:
-        ranked = scope.ranked()
-        return ranked, ranked.ranks.total + ranked.loose
-    marked = scope.marked(tree)
-    return marked, sum(end - first for first, end in scope.bounds) if marked.total else 0
+def urn_of(scope: Scope, tree: SumTree | None) -> tuple[Urn, int]:
+    """What to draw a scope's steps from, and an upper bound on their count. Raises if there are none."""
+    view = scope.view
+    urn: Urn = tree
+    total = view.count() if view.has_holes and scope.is_whole else view.total
+    if not scope.is_whole or (tree is None and 2 * total < view.total):  # a tree has no mass in holes
+        scope.follow()
+        if tree is None:
+            urn = ranked = scope.ranked()
+            total = ranked.ranks.total + ranked.loose
+        else:
+            urn = marked = scope.marked(tree)
+            total = sum(end - first for first, end in scope.bounds) if marked.total else 0
+    if not total:
+        raise NotEnoughData("the buffer is empty" if scope.is_whole else "the view has no live step")
+    return urn, total
 
 
 def _spared(rule: Rule) -> int:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmreplay.errors import LockedError
+from mmreplay.kernels.reading.returns import rewards_of
 from mmreplay.kernels.reading.runs import RUN, find_runs, with_current_episodes
-from mmreplay.kernels.reading.selection import rewards_of
 from mmreplay.layout.columns import Placement
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK, STEPS
 from mmreplay.sampling.warmth import Warmth

@@ -31,6 +31,7 @@ _DERIVED = {
     "valid": (items.VALID, 0),
     "was_cut": (items.WAS_CUT, 0),
     "is_cut": (items.IS_CUT, 0),
+    "discount": (items.DISCOUNT, 0),
 }
 # In Dreamer's layout a row is an observation, and these keys speak of the row rather than of a step.
 _OF_OBSERVATIONS = {"has_obs": (items.HAS_OBS, 0), "is_last": (items.IS_LAST_ROW, 0)}
@@ -153,7 +154,6 @@ class Plan:
 
         self._find_items(stored)
         self._positions = {output.path: position for position, output in enumerate(self.outputs)}
-        self.discount = self._positions.get(("discount",), -1)
         self.weight = self._positions.get(("weight",), -1)
         self.row_bytes = sum(output.size for output in self.outputs)
         converts = any(output.convert for output in self.outputs)
@@ -191,12 +191,14 @@ class Plan:
 
     def _find_items(self, stored: Layout) -> None:
         outputs: list[Output] = []
-        summed: list[tuple[Placement, int]] = []
         gathers: defaultdict[_Offsets, _Gather] = defaultdict(_Gather)
         for key in self._keys:
             if key not in self._spaces:
                 offsets, item = self._offsets((key,)), self._derived.get(key)
-                dtype = np.dtype("float32" if not item else "int64" if item[0] <= items.TIME else "bool")
+                is_float = not item or item[0] == items.DISCOUNT
+                dtype = np.dtype(
+                    "float32" if is_float else "int64" if item and item[0] <= items.TIME else "bool"
+                )
                 if item:
                     gathers[offsets].add(item, len(outputs), dtype.itemsize)
                 outputs.append(Output((key,), offsets.axes, dtype))
@@ -204,7 +206,9 @@ class Plan:
                 field, dtype, offsets = placement.field, placement.field.dtype, self._offsets(path)
                 if key == "reward" and self._is_summed and not offsets.steps:
                     dtype = dtype if dtype.kind == "f" else np.dtype("float64")
-                    summed.append((placement, len(outputs)))
+                    gathers[offsets].add(
+                        (items.RETURN, number), len(outputs), dtype.itemsize * math.prod(field.shape)
+                    )
                 elif placement.geometry.encoding:
                     gathers[offsets].encoded.setdefault(number, {})[key == "next_obs"] = len(outputs)
                 else:
@@ -227,7 +231,7 @@ class Plan:
         ]
         table = plain.table()
         # All at once, so that Ctrl-C leaves no half of a plan.
-        self.outputs, self.summed, self.windows, self.encoded = outputs, summed, windows, plain.encoded
+        self.outputs, self.windows, self.encoded = outputs, windows, plain.encoded
         self.items, self.item_bytes, self.layout = table, plain.size, stored
 
     def _stored_under(self, stored: Layout, key: str) -> Iterator[tuple[int, Placement, FieldPath]]:

@@ -11,9 +11,9 @@ from mmreplay.kernels.reading.gatherer import Gatherer
 from mmreplay.kernels.reading.lookups import first_gone
 from mmreplay.kernels.reading.offsets import Neighbours
 from mmreplay.kernels.reading.selection import Selection
-from mmreplay.kernels.reading.windows import CROSS, LOOKUP, PAD, Rule
+from mmreplay.kernels.reading.windows import CROSS, LOOKUP, PAD, TRANSITION, Rule
 from mmreplay.layout.rows import STEP_MASK
-from mmreplay.sampling.draw import draw, eligible
+from mmreplay.sampling.draw import draw, eligible, urn_of
 from mmreplay.sampling.encoded import Encoded
 from mmreplay.sampling.index import Index
 from mmreplay.sampling.memory import BatchMemory
@@ -27,6 +27,7 @@ from mmreplay.schema.trees import Batch
 from mmreplay.storage.reading.view import View
 
 _MOST_PLANS = 256
+_MOST_TRUSTED_BYTES = 4096  # of a row. Copying larger ones in vain would cost more than trust saves
 
 
 class Reader:
@@ -49,6 +50,7 @@ class Reader:
         self.scope = scope
         self._selection = Selection(self.view, scope.limits)
         self._neighbours = Neighbours(self.view, scope.limits)
+        self._trusts = True  # the last batch had no draw rejected, so the next may be taken on trust
 
     def narrowed(self, criteria: Criteria) -> "Reader":
         """The same reader over fewer steps. The two share their files, memory and priorities."""
@@ -79,15 +81,29 @@ class Reader:
         """Draws `count` windows, by priority if the plan has a weight."""
         began = perf_counter()
         tree = self.priorities.current() if plan.weight >= 0 else None
-        draw(self.scope, self._selection, rule, count, tree, seed)
-        arrays = self._fill(plan, rule.shape(count), gamma, out, began)
+        selection = self._selection
+        is_trusted = self._trusts and rule.kind <= TRANSITION and plan.item_bytes <= _MOST_TRUSTED_BYTES
+        if is_trusted:
+            urn = urn_of(self.scope, tree)[0]
+            selection.begin(rule, count, 1)
+            selection.assume_draws(urn, seed)
+            arrays = self._fill(plan, (count,), gamma, out, began)
+        if not is_trusted or selection.state.has_unfit:  # the same seed gives the same draws again
+            self._trusts = draw(self.scope, selection, rule, count, tree, seed)
+            arrays = self._fill(plan, rule.shape(count), gamma, out, began)
         if tree is not None:
-            self._selection.weigh(tree, beta, arrays[plan.weight])
+            selection.weigh(tree, beta, arrays[plan.weight])
         return plan.batch(arrays, out)
 
     def get(self, plan: Plan, rule: Rule, ids: np.ndarray, gamma: float, out: Batch | None) -> Batch:
         """The windows that start at `ids`. Raises GoneError or NotEnoughData if one cannot."""
-        began = perf_counter()
+        began, selection = perf_counter(), self._selection
+        if rule.kind <= TRANSITION and self.scope.is_whole and out is None:
+            selection.begin(rule, ids.size, 1)
+            selection.assume(ids)
+            arrays = self._fill(plan, ids.shape, gamma, None, began)
+            if not selection.state.has_unfit:
+                return plan.batch(arrays, None)
         if self._select(rule, ids) < ids.size:
             self.require_live(ids)
             raise NotEnoughData(self._unfit(rule, ids[~np.isin(ids, self._selection.start_ids())][:1]))
@@ -164,7 +180,10 @@ class Reader:
         if plan.layout is not view.manifest.layout:
             plan.adopt(view.manifest.layout)
         arrays = plan.arrays(rows, out)
+        selection.state.gamma = gamma
         self.gatherer.gather(plan.layout, plan.items, plan.item_bytes, selection, arrays)
+        if selection.state.has_unfit:
+            return arrays
         frames = self._encoded.find(selection, plan.encoded) if plan.encoded else []
         for window in plan.windows:
             self._fill_window(plan, window, arrays)
@@ -173,15 +192,11 @@ class Reader:
             self._encoded.fill(frames, arrays)
         if view.is_cold or perf_counter() - began > SLOW_SECONDS:
             self._warmth.count_batch(selection.kept)
-        for placement, position in plan.summed:
-            selection.sum_rewards(placement, gamma, arrays[position])
-        if plan.discount >= 0:
-            selection.discount(gamma, arrays[plan.discount])
         return arrays
 
     def _fill_window(self, plan: Plan, window: Window, arrays: tuple[np.ndarray, ...]) -> None:
         selection = self._selection
-        steps = selection.outcomes if window.of_outcome else selection.origins
+        steps = selection.state.outcomes if window.of_outcome else selection.state.origins
         valid = self._neighbours.find(steps, selection.kept, window.offsets)
         self.gatherer.gather(plan.layout, window.items, window.item_bytes, self._neighbours, arrays)
         for position in window.masks:

@@ -56,6 +56,47 @@ def test_rewards_of_every_dtype_are_summed(make, dtype):
     np.testing.assert_array_equal(summed, expected.astype(dtype if dtype[0] == "f" else float))
 
 
+def test_float16_returns_round_as_numpy_does(make):
+    rng = np.random.default_rng(0)
+    rewards = rng.integers(0, 1 << 16, (20_000, 2), np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        rewards[1::2] = rewards[::2] * rng.choice(np.float16([1, 2**-10, -(2**-11), 0.3]), (10_000, 2))
+    buffer = make(reward_space=spaces.Box(0, 1, (2,), np.float16))
+    steps, no = np.arange(len(rewards)), np.zeros(len(rewards), bool)
+    buffer.extend(steps % 7, steps % 4, rewards, (steps + 1) % 7, no, no)
+    with np.errstate(all="ignore"):
+        expected = (rewards[:-1].astype(float) + 0.5 * rewards[1:].astype(float)).astype(np.float16)
+    np.testing.assert_array_equal(buffer.get(steps[:-1], n_step=2, gamma=0.5)["reward"], expected)
+
+
+@pytest.mark.filterwarnings("ignore:episodes keep starting")
+@pytest.mark.parametrize("streams", [1, 7])
+@pytest.mark.parametrize("unknown", [0, 0.002, 0.3])
+def test_draws_on_trust_are_those_that_are_checked_first(tmp_path, monkeypatch, streams, unknown):
+    monkeypatch.setattr("mmreplay.system.threads.usable_cores", lambda: 3)
+    monkeypatch.setattr("mmreplay.kernels.reading.gatherer._BYTES_A_THREAD", 4096)
+    rng, space = np.random.default_rng(0), spaces.Dict({str(key): spaces.Discrete(9999) for key in range(20)})
+    with mmreplay.create(tmp_path, space, None, capacity=2000) as buffer:
+        for time in range(3000 // streams):
+            obs, next_obs = (dict.fromkeys(space, np.full(streams, time + shift)) for shift in (0, 1))
+            ended, is_known, mask = rng.random((3, streams)) > [[0.97], [unknown], [0.1 * (streams > 1)]]
+            step = obs, None, rng.random(streams), next_obs, ended, np.zeros(streams, bool)
+            buffer.add_vector(*step, has_next_obs=is_known, mask=mask, priority=rng.random(streams))
+
+        def batches():
+            return [
+                source.sample(size, n_step=n_step, gamma=0.9, prioritized=by, rng=np.random.default_rng(size))
+                for source in (buffer, buffer.select(newest=700))
+                for size in (1, 2, 90, 600)
+                for n_step in (1, 3)
+                for by in (False, True)
+            ]
+
+        trusted = batches()
+        monkeypatch.setattr("mmreplay.sampling.reader._MOST_TRUSTED_BYTES", -1)
+        np.testing.assert_equal(trusted, batches())
+
+
 def test_batches_do_not_depend_on_how_many_files_stay_mapped(make, fill, tiny_files, monkeypatch):
     buffer = make()
     fill(buffer, 4000, 10)

@@ -37,8 +37,11 @@ class WorkspaceState(Struct):
     decoded: Pointer[DecodedState]  # two, since a stack mostly lies in one block or two
     recent: int  # which of those was used last
     is_huge: int  # the batch would not fit the cache
+    sums: Address  # a float64 for each number of a reward
+    gamma: float
     origins: Address  # the ids of the tile in hand
     outcomes: Address
+    counts: Address  # the steps of each of its transitions
     count: int  # its rows
 
 

@@ -14,6 +14,7 @@ from mmreplay.kernels.native import accessor, array_data, call, copy_bytes, equa
 from mmreplay.kernels.reading.frames import WorkspaceState, forget_blocks, workspace_at
 from mmreplay.kernels.reading.items import COPYING, MOST_TILE, STACKED, ItemState, item_at
 from mmreplay.kernels.reading.live import ViewState, view_at
+from mmreplay.kernels.reading.windows import WindowsState, windows_at
 from mmreplay.kernels.tables import FIELD_BYTES, field_at, locate_rows
 from mmreplay.layout.rows import STEPS
 
@@ -26,8 +27,7 @@ class JobState(Struct):
     items: Pointer[ItemState]
     item_count: int
     arrays: Arrays
-    origins: Address
-    outcomes: Address
+    windows: Pointer[WindowsState]
     total: int  # of rows
     tile: int
     cursor: int  # the first row that no thread has taken
@@ -52,22 +52,29 @@ job_at = accessor(JobState)
 def fill_tiles(job_address: Pointer[JobState], workspace_address: Pointer[WorkspaceState], start: int) -> int:
     """Takes tiles of rows from the job's cursor until none is left, and returns -1.
 
-    It reads the job's origins and outcomes and the mapped files, and writes the job's arrays. After a stop it
+    It reads the job's windows and the mapped files, and writes the job's arrays. After a stop it
     returns that tile's start. Given back as `start`, the tile is done again.
     """
     job, workspace = job_at(job_address), workspace_at(workspace_address)
-    view, rows = view_at(workspace.own_view), workspace.rows
+    view, windows, rows = view_at(workspace.own_view), windows_at(job.windows), workspace.rows
     forget_blocks(workspace)
-    workspace.is_huge = job.is_huge
+    workspace.is_huge, workspace.gamma = job.is_huge, windows.gamma
     while True:
         if start < 0:
             start, view.advised = fetch_add(job_address + _CURSOR, job.tile), 0
-        if start >= job.total:
+        if start >= job.total or windows.has_unfit:
             return -1
         count, view.touches = min(job.tile, job.total - start), 0
-        origins, outcomes = job.origins + 8 * start, job.outcomes + 8 * start
+        origins, outcomes = windows.origins + 8 * start, windows.outcomes + 8 * start
         workspace.origins, workspace.outcomes, workspace.count = origins, outcomes, count
-        locate_rows(view, STEPS, origins, count, rows)
+        workspace.counts = windows.counts + 8 * start
+        if windows.follow:
+            call(windows.follow, workspace_address, job.windows, start, 0, 0, 0)
+        else:
+            locate_rows(view, STEPS, origins, count, rows)
+        if view.stop or windows.has_unfit:  # so not all the outcomes are known
+            view.wanted_end = NULL
+            return start if view.stop else -1
         if equal(origins, outcomes, 8 * count):
             copy_bytes(rows + _TILE_BYTES, rows, 8 * count)
         else:

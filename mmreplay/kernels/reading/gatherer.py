@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from mmreplay.kernels.addresses import Pointer, address, arrays_of, pointer, structs
+from mmreplay.kernels.addresses import NO_FUNCTION, Pointer, address, arrays_of, pointer, structs
 from mmreplay.kernels.blocks.coding import Coder
 from mmreplay.kernels.compiling import Routine
 from mmreplay.kernels.mapping import libc_function
@@ -14,8 +14,9 @@ from mmreplay.kernels.reading.derived import USUAL, derive_other, derive_usual
 from mmreplay.kernels.reading.frames import DecodedState, WorkspaceState
 from mmreplay.kernels.reading.gather import JobState, fill_tiles
 from mmreplay.kernels.reading.helpers import resume_job, run_job, serve_jobs
-from mmreplay.kernels.reading.items import MOST_ITEMS, MOST_TILE, STACKED, Items
+from mmreplay.kernels.reading.items import DISCOUNT, MOST_ITEMS, MOST_TILE, RETURN, STACKED, Items
 from mmreplay.kernels.reading.live import LiveSteps, ViewState
+from mmreplay.kernels.reading.returns import gather_returns
 from mmreplay.kernels.reading.selection import Selection
 from mmreplay.kernels.reading.stored import gather_rows, gather_stacks
 from mmreplay.layout import codecs
@@ -40,12 +41,15 @@ class _Workspace:
         )
         rows = np.empty((1 + MOST_ITEMS, 2 * MOST_TILE), np.int64)
         stacks, blocks = np.empty(2 * stack_bytes, np.uint8), np.empty((2, block_bytes), np.uint8)
+        sums = np.empty(
+            max((p.field.size for p in layout.placements if p.field.group == "reward"), default=0)
+        )
         self.state = state = WorkspaceState()
         decoded, state.decoded = structs(DecodedState, 2)
         decoded["memory"], decoded["column"] = [address(block) for block in blocks], -1
         state.own_view, state.coders, state.unfinished = pointer(view), address(pointers), -1
-        state.rows, state.stacks = address(rows), address(stacks)
-        self._kept = view, coders, pointers, rows, stacks, blocks, decoded
+        state.rows, state.stacks, state.sums = address(rows), address(stacks), address(sums)
+        self._kept = view, coders, pointers, rows, stacks, blocks, decoded, sums
         self.pointer = pointer(state)
 
 
@@ -79,7 +83,8 @@ class Gatherer:
         self, layout: Layout, items: Items, row_bytes: int, windows: Selection, arrays: tuple[np.ndarray, ...]
     ) -> None:
         """Fills arrays that have a row for each row of the windows."""
-        total, tile, helpers = windows.kept * windows.rule.rows, MOST_TILE, 0
+        total, helpers = windows.kept * windows.rows, 0
+        tile = MOST_TILE * windows.rows // windows.rule.length or 1  # a row of n steps may need n files
         if layout is not self._layout:
             self._adopt(layout)
         if not items.has_routines:
@@ -88,8 +93,7 @@ class Gatherer:
         if row_bytes * MOST_TILE > _TILE_BYTES or total * row_bytes >= 2 * _BYTES_A_THREAD:
             helpers = min(self._most_helpers, max(0, total * row_bytes // _BYTES_A_THREAD - 1))
             # From a cold disk, all that counts is to ask for much at once.
-            tile = total // (helpers + 1) if self._view.is_cold else _TILE_BYTES // row_bytes
-            tile = min(MOST_TILE, tile + 1)
+            tile = min(tile, 1 + (total // (helpers + 1) if self._view.is_cold else _TILE_BYTES // row_bytes))
             for _ in range(helpers - len(self._helpers)):
                 self._start_helper(layout)
         job, workspace = self._job_pointer, self._workspace.pointer
@@ -97,7 +101,7 @@ class Gatherer:
             for _, helper in self._helpers:
                 helper.state.unfinished = -1
             start = run_job(
-                job, workspace, first, count, arrays_of(arrays), windows.origins, windows.outcomes,
+                job, workspace, first, count, arrays_of(arrays), windows.pointer,
                 total, tile, helpers, total * row_bytes > _HUGE_BYTES,
             )  # fmt: skip
             if start >= 0:
@@ -105,6 +109,8 @@ class Gatherer:
             for _, helper in self._helpers:
                 if helper.state.unfinished >= 0:
                     self._finish(resume_job(job, workspace, helper.state.unfinished))
+            # The other items must get the same windows, though a stop may bring newer steps into view.
+            windows.state.follow = NO_FUNCTION
 
     def workspace(self, layout: Layout) -> Pointer[WorkspaceState]:
         """The memory of the caller's thread, for another kernel that decodes blocks."""
@@ -153,6 +159,8 @@ class Gatherer:
 def _routine(kind: int) -> Routine:
     if kind <= STACKED:
         return gather_stacks if kind == STACKED else gather_rows
+    if kind in (RETURN, DISCOUNT):
+        return gather_returns
     return derive_usual if kind in USUAL else derive_other
 
 

@@ -69,8 +69,10 @@ def find_frames(view: LiveSteps, windows: Selection, number: int, is_next: bool)
 
     All are 0 where the field with this number has no value.
     """
-    found = np.zeros((windows.kept * windows.rule.rows, 4), np.int64)
-    view.run(_find, len(found), number, is_next, windows.origins, windows.outcomes, address(found))
+    found = np.zeros((windows.kept * windows.rows, 4), np.int64)
+    view.run(
+        _find, len(found), number, is_next, windows.state.origins, windows.state.outcomes, address(found)
+    )
     return found
 
 

@@ -1,12 +1,13 @@
 """The kernels by which a large batch is shared out. Helpers sleep on a pipe, and never take the GIL."""
 
-from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer, offset_of
+from mmreplay.kernels.addresses import NULL, Arrays, Pointer, offset_of
 from mmreplay.kernels.compiling import kernel
 from mmreplay.kernels.native import call, copy_bytes, fetch_add
 from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
 from mmreplay.kernels.reading.gather import JobState, job_at
 from mmreplay.kernels.reading.items import ItemState
 from mmreplay.kernels.reading.live import ViewState, view_at
+from mmreplay.kernels.reading.windows import WindowsState
 
 _IS_OPEN, _ACTIVE = offset_of(JobState, "is_open"), offset_of(JobState, "active")
 _VIEW_BYTES = ViewState.dtype.itemsize
@@ -19,21 +20,19 @@ def run_job(
     items: Pointer[ItemState],
     item_count: int,
     arrays: Arrays,
-    origins: Address,
-    outcomes: Address,
+    windows: Pointer[WindowsState],
     total: int,
     tile: int,
     helpers: int,
     is_huge: bool,
 ) -> int:
-    """Fills `arrays` with `total` rows, as `items` say, from the ids in `origins` and `outcomes`.
+    """Fills `arrays` with `total` rows, as `items` say, from the steps of `windows`.
 
     It writes the job, wakes so many `helpers`, and waits for those that came in time. It returns -1, or the
     start of a tile that stopped.
     """
     job = job_at(job_address)
-    job.items, job.item_count, job.arrays = items, item_count, arrays
-    job.origins, job.outcomes = origins, outcomes
+    job.items, job.item_count, job.arrays, job.windows = items, item_count, arrays, windows
     job.total, job.tile, job.cursor, job.is_huge = total, tile, 0, is_huge
     if helpers:
         fetch_add(job_address + _IS_OPEN, 1)

@@ -11,6 +11,7 @@ OF_ORIGIN, OF_OUTCOME, REFERENCED, NEXT_REFERENCED, STACKED = range(5)
 # Fields that are worked out from the rows of `steps`.
 ID, EPISODE, STREAM, TIME = range(5, 9)  # int64
 VALID, IS_FIRST, WAS_CUT, IS_CUT, HAS_OBS, IS_LAST_ROW, FLAG = range(9, 16)  # bool
+RETURN, DISCOUNT = 16, 17  # of an n-step window
 
 # The passes over a tile. The first finds the rows of the values, and the next three each ask for all that is
 # one link further on: a lease, a file's index or its frames, and a block.
@@ -35,7 +36,8 @@ class Items:
         """Takes the members of each `ItemState` but the last. The `Gatherer` sets that on first use."""
         self.array, first = structs(ItemState, len(items))
         self.array[:], self.has_routines = [(*item, 0) for item in items], False
+        # Even without an item it runs once, since it may have to check the windows.
         self.runs: list[tuple[Pointer[ItemState], int]] = [
             (first + start * ItemState.dtype.itemsize, min(MOST_ITEMS, len(items) - start))
-            for start in range(0, len(items), MOST_ITEMS)
+            for start in range(0, max(1, len(items)), MOST_ITEMS)
         ]

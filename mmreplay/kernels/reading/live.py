@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from mmreplay.kernels.addresses import Address, CFunction, Pointer, Struct, address, pointer, struct, structs
-from mmreplay.kernels.compiling import kernel
+from mmreplay.kernels.compiling import inline, kernel
 from mmreplay.kernels.control import END, FLOOR, PRIORITIES_FROM
 from mmreplay.kernels.mapping import libc_function
 from mmreplay.kernels.native import accessor, acquire, get
 from mmreplay.kernels.tables import FileTable, TableState
+from mmreplay.layout.rows import PARTITION_SHIFT
 
 
 @struct
@@ -50,6 +51,20 @@ class ViewState(TableState):
 
 PART_BYTES = PartState.dtype.itemsize
 view_at, part_at = accessor(ViewState), accessor(PartState)
+
+
+@inline
+def id_at_rank(view: ViewState, rank: int) -> int:
+    """The id that has so many before it in the partitions' ranges, holes included."""
+    low, high = 0, view.part_count - 1
+    while low < high:
+        middle = (low + high + 1) >> 1
+        if part_at(view.parts + middle * PART_BYTES).before <= rank:
+            low = middle
+        else:
+            high = middle - 1
+    part = part_at(view.parts + low * PART_BYTES)
+    return low << PARTITION_SHIFT | part.first + rank - part.before
 
 
 @kernel

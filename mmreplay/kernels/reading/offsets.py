@@ -49,7 +49,7 @@ class Neighbours(Selection):
         width = len(offsets)
         valid = np.empty((count, width), bool)
         self.begin(Rule(PAD, width), count, width)
-        memory = steps, address(offsets), width, self.origins, address(valid)
+        memory = steps, address(offsets), width, self.state.origins, address(valid)
         self._view.run(_find_neighbours, count, self._limits.pointer, *memory)
-        self.kept, self.outcomes = count, self.origins
+        self.kept, self.state.outcomes = count, self.state.origins
         return valid

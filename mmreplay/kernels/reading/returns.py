@@ -1,30 +1,38 @@
 """Discounted sums of rewards over n-step windows."""
 
-from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer
-from mmreplay.kernels.compiling import inline, inner, kernel
+import math
+
+import numpy as np
+
+from mmreplay.kernels.addresses import NULL, Address, Pointer, address
+from mmreplay.kernels.compiling import Routine, inline, inner, kernel
 from mmreplay.kernels.native import (
     acquire,
-    array_data,
     bits_float,
+    copy_bytes,
+    float_bits,
     get,
+    get_address,
     get_f64,
     load,
     load_f32,
     load_f64,
     load_u8,
-    prefetch,
     put_f64,
     shift_down,
+    store_8,
     store_f32,
 )
-from mmreplay.kernels.reading.live import ViewState, view_at
-from mmreplay.kernels.reading.steps import ask_for_window, row_of, successor
-from mmreplay.kernels.tables import DAMAGED, FIELD_BYTES, FieldState, field_at, locate, peek, stop_for
+from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
+from mmreplay.kernels.reading.items import BLOCKS, COPYING, DISCOUNT, MOST_TILE, ItemState, item_at
+from mmreplay.kernels.reading.live import LiveSteps, ViewState, view_at
+from mmreplay.kernels.reading.steps import ask_for_window, successor
+from mmreplay.kernels.tables import DAMAGED, FIELD_BYTES, FieldState, field_at, locate, stop_for
 from mmreplay.kernels.updates.reading import is_unchanged, value_address
-from mmreplay.layout.rows import FLAGS, NEXT, STEPS, TERMINATED
+from mmreplay.layout.columns import Placement
+from mmreplay.layout.rows import FLAGS, NEXT, TERMINATED
 
 _FLOAT, _SIGNED = ord("f"), ord("i")
-_AHEAD = 8  # windows whose rows are asked for before their turn
 
 
 @inner
@@ -39,6 +47,17 @@ def _half(bits: int) -> float:
 
 
 @inner
+def _half_bits(value: float) -> int:
+    """The float16 that is nearest to a value."""
+    sign = shift_down(float_bits(value), 63) << 15
+    if not abs(value) < 65520.0:
+        return sign | (0x7C00 if value == value else 0x7E00)
+    exponent = max(-14, (float_bits(value) >> 52 & 2047) - 1023)
+    # Adding a power of two this large rounds the rest away, and leaves the fraction in the low bits.
+    return sign | (exponent + 14 << 10) + (float_bits(abs(value) + bits_float(exponent + 1065 << 52)) & 4095)
+
+
+@inline
 def _number(at: Address, kind: int, size: int) -> float:
     """Reads a number of numpy's `kind` and `size` as a float64."""
     if kind == _FLOAT and size >= 4:
@@ -54,77 +73,103 @@ def _number(at: Address, kind: int, size: int) -> float:
 
 
 @inline
-def _field_in(view: ViewState, column: int) -> FieldState:
-    number = 0
-    while field_at(view.fields + number * FIELD_BYTES).column != column:
-        number += 1
-    return field_at(view.fields + number * FIELD_BYTES)
-
-
-@kernel
-def find_returns(
-    view_address: Pointer[ViewState], column: int, kind: int, size: int, width: int, gamma: float,
-    origins: Address, counts: Address, sums: Address, done: int, count: int,
-) -> int:  # fmt: skip
-    """Writes `width` float64 to `sums` for each window: the discounted sum of its rewards.
-
-    A window has `counts` steps from its id in `origins`. The rewards lie in `column`, as numbers of numpy's
-    `kind` and `size`. It goes from `done` to `count`, and returns how far it got.
-    """
-    view = view_at(view_address)
-    field, index = _field_in(view, column), done
-    while index < count:
-        if index + 2 * _AHEAD < count and get(counts, index + 2 * _AHEAD) > 1:
-            prefetch(peek(view, STEPS, get(origins, index + 2 * _AHEAD)))
-        if index + _AHEAD < count and get(counts, index + _AHEAD) > 1:
-            ask_for_window(view, STEPS, get(origins, index + _AHEAD), 1, get(counts, index + _AHEAD))
-            ask_for_window(view, column, get(origins, index + _AHEAD), 0, get(counts, index + _AHEAD))
-        step, weight, is_whole = get(origins, index), 1.0, True
-        row = row_of(view, step) if get(counts, index) > 1 else NULL
-        for position in range(get(counts, index)):
+def _sum_window(
+    view: ViewState,
+    field: FieldState,
+    first: int,
+    first_row: Address,
+    count: int,
+    gamma: float,
+    sums: Address,
+) -> int:
+    """Writes the discounted sum of `count` steps' rewards to `sums`, and returns how many float64 that is."""
+    size, is_whole = field.number_bytes, False
+    width = 1 if field.size == size else field.size // size
+    while not is_whole:  # a reward was updated while it was read
+        step, row, weight, is_whole = first, first_row, 1.0, True
+        for position in range(count):
             if position:
-                step, row = successor(view, step, row) if row else (-1, NULL)
+                step, row = successor(view, step, row)
                 weight *= gamma
             pointer = locate(view, field.pointers, step) if field.pointers and step >= 0 else NULL
             word = acquire(pointer) if pointer else 0
             if word:
                 reward = value_address(view, field, pointer, word)
             else:
-                reward = locate(view, column, step) if step >= 0 else NULL
+                reward = locate(view, field.column, step) if step >= 0 else NULL
             if view.stop or not reward:
-                stop_for(view, DAMAGED, NEXT, get(origins, index))  # unless there is a stop already
-                return index
+                stop_for(view, DAMAGED, NEXT, first)  # unless there is a stop already
+                return 0
             for item in range(width):
-                term = weight * _number(reward + item * size, kind, size)
-                put_f64(
-                    sums,
-                    index * width + item,
-                    get_f64(sums, index * width + item) + term if position else term,
-                )
+                term = weight * _number(reward + item * size, field.number_kind, size)
+                put_f64(sums, item, get_f64(sums, item) + term if position else term)
             is_whole &= not word or is_unchanged(pointer, word)
-        index += is_whole  # or else a reward was updated while it was read, and the window is summed again
-    return count
+    return width
+
+
+@inline
+def _store_sums(field: FieldState, sums: Address, width: int, out: Address) -> None:
+    """Floats keep their dtype, and the sums of other numbers are float64."""
+    if field.number_kind != _FLOAT or field.number_bytes == 8:
+        copy_bytes(out, sums, 8 * width)
+        return
+    for item in range(width):
+        if field.number_bytes == 4:
+            store_f32(out + 4 * item, get_f64(sums, item))
+        else:
+            store_8(out + 2 * item, _half_bits(get_f64(sums, item)))
+            store_8(out + 2 * item + 1, _half_bits(get_f64(sums, item)) >> 8)
+
+
+@Routine
+def gather_returns(
+    workspace_address: Pointer[WorkspaceState], item_address: Pointer[ItemState], depth: int, _: Address,
+    out: Address,
+) -> int:  # fmt: skip
+    """The gather kernel's routine for a RETURN, and for DISCOUNT: gamma ** count, or 0 if it terminated."""
+    workspace, item = workspace_at(workspace_address), item_at(item_address)
+    view, gamma = view_at(workspace.own_view), workspace.gamma
+    field = field_at(view.fields + item.field * FIELD_BYTES)
+    known_count, discount = 0, 1.0
+    for index in range(workspace.count if depth >= BLOCKS else 0):
+        step, count = get(workspace.origins, index), get(workspace.counts, index)
+        if item.kind == DISCOUNT:
+            if depth != COPYING:
+                break
+            if count != known_count:
+                known_count, discount = count, gamma**count
+            has_ended = load_u8(get_address(workspace.rows, MOST_TILE + index) + FLAGS) & TERMINATED
+            store_f32(out + 4 * index, 0.0 if has_ended else discount)
+        elif depth == BLOCKS:
+            ask_for_window(view, field.column, step, 0, count)
+        else:
+            width = _sum_window(
+                view, field, step, get_address(workspace.rows, index), count, gamma, workspace.sums
+            )
+            if view.stop:
+                break
+            _store_sums(field, workspace.sums, width, out + index * item.size)
+    return 0
 
 
 @kernel
-def find_discounts(
-    view_address: Pointer[ViewState],
-    gamma: float,
-    outcomes: Address,
-    counts: Address,
-    arrays: Arrays,
-    done: int,
-    count: int,
+def _read_rewards(
+    view_address: Pointer[ViewState], column: int, ids: Address, values: Address, done: int, count: int
 ) -> int:
-    """Writes each window's float32 to the first array: gamma ** its count, or 0 if it terminated.
-
-    It reads `outcomes` and `counts` from `done` to `count`, and returns how far it got.
-    """
+    """Writes the reward in `column` of each of `ids` to `values`, as float64. Returns how far it got."""
+    view, at = view_at(view_address), view_at(view_address).fields
+    while field_at(at).column != column:
+        at += FIELD_BYTES
+    size = 8 * (field_at(at).size // field_at(at).number_bytes)
     for index in range(done, count):
-        prefetch(peek(view_at(view_address), STEPS, get(outcomes, min(index + 2 * _AHEAD, count - 1))))
-        row = locate(view_at(view_address), STEPS, get(outcomes, index))
-        if not row:
+        _sum_window(view, field_at(at), get(ids, index), NULL, 1, 1.0, values + index * size)
+        if view.stop:
             return index
-        discount = 0.0 if load_u8(row + FLAGS) & TERMINATED else gamma ** get(counts, index)
-        store_f32(array_data(arrays, 0) + 4 * index, discount)
     return count
+
+
+def rewards_of(view: LiveSteps, placement: Placement, ids: np.ndarray) -> np.ndarray:
+    """A row of float64 for each of C-ordered live ids, from one field of the reward."""
+    values = np.empty((len(ids), math.prod(placement.field.shape)))
+    view.run(_read_rewards, len(ids), placement.column, address(ids), address(values))
+    return values

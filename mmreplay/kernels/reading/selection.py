@@ -1,23 +1,26 @@
 """The windows that were chosen for one batch."""
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from mmreplay.kernels.addresses import Address, Pointer, address, arrays_of
+from mmreplay.kernels.addresses import NO_FUNCTION, Address, Pointer, address, arrays_of, pointer
 from mmreplay.kernels.compiling import kernel
 from mmreplay.kernels.native import below, put, random_bits
 from mmreplay.kernels.priorities.drawing import draw_fractions, find_steps, find_weights
 from mmreplay.kernels.priorities.tree import SumTree
 from mmreplay.kernels.reading.limits import Limits
-from mmreplay.kernels.reading.live import PART_BYTES, LiveSteps, ViewState, part_at, view_at
-from mmreplay.kernels.reading.returns import find_discounts, find_returns
+from mmreplay.kernels.reading.live import LiveSteps, ViewState, id_at_rank, view_at
 from mmreplay.kernels.reading.runs import Ranks
-from mmreplay.kernels.reading.windows import TRANSITION, Rule, select_sequences, select_transitions
-from mmreplay.layout.columns import Placement
-from mmreplay.layout.rows import PARTITION_SHIFT
+from mmreplay.kernels.reading.windows import (
+    TRANSITION,
+    Rule,
+    WindowsState,
+    follow_tile,
+    select_sequences,
+    select_transitions,
+)
 
 _AHEAD = 512  # steps whose rows are asked for at once
 _KEPT_WORDS = 1 << 18  # scratch memory beyond this is given back
@@ -38,16 +41,7 @@ def _draw_uniform(view_address: Pointer[ViewState], seed: int, ids: Address, cou
     """Writes `count` ids to `ids`, drawn uniformly from the partitions' ranges, holes included."""
     view = view_at(view_address)
     for index in range(count):
-        rank = below(random_bits(seed, index), view.total)
-        low, high = 0, view.part_count - 1
-        while low < high:
-            middle = (low + high + 1) >> 1
-            if part_at(view.parts + middle * PART_BYTES).before <= rank:
-                low = middle
-            else:
-                high = middle - 1
-        part = part_at(view.parts + low * PART_BYTES)
-        put(ids, index, low << PARTITION_SHIFT | part.first + rank - part.before)
+        put(ids, index, id_at_rank(view, below(random_bits(seed, index), view.total)))
 
 
 def _propose(
@@ -67,21 +61,6 @@ def propose(view: LiveSteps, tree: SumTree | None, seed: int, count: int) -> np.
     return ids
 
 
-def _sum_rewards(
-    view: LiveSteps, placement: Placement, gamma: float, origins: Address, counts: Address, count: int
-) -> np.ndarray:
-    dtype, width = placement.field.dtype, math.prod(placement.field.shape)
-    sums, source = np.empty((count, width)), (placement.column, ord(dtype.kind), dtype.itemsize, width, gamma)
-    view.run(find_returns, count, *source, origins, counts, address(sums))
-    return sums
-
-
-def rewards_of(view: LiveSteps, placement: Placement, ids: np.ndarray) -> np.ndarray:
-    """A row of float64 for each of C-ordered live ids, from one field of the reward."""
-    counts = np.ones(len(ids), np.int64)
-    return _sum_rewards(view, placement, 1.0, address(ids), address(counts), len(ids))
-
-
 class Selection:
     """The windows of one batch, in memory that is used again for the next."""
 
@@ -89,6 +68,8 @@ class Selection:
         self._view, self._limits = view, limits
         self._ahead = np.empty(_AHEAD, np.int64)
         self._ahead_address = address(self._ahead)
+        self.state = WindowsState()
+        self.pointer, self._shape = pointer(self.state), cast(Any, None)
         self._allocate(_KEPT_WORDS >> 6)
         self._reserve(4096)
 
@@ -102,14 +83,35 @@ class Selection:
 
     def begin(self, rule: Rule, wanted: int, rows: int) -> None:
         """Starts on `wanted` windows. `rows` is the rule's, or 0 to learn only which are eligible."""
-        words = 1 + 2 * wanted * (1 + rows)
+        if (rule, wanted, rows) != self._shape:
+            self._lay_out(rule, wanted, rows)
+        self.kept = self._words[0] = self.state.has_unfit = 0
+        self.state.follow = NO_FUNCTION
+
+    def _lay_out(self, rule: Rule, wanted: int, rows: int) -> None:
+        self._shape, state, words = None, self.state, 1 + 2 * wanted * (1 + rows)
         if words > self._size or self._size > max(_KEPT_WORDS, 4 * words):
             self._allocate(words)
-        self.rule, self._wanted, self._rows = rule, wanted, rows
-        self.kept = self._words[0] = 0
-        self._starts = self._address + 8
-        self._counts, self.origins = self._starts + 8 * wanted, self._starts + 16 * wanted
-        self.outcomes = self.origins + 8 * wanted * rows
+        self.rule, self._wanted, self.rows = rule, wanted, rows
+        state.kind, state.length = rule.kind, rule.length
+        state.starts = self._first_ids = self._address + 8
+        state.counts, state.origins = state.starts + 8 * wanted, state.starts + 16 * wanted
+        state.outcomes = state.origins + 8 * wanted * rows
+        self._shape = rule, wanted, rows
+
+    # Transitions may be taken on trust. The gather kernel then checks them, and may set `state.has_unfit`.
+
+    def assume(self, ids: np.ndarray) -> None:
+        """Takes all of the ids, which must be as many as it wants and within its limits."""
+        self._scratch[1 : 1 + ids.size] = ids.ravel()
+        self.kept, self.state.follow, self.state.seed = ids.size, follow_tile.address(), -1
+
+    def assume_draws(self, urn: Urn, seed: int) -> None:
+        """Takes all the ids that a first `offer_draws` would draw."""
+        state = self.state
+        if urn is not None:
+            self._draw(urn, seed, self._first_ids, self._wanted, True)
+        self.kept, state.follow, state.seed = self._wanted, follow_tile.address(), seed if urn is None else -1
 
     def offer(self, ids: np.ndarray) -> None:
         """Takes the eligible ones of C-ordered ids, in order, until it has enough."""
@@ -121,14 +123,17 @@ class Selection:
         """Like `offer`, for `count` ids that it draws from an urn which keeps to its limits."""
         if count > self._most_drawn:
             self._reserve(count)
-        if isinstance(urn, Ranked):
-            self._limits.draw(urn.ranks, urn.loose > 0, seed, self._drawn_address, count)
-        else:
-            _propose(self._view, urn, seed, self._drawn_address, count, is_stratified)
+        self._draw(urn, seed, self._drawn_address, count, is_stratified)
         self._take(self._drawn_address, count)
 
+    def _draw(self, urn: Urn, seed: int, ids: Address, count: int, is_stratified: bool) -> None:
+        if isinstance(urn, Ranked):
+            self._limits.draw(urn.ranks, urn.loose > 0, seed, ids, count)
+        else:
+            _propose(self._view, urn, seed, ids, count, is_stratified)
+
     def _take(self, candidates: Address, count: int) -> None:
-        rule, output = self.rule, (self._ahead_address, self._address, self._wanted, self._rows)
+        rule, output = self.rule, (self._ahead_address, self._address, self._wanted, self.rows)
         select: Callable[..., int] = select_transitions if rule.kind <= TRANSITION else select_sequences
         asked = rule[:2] if rule.kind <= TRANSITION else (self._limits.pointer, *rule)
         for start in range(0, count, _AHEAD):
@@ -143,21 +148,11 @@ class Selection:
 
     def origin_ids(self) -> np.ndarray:
         """The origin of each row of each window that was kept."""
-        return self._scratch[1 + 2 * self._wanted :][: self.kept * self._rows]
-
-    # Each of these fills an array that has a row for each window.
+        return self._scratch[1 + 2 * self._wanted :][: self.kept * self.rows]
 
     def weigh(self, tree: SumTree, beta: float, out: np.ndarray) -> None:
+        """Writes each window's importance weight."""
         if self.kept > self._most_drawn:
             self._reserve(self.kept)
         arrays = (out,)
-        find_weights(tree.pointer, self._starts, self.kept, beta, self._drawn_address, arrays_of(arrays))
-
-    def sum_rewards(self, placement: Placement, gamma: float, out: np.ndarray) -> None:
-        out[...] = _sum_rewards(self._view, placement, gamma, self.origins, self._counts, self.kept).reshape(
-            out.shape
-        )
-
-    def discount(self, gamma: float, out: np.ndarray) -> None:
-        arrays = (out,)
-        self._view.run(find_discounts, self.kept, gamma, self.outcomes, self._counts, arrays_of(arrays))
+        find_weights(tree.pointer, self._first_ids, self.kept, beta, self._drawn_address, arrays_of(arrays))

@@ -6,14 +6,25 @@ gives the reward, the flags and `next_obs`. Either may be -1, for padding and wh
 
 from typing import NamedTuple
 
-from mmreplay.kernels.addresses import NULL, Address, Pointer
-from mmreplay.kernels.compiling import inline, inner, kernel
-from mmreplay.kernels.native import get, load, load_u8, load_u32, put
+from mmreplay.kernels.addresses import NULL, Address, CFunction, Pointer, Struct, struct
+from mmreplay.kernels.compiling import Routine, inline, inner, kernel
+from mmreplay.kernels.native import (
+    accessor,
+    below,
+    get,
+    get_address,
+    load,
+    load_u8,
+    load_u32,
+    put,
+    random_bits,
+)
 from mmreplay.kernels.reading.ahead import locate_all
+from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
 from mmreplay.kernels.reading.limits import LimitsState, admits, floor_of, limits_at
-from mmreplay.kernels.reading.live import ViewState, view_at
+from mmreplay.kernels.reading.live import ViewState, id_at_rank, view_at
 from mmreplay.kernels.reading.steps import ask_for_window, is_live, predecessor, row_of, successor
-from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, IS_LAST, STEPS, TERMINATED, TIME
+from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, IS_LAST, STEPS, TERMINATED, TIME, WRITTEN
 
 # Kinds of window. Any live step starts a LOOKUP; a TRANSITION must also know where it leads.
 # The order counts: those up to TRANSITION make one row, and those from WITHIN on are sequences.
@@ -40,6 +51,25 @@ class Rule(NamedTuple):
     def could_fit(self, steps: int) -> bool:
         """False if so few steps surely hold no such window."""
         return self.kind not in (WITHIN, CROSS) or self.length <= steps * (1 + self.observations)
+
+
+@struct
+class WindowsState(Struct):
+    """The windows of a batch. Its arrays are of int64."""
+
+    kind: int
+    length: int
+    gamma: float
+    starts: Address  # for each window, its first id
+    counts: Address  # and how many steps it has, if it is a transition
+    origins: Address  # for each row
+    outcomes: Address
+    follow: CFunction  # `follow_tile`, if only the starts are known yet
+    seed: int  # or -1. Then not even those are, and it draws them uniformly
+    has_unfit: int  # it has met one that is not eligible
+
+
+windows_at = accessor(WindowsState)
 
 
 @inline
@@ -96,6 +126,43 @@ def _sequence(
         put(origins, padding, -1)
         put(outcomes, padding, -1)
     return count == length or kind == PAD
+
+
+@Routine
+def follow_tile(
+    workspace_address: Pointer[WorkspaceState], windows_address: Pointer[WindowsState], start: int
+) -> int:
+    """Does for the gather kernel's tile what `select_transitions` would, if all its starts are eligible.
+
+    Mostly they are. Then each row of `steps` is fetched only once, and helpers share this work too.
+    """
+    workspace, windows = workspace_at(workspace_address), windows_at(windows_address)
+    view, origins, count, length = (
+        view_at(workspace.own_view),
+        workspace.origins,
+        workspace.count,
+        windows.length,
+    )
+    needed = WRITTEN if windows.kind == LOOKUP else HAS_NEXT_OBS | TERMINATED
+    for index in range(count):
+        step = get(windows.starts, start + index)
+        if windows.seed >= 0:
+            step = id_at_rank(view, below(random_bits(windows.seed, start + index), view.total))
+        put(origins, index, step if is_live(view, step) else -1)
+    locate_all(view, STEPS, origins, count, workspace.rows)
+    for index in range(0 if view.stop else count):
+        if length > 1 and index + _AHEAD < count and get(origins, index + _AHEAD) >= 0:
+            ask_for_window(view, STEPS, get(origins, index + _AHEAD), 1, length)
+        row = get_address(workspace.rows, index)
+        outcome, flags, steps = _transition(view, get(origins, index), row, length) if row else (-1, 0, 0)
+        if view.stop:
+            break
+        if not (flags & needed and load_u8(row + FLAGS) & WRITTEN):
+            windows.has_unfit = 1
+            break
+        put(workspace.outcomes, index, outcome)
+        put(workspace.counts, index, steps)
+    return 0
 
 
 @inline
