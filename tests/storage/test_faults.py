@@ -174,6 +174,8 @@ def test_a_fault_at_any_call_raises_and_leaves_the_store_whole(tmp_path, operati
     total, rng = prepare(original, operation), np.random.default_rng(0)
     counts = (lambda name: not on_main_thread()) if operation == "seal" else (lambda name: True)
 
+    needed = {"ENOSPC", "EIO", "kill"}
+
     def fresh_store():
         shutil.rmtree(path, ignore_errors=True)
         return shutil.copytree(original, path)
@@ -188,9 +190,10 @@ def test_a_fault_at_any_call_raises_and_leaves_the_store_whole(tmp_path, operati
 
     def try_faults(say):
         for fault in dict(FAULTS):
-            order = itertools.cycle(numbers(say, fault))
+            order = itertools.chain.from_iterable(numbers(say, fault) for _ in range(10 * TRIALS))
             for persists in [persists for name, persists in FAULTS if name == fault]:
-                for number in itertools.islice(order, TRIALS):
+                trials = 0
+                for number in order:
                     say("case", f"{fault} at call {number}, {'persistently' if persists else 'once'}")
                     saboteur = Saboteur(fault, number, persists=persists, counts=counts)
                     arguments = fresh_store(), total, operation, saboteur
@@ -199,11 +202,15 @@ def test_a_fault_at_any_call_raises_and_leaves_the_store_whole(tmp_path, operati
                         assert_survived(path, victim.said("totals")[-1], victim.said("checkpoint"))
                     else:
                         assert_survived(path, suffer(say, *arguments)[0].totals)
-                    if saboteur.struck or (fault == "kill" and victim.exit):
+                    if has_struck := saboteur.struck or (fault == "kill" and victim.exit):
                         say("struck", fault)
+                    # The sealing thread may not get as far as it did when its calls were counted.
+                    trials += bool(has_struck or operation != "seal" or fault not in needed)
+                    if trials == TRIALS:
+                        break
 
     struck = set(Child(try_faults).finish().said("struck"))
-    assert struck >= {"ENOSPC", "EIO", "kill"}
+    assert struck >= needed
     assert "interrupt" in struck or operation == "seal"
 
 
