@@ -90,6 +90,13 @@ class ReplayBuffer(BufferView):
         """
         engine = self._engine
         with engine.adding:
+            writer = engine.committer.writer
+            is_usual = extras is priority is is_last is has_next_obs is is_cut is None
+            if writer and is_usual and type(stream) is int and 0 <= stream < MAX_STREAMS:
+                if (
+                    added := writer.add_plain((obs, action, reward, next_obs, terminated, truncated), stream)
+                ) >= 0:
+                    return added
             step = engine.intake.step(
                 obs, action, reward, next_obs, terminated, truncated,
                 extras, stream, priority, is_last, has_next_obs, is_cut,

@@ -38,7 +38,11 @@ NO_FUNCTION = CFunction(0)
 Arrays = NewType("Arrays", Address)
 arrays_of = cast(Callable[[tuple[np.ndarray, ...]], Arrays], id)
 TUPLE_ITEMS, ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
-ARRAY_STRIDES = ARRAY_DATA + 24  # after the number of axes and the pointer to the shape
+ARRAY_AXES, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DTYPE, ARRAY_FLAGS = (
+    ARRAY_DATA + 8 * n for n in (1, 2, 3, 5, 6)
+)
+C_ORDERED = 1  # among those flags
+OBJECT_TYPE, SCALAR_VALUE = object.__basicsize__ - 8, object.__basicsize__  # of floats and numpy's scalars
 _word_at = ctypes.c_int64.from_address
 
 # ctypes' own type would let mypy accept any member name.
@@ -108,10 +112,20 @@ def function_address(function: Any) -> CFunction:
 
 
 def _check_object_layout() -> None:
-    """Fails the import if `Arrays` would lead kernels to the wrong bytes."""
-    arrays = (np.zeros(1),)
-    item = _word_at(id(arrays) + TUPLE_ITEMS).value
-    if item != id(arrays[0]) or _word_at(item + ARRAY_DATA).value != arrays[0].ctypes.data:
+    """Fails the import if these offsets would lead kernels to the wrong bytes."""
+    array, number, scalar = arrays = np.zeros((3, 5)), 0.5, np.int64(7)
+    words = {
+        id(arrays) + TUPLE_ITEMS: id(array),
+        id(array) + OBJECT_TYPE: id(np.ndarray),
+        id(array) + ARRAY_DATA: array.ctypes.data,
+        id(array) + ARRAY_DTYPE: id(array.dtype),
+        id(number) + SCALAR_VALUE: np.float64(number).view(np.int64),
+        id(scalar) + SCALAR_VALUE: 7,
+    }
+    halves = {id(array) + ARRAY_AXES: 2, id(array) + ARRAY_FLAGS: array.flags.num}
+    if any(_word_at(at).value != word for at, word in words.items()) or any(
+        _word_at(at).value & 0xFFFFFFFF != half for at, half in halves.items()
+    ):
         raise ImportError("mmreplay needs the object layout of CPython and numpy")
 
 

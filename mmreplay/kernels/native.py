@@ -168,7 +168,8 @@ def _emit_equal(builder: Any, one: Any, other: Any, size: Any) -> Any:
 
 
 def _emit_prefetch(builder: Any, at: Any) -> None:
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, at), I32(0), I32(3), I32(1))
+    """Into the second cache, which takes more requests at once than the first, and holds a whole tile."""
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, at), I32(0), I32(2), I32(1))
 
 
 def _emit_indirect_call(builder: Any, function: Any, *arguments: Any) -> Any:

@@ -136,6 +136,13 @@ def peek(table: TableState, column: int, row: int) -> Address:
 
 
 @inline
+def rows_left(table: TableState, column: int, row: int) -> tuple[int, int]:
+    """How many rows follow this one in its file, and the bytes of each."""
+    state = column_at(table.columns + column * COLUMN_BYTES)
+    return ~row & ((1 << state.shift) - 1), state.row_bytes
+
+
+@inline
 def locate(table: TableState, column: int, row: int) -> Address:
     """Like `peek`, but NULL comes with a stop."""
     at = peek(table, column, row)

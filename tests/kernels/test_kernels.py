@@ -198,3 +198,19 @@ def test_rows_that_overlap_or_lie_apart_are_stored_as_their_copies_are(make, row
     batch = buffer.get(buffer.extend(obs, actions, None, next_obs, flags, flags))
     for key, expected in {"obs": obs, "next_obs": next_obs, "action": actions}.items():
         np.testing.assert_array_equal(batch[key], expected)
+
+
+@pytest.mark.parametrize(
+    ("compression", "noisy_rows", "is_smaller"), [("auto", 2, True), ("auto", 16, False), ("lz4", 16, True)]
+)
+def test_auto_compresses_only_frames_that_shrink_much(make, disk_bytes, compression, noisy_rows, is_smaller):
+    frames, no = np.zeros((801, 32, 128), np.uint8), np.zeros(800, bool)
+    frames[:, :noisy_rows] = np.random.default_rng(0).integers(256, size=(801, noisy_rows, 128))
+    buffer = make(spaces.Box(0, 255, (32, 128), np.uint8), None, compression=compression)
+    ids = buffer.extend(frames[:-1], None, no, frames[1:], no, no)
+    buffer.close()
+    assert (disk_bytes(buffer.path / "0" / "obs") < 0.6 * frames.nbytes) == is_smaller
+    with mmreplay.open(buffer.path) as reader:
+        np.testing.assert_array_equal(reader.get(ids[::-1])["next_obs"], frames[:0:-1])
+    mmreplay.compact(buffer.path)
+    assert disk_bytes(buffer.path / "0" / "obs") < 0.6 * frames.nbytes

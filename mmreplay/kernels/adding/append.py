@@ -13,7 +13,7 @@ from mmreplay.kernels.adding.state import (
 )
 from mmreplay.kernels.adding.values import sum_rows
 from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer
-from mmreplay.kernels.compiling import inline, kernel
+from mmreplay.kernels.compiling import Routine, inline, kernel
 from mmreplay.kernels.native import (
     call,
     get,
@@ -211,17 +211,16 @@ def _suspicion(writer: WriterState) -> int:
     return 0
 
 
-@kernel
+@Routine
 def append_steps(
     writer_address: Pointer[WriterState],
     arrays: Arrays,
     flags: Address,
     streams: Address,
     priorities: Address,
-    done: int,
     count: int,
 ) -> int:
-    """Adds the rows from `done` to `count`, and returns the partition's new end.
+    """Adds the rows from `writer.done` to `count`, and returns the partition's new end.
 
     It reads each row of `arrays` (the fields, then those of `next_obs`), its uint8 in `flags`, its int64 in
     `streams` and, unless that is NULL, its float64 in `priorities`. It writes the mapped files, the streams'
@@ -230,7 +229,7 @@ def append_steps(
     A negative result asks Python to make room or to warn, and then to go on from `writer.done`.
     """
     writer = writer_at(writer_address)
-    writer.done, start = done, writer.end
+    start = writer.end
     width = column_at(writer.columns + STEPS * COLUMN_BYTES).row_bytes
     while writer.done < count and not writer.stop:
         room = min(_room(writer), MOST_PENDING)
@@ -248,3 +247,14 @@ def append_steps(
         return STOPPED
     warning = _suspicion(writer)
     return warning if warning else int(writer.end)
+
+
+@kernel
+def append_from(
+    writer_address: Pointer[WriterState], arrays: Arrays, flags: Address, streams: Address,
+    priorities: Address, done: int, count: int,
+) -> int:  # fmt: skip
+    """Calls `append_steps` for the rows from `done` on."""
+    writer = writer_at(writer_address)
+    writer.done = done
+    return call(writer.append, writer_address, arrays, flags, streams, priorities, count)

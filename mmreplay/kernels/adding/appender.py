@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay.kernels.adding.append import append_steps
+from mmreplay.kernels.adding.append import append_from, append_steps
+from mmreplay.kernels.adding.plain import UNFIT, PlainSteps, append_plain, is_plain
 from mmreplay.kernels.adding.state import MOST_PENDING, PendingState, StreamState, WriterState
 from mmreplay.kernels.adding.values import routine_for
 from mmreplay.kernels.addresses import NULL, Address, address, arrays_of, members, pointer, structs
@@ -49,6 +50,7 @@ class Appender:
 
         self.state = state = WriterState()
         self.table.attach(state)
+        state.append = append_steps.address()
         self._places = np.zeros(MAX_STREAMS, np.uint32)
         state.head, state.places = address(head_words), address(self._places)
         state.stream_bytes, (self._tile, state.tile) = size, structs(PendingState, MOST_PENDING)
@@ -63,6 +65,12 @@ class Appender:
         cells = np.zeros(3, np.int64)
         self._integers, self._floats = cells.data, cells.view(np.float64).data
         self._pointer, self._cells = pointer(state), address(cells)
+        is_simple = is_plain(layout.schema) and not layout.encoded
+        self._plain = PlainSteps(layout.schema, self._pointer) if is_simple else None
+
+    def append_plain(self, given: tuple[Any, ...], stream: int) -> int:
+        """Adds one step that nobody has checked, or returns UNFIT. See `plain.append_plain`."""
+        return append_plain(self._plain.pointer, arrays_of(given), stream) if self._plain else UNFIT
 
     def append_step(self, step: Step, done: int) -> int:
         """Adds one step, unless `done` is 1. Returns what `append_steps` does."""
@@ -70,13 +78,13 @@ class Appender:
         cells, given = self._cells, NULL
         if priority is not None:
             self._floats[2], given = priority, cells + 16  # type: ignore[call-overload]
-        return append_steps(self._pointer, arrays_of(arrays), cells, cells + 8, given, done, 1)
+        return append_from(self._pointer, arrays_of(arrays), cells, cells + 8, given, done, 1)
 
     def append_rows(self, rows: Rows, done: int) -> int:
         """Adds the rows from `done` on. Returns what `append_steps` does."""
         arrays, flags, streams, priorities = rows
         given = NULL if priorities is None else address(priorities)
-        return append_steps(
+        return append_from(
             self._pointer, arrays_of(arrays), address(flags), address(streams), given, done, len(flags)
         )
 

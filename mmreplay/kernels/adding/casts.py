@@ -7,7 +7,7 @@ from mmreplay.kernels.compiling import kernel
 from mmreplay.kernels.native import array_data, get_f64, get_u8, put_8, store_f32
 from mmreplay.layout.rows import IS_LAST, TERMINATED, TRUNCATED
 
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def ending_flags(terminated: np.ndarray, truncated: np.ndarray, shared: int) -> np.ndarray:
@@ -37,7 +37,7 @@ def _narrow(arrays: Arrays, count: int) -> int:
     """Copies float64 from the first array to the second as float32. Returns how far it got."""
     source, target = array_data(arrays, 0), array_data(arrays, 1)
     for index in range(count):
-        if not abs(get_f64(source, index)) <= _LARGEST_FLOAT32:
+        if not abs(get_f64(source, index)) <= LARGEST_FLOAT32:
             return index
         store_f32(target + 4 * index, get_f64(source, index))
     return count

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-from mmreplay.kernels.addresses import Address, Pointer, Struct, struct
+from mmreplay.kernels.addresses import Address, CFunction, Pointer, Struct, struct
 from mmreplay.kernels.compiling import inline
 from mmreplay.kernels.native import (
     accessor,
@@ -47,6 +47,7 @@ class PendingState(Struct):
 class WriterState(TableState):
     """All that `append_steps` keeps from call to call."""
 
+    append: CFunction  # its address
     head: Address  # the partition's words in the control file
     capacity: int
     end: int

@@ -35,6 +35,7 @@ class CoderState(Struct):
     function: CFunction
     context: Address
     level: int
+    least_gain: int  # a block that LZ4 shrinks by a smaller factor stays as it is
     frame_bytes: int  # or 0, if `encode_frames` is not to be tried
     scratch: Address
     checker: CFunction  # decodes what `encode_frames` made
@@ -46,14 +47,16 @@ _coder_at = accessor(CoderState)
 class Coder:
     """What one thread needs to encode or to decode blocks of one codec."""
 
-    def __init__(self, codec: str, *, encodes: bool, hard: bool = False, frame_bytes: int = 0) -> None:
+    def __init__(
+        self, codec: str, *, encodes: bool, hard: bool = False, frame_bytes: int = 0, least_gain: int = 1
+    ) -> None:
         """With `frame_bytes`, blocks are runs of frames that `encode_frames` can take."""
         known = codecs.TABLE[codec]
         function = known.decode if not encodes else known.encode_hard if hard else known.encode
         self._loaded = Loaded(function)
         self._scratch = np.empty(SCRATCH_BYTES if frame_bytes else 0, np.uint8)
         self._state = state = CoderState()
-        state.in_blosc = known.in_blosc
+        state.in_blosc, state.least_gain = known.in_blosc, least_gain
         state.function, state.context = self._loaded.address, self._loaded.context
         state.level, state.frame_bytes, state.scratch = function.level, frame_bytes, address(self._scratch)
         if frame_bytes:
@@ -76,7 +79,8 @@ def _encode_block(coder: CoderState, source: Address, size: int, target: Address
         if decoded != size or not equal(source, coder.scratch, size):
             packed = 0
     if not packed:
-        packed = as_c_int(call(coder.function, source, body, size, size - 9, coder.level, 0))
+        most = min(size - 9, size // coder.least_gain)  # it gives up there
+        packed = as_c_int(call(coder.function, source, body, size, most, coder.level, 0))
     store_32(target + 4, size)
     store_32(target + 8, size)
     if size > 9 and packed > 0:
@@ -137,23 +141,26 @@ def find_block(file: Address, file_bytes: int, block: int) -> tuple[Address, int
 @inner
 def decode_block(
     coder_address: Pointer[CoderState], source: Address, size: int, target: Address, wanted: int, whole: int
-) -> int:
-    """Decodes at least `wanted` of a block's `whole` bytes. Returns how many, or 0 if it is damaged."""
+) -> tuple[Address, int]:
+    """Gives at least `wanted` of a block's `whole` bytes: where they lie, and how many, or 0 for damage.
+
+    They lie at `target`, or in the file if they were not compressed.
+    """
     coder = _coder_at(coder_address)
     size -= 4
     if not source or crc32c(source, size, 0) != load_u32(source + size):
-        return 0
+        return target, 0
     if not coder.in_blosc:
-        return whole if call(coder.function, coder.context, target, whole, source, size, 0) == whole else 0
+        done = call(coder.function, coder.context, target, whole, source, size, 0)
+        return target, whole if done == whole else 0
     if size == _BLOSC_STORED_HEADER + whole and load_u8(source + 2) & _BLOSC_STORED:
-        copy_bytes(target, source + _BLOSC_STORED_HEADER, wanted)
-        return wanted
+        return source + _BLOSC_STORED_HEADER, whole
     if size <= _BLOSC_HEADER or size > _BLOSC_HEADER + whole:
-        return 0
+        return target, 0
     done = as_c_int(
         call(coder.function, source + _BLOSC_HEADER, target, size - _BLOSC_HEADER, wanted, whole, 0)
     )
-    return done if done >= wanted else 0
+    return target, done if done >= wanted else 0
 
 
 @kernel
@@ -169,12 +176,15 @@ def _decode(
     """Decodes each block of `file` into `rows`. Its int64 in `intact` gets 0 if it is absent or damaged."""
     for block in range(blocks):
         source, size = find_block(file, file_bytes, block)
-        done = decode_block(coder, source, size, rows + block * block_bytes, block_bytes, block_bytes)
+        target = rows + block * block_bytes
+        found, done = decode_block(coder, source, size, target, block_bytes, block_bytes)
+        if found != target:
+            copy_bytes(target, found, done)
         store(intact + 8 * block, done)
 
 
 def encode_blocks(
-    codec: str, rows: np.ndarray, wanted: np.ndarray, block: int, row_bytes: int, hard: bool
+    codec: str, rows: np.ndarray, wanted: np.ndarray, block: int, row_bytes: int, hard: bool, least_gain: int
 ) -> np.ndarray:
     """A sealed file: the index, and then those blocks of `block` rows that `wanted` marks."""
     blocks, block_bytes = len(wanted), block * row_bytes
@@ -183,7 +193,7 @@ def encode_blocks(
     has_frames = (
         codecs.TABLE[codec].in_blosc and not hard and row_bytes >= 256 and block_bytes <= LARGEST_BLOCK
     )
-    coder = Coder(codec, encodes=True, hard=hard, frame_bytes=row_bytes * has_frames)
+    coder = Coder(codec, encodes=True, hard=hard, frame_bytes=row_bytes * has_frames, least_gain=least_gain)
     file = np.empty(blocks * (16 + block_bytes + (block_bytes >> 7) + _GROWTH + 4) + 4, np.uint8)
     size = _encode(coder.pointer, address(rows), block_bytes, address(wanted), blocks, address(file))
     if size < 0:

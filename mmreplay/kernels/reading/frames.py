@@ -20,6 +20,7 @@ class DecodedState(Struct):
     """A block that was decoded."""
 
     memory: Address
+    rows: Address  # in that memory, or in its file
     column: int  # or -1
     block: int
     size: int  # the bytes that were decoded so far
@@ -139,17 +140,17 @@ def _frame_address(view: ViewState, workspace: WorkspaceState, field: FieldState
         decoded = _decoded_at(workspace.decoded + workspace.recent * _DECODED_BYTES)
     if decoded.column == field.column and decoded.block == block:
         if decoded.size >= wanted:
-            return decoded.memory + offset
+            return decoded.rows + offset
         wanted = whole  # a sequence, which will want the rest too
     source, size = find_block(file.address, file.sealed_bytes, _in_file(field, frame) >> field.block_shift)
     decoded.column, decoded.block = field.column, block
-    decoded.size = decode_block(
+    decoded.rows, decoded.size = decode_block(
         _get_coder(workspace.coders, field.codec), source, size, decoded.memory, wanted, whole
     )
     if not decoded.size:
         stop_for(view, DAMAGED, field.column, frame)
         return NULL
-    return decoded.memory + offset
+    return decoded.rows + offset
 
 
 @inner

@@ -4,8 +4,18 @@ from mmreplay.kernels.addresses import NULL, Address
 from mmreplay.kernels.compiling import inline, inner
 from mmreplay.kernels.native import get, load, load_i32, load_u8, load_u32, prefetch
 from mmreplay.kernels.reading.live import PART_BYTES, PartState, ViewState, part_at
-from mmreplay.kernels.tables import DAMAGED, locate, peek, stop_for
-from mmreplay.layout.rows import EPISODE, FLAGS, NEXT, PARTITION_SHIFT, PREVIOUS, STEP_MASK, STEPS, WRITTEN
+from mmreplay.kernels.tables import DAMAGED, locate, peek, rows_left, stop_for
+from mmreplay.layout.rows import (
+    EPISODE,
+    FLAGS,
+    NEXT,
+    PARTITION_SHIFT,
+    PREVIOUS,
+    STEP_MASK,
+    STEPS,
+    TIME,
+    WRITTEN,
+)
 
 _MOST_ASKED = 64  # of a window's steps
 
@@ -104,8 +114,24 @@ def ask_for_window(view: ViewState, column: int, step: int, first: int, end: int
     """Asks for a column's rows of the steps that likely lie from `first` to `end` steps after a live one."""
     row = peek(view, STEPS, step)
     distance = usual_distance(row) if row else 1
+    at = peek(view, column, step)
+    left, size = rows_left(view, column, step)
     for position in range(first, min(end, _MOST_ASKED)):
-        prefetch(peek(view, column, step + position * distance))
+        offset = position * distance
+        prefetch(at + offset * size if offset <= left else peek(view, column, step + offset))
+
+
+@inline
+def count_adjacent(view: ViewState, step: int, row: Address, most: int) -> tuple[int, Address]:
+    """How many of an episode's next steps, up to `most`, lie right after a live one, and the last's row."""
+    part = part_at(view.parts + (step >> PARTITION_SHIFT) * PART_BYTES)
+    left, size = rows_left(view, STEPS, step)
+    count, most = 0, 0 if part.hole_count else min(min(most, left), part.end - 1 - (step & STEP_MASK))
+    while count < most and load_u32(row + size + PREVIOUS) == 1 and load_u32(row + size + TIME):
+        if not load_u8(row + size + FLAGS) & WRITTEN:
+            break
+        count, row = count + 1, row + size
+    return count, row
 
 
 @inline

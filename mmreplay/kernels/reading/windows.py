@@ -23,7 +23,14 @@ from mmreplay.kernels.reading.ahead import locate_all
 from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
 from mmreplay.kernels.reading.limits import LimitsState, admits, floor_of, limits_at
 from mmreplay.kernels.reading.live import ViewState, id_at_rank, view_at
-from mmreplay.kernels.reading.steps import ask_for_window, is_live, predecessor, row_of, successor
+from mmreplay.kernels.reading.steps import (
+    ask_for_window,
+    count_adjacent,
+    is_live,
+    predecessor,
+    row_of,
+    successor,
+)
 from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, IS_LAST, STEPS, TERMINATED, TIME, WRITTEN
 
 # Kinds of window. Any live step starts a LOOKUP; a TRANSITION must also know where it leads.
@@ -104,10 +111,13 @@ def _sequence(
             return False
     count = 0
     while step >= 0:
+        adjacent, row = count_adjacent(view, step, row, length - count - 1)
         if origins:
-            put(origins, count, step)
+            for offset in range(adjacent + 1):
+                put(origins, count + offset, step + offset)
+                put(outcomes, count + offset, step + offset - observations)
             put(outcomes, count, arrival if observations else step)
-        count += 1
+        count, step = count + adjacent + 1, step + adjacent
         if count == length:
             break
         flags, arrival = load_u8(row + FLAGS), step
@@ -150,9 +160,10 @@ def follow_tile(
             step = id_at_rank(view, below(random_bits(windows.seed, start + index), view.total))
         put(origins, index, step if is_live(view, step) else -1)
     locate_all(view, STEPS, origins, count, workspace.rows)
+    for index in range(count if length > 1 else 0):
+        if get(origins, index) >= 0:
+            ask_for_window(view, STEPS, get(origins, index), 1, length)
     for index in range(0 if view.stop else count):
-        if length > 1 and index + _AHEAD < count and get(origins, index + _AHEAD) >= 0:
-            ask_for_window(view, STEPS, get(origins, index + _AHEAD), 1, length)
         row = get_address(workspace.rows, index)
         outcome, flags, steps = _transition(view, get(origins, index), row, length) if row else (-1, 0, 0)
         if view.stop:

@@ -14,11 +14,16 @@ def index_bytes(column: Column) -> int:
     return 16 * (column.rows // column.block) + 4
 
 
-def encode(column: Column, rows: np.ndarray, wanted: np.ndarray, *, hard: bool = False) -> np.ndarray:
-    """The sealed form of a chunk's bytes, with the blocks that `wanted` marks."""
+def encode(
+    column: Column, rows: np.ndarray, wanted: np.ndarray, *, hard: bool = False, least_gain: int = 1
+) -> np.ndarray:
+    """The sealed form of a chunk's bytes, with the blocks that `wanted` marks.
+
+    A block that LZ4 shrinks by less than the factor `least_gain` stays as it is.
+    """
     if wanted.shape != (column.rows // column.block,):
         raise IndexError("each block must be marked")
-    return encode_blocks(column.codec, rows, wanted, column.block, column.row_bytes, hard)
+    return encode_blocks(column.codec, rows, wanted, column.block, column.row_bytes, hard, least_gain)
 
 
 def has_sound_index(column: Column, file: np.ndarray) -> bool:

@@ -21,6 +21,8 @@ from mmreplay.storage.reading.files import Files, episodes, open_sum, step_rows
 from mmreplay.system import disk
 
 _CHUNK_NAME = re.compile(r"(?:c|raw)\.(\d+)")
+# Frames that shrink less, as rendered or filmed ones do, take several times longer to decode than to copy.
+_LEAST_GAIN = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,12 @@ class Partition:
         }
         self._sealed = dict.fromkeys(self._compressed.values(), 0)  # how many files are durably sealed
         self.sealed_bytes = 0
+        is_auto = manifest.settings.compression == "auto"
+        self._weighed = {  # the columns that are compressed only where it pays
+            p.column
+            for p in manifest.layout.framed
+            if is_auto and p.field.is_image and not p.geometry.encoding
+        }
         for column in self._compressed.values():
             # Imports the codec now. A fork while the sealing thread imports would leave the child stuck.
             Coder(self._layout.columns[column].codec, encodes=True)
@@ -130,7 +138,8 @@ class Partition:
     def _seal(self, number: int, chunk: int, end: int) -> None:
         column = self._layout.columns[number]
         wanted = np.arange(chunk * column.rows, (chunk + 1) * column.rows, column.block) < end
-        encoded = sealed.encode(column, self.files.plain_bytes(number, chunk), wanted)
+        gain = _LEAST_GAIN if number in self._weighed else 1
+        encoded = sealed.encode(column, self.files.plain_bytes(number, chunk), wanted, least_gain=gain)
         self.sealed_bytes += disk.publish(self.files.path(number, chunk), [encoded])
         self._sealed[number] = chunk + 1
         disk.remove(self.files.plain_path(number, chunk))

@@ -8,12 +8,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mmreplay.errors import LockedError
 from mmreplay.kernels.adding.append import MOSTLY_CUT, STALE_STARTS, STOPPED
 from mmreplay.kernels.adding.appender import Appender, Rows, Step
+from mmreplay.kernels.adding.plain import UNFIT
 from mmreplay.kernels.control import END, EPISODES, FILES, FLOOR, FRAMES, GENERATION, TOP_PRIORITY, WRITERS
 from mmreplay.layout.rows import CUT, PARTITION_SHIFT, STEP_MASK
 from mmreplay.schema.fields import Schema
@@ -143,6 +145,15 @@ class Writer:
         end = self.appender.append_step(step, 0)
         if end < 0:
             end = self._go_on(end, 1, functools.partial(self.appender.append_step, step))
+        return self.first_id + end - 1
+
+    def add_plain(self, given: tuple[Any, ...], stream: int) -> int:
+        """Takes `add`'s first six arguments. Returns the step's id, or -1 if it must be checked first."""
+        end = UNFIT if self._failure.error else self.appender.append_plain(given, stream)
+        if end < 0:
+            if end not in _WARNINGS:
+                return -1  # also if it needs room
+            end = self._go_on(end, 1, lambda _: self.appender.state.end)
         return self.first_id + end - 1
 
     def add_rows(self, rows: Rows) -> int:
