@@ -246,7 +246,7 @@ class Buffer(ABC):
     def update_priorities(self, ids: Any, priorities: Any) -> int:
         """Sets the priorities of steps, and returns how many ids were skipped because their step is gone.
 
-        In mode "r" they are kept in memory only.
+        In mode "r" they are kept in memory only. A view also skips the ids outside it.
 
         Args:
             ids: Of any shape. The last of duplicates wins, and -1 is ignored.
