@@ -62,8 +62,8 @@ class Merge:
             del self.info["fps"]
         yield "fps"
         for key, harm in _BY_FIELD.items():
-            tables = [info.get(key) or {} for info in infos]
-            if key in self.info and all(isinstance(table, dict) for table in tables):
+            tables = [info[key] if isinstance(info.get(key), dict) else {} for info in infos]
+            if any(tables):
                 self.info[key] = {}
                 for name in {name: None for table in tables for name in table}:
                     given = [table.get(name) for table in tables]

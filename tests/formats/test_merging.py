@@ -139,6 +139,16 @@ def test_labels_that_differ_are_refused_with_ways_out_that_work(store, tmp_path,
     assert (info[key], notes) == (first, [])
 
 
+def test_a_users_own_values_under_the_keys_of_labels_are_copied_as_they_are(store, tmp_path):
+    info = merged([store({"x": [0]}, {"x": INDEX}, depth=0, names=[])], tmp_path / "copy")[2]
+    assert (info["depth"], info["names"]) == (0, [])
+    sources = [
+        store({"x": [0]}, {"x": INDEX}, depth=own) for own in ({"extras/x": {"depth_max": 1}}, "metres")
+    ]
+    with pytest.raises(mmreplay.SchemaError, match="cannot be merged"):
+        mmreplay.copy(sources, tmp_path / "both")
+
+
 def test_a_merge_keeps_only_the_labels_that_all_sources_state(store, tmp_path):
     def source(**info):
         return store({"x": [0], "y": [0]}, {"x": INDEX, "y": INDEX}, **info)

@@ -345,3 +345,22 @@ def test_episodes_is_a_snapshot_sequence(make, fill):
     assert (episodes[-1].id, [episode.id for episode in episodes[1:]]) == (2, [1, 2])
     with pytest.raises(IndexError):
         episodes[3]
+
+
+@pytest.mark.parametrize("width", [2, 2000])
+@pytest.mark.parametrize("stop", range(4))
+def test_a_first_deletion_in_the_middle_of_a_batch_begins_it_again(make, monkeypatch, width, stop):
+    writer, obs, no = make(Box(0, 99, (width,)), None), np.arange(51.0).repeat(width), np.zeros(50, bool)
+    writer.extend(obs.reshape(51, -1)[:-1], None, np.ones(50), obs.reshape(51, -1)[1:], no, no)
+    writer.flush()
+    with mmreplay.open(writer.path) as reader:
+        resolve, stops = reader._reader.view.resolve, []
+
+        def delete_and_resolve(progress):
+            stops.append(len(stops) == stop and writer.delete([20]))
+            resolve(progress)
+
+        monkeypatch.setattr(reader._reader.view, "resolve", delete_and_resolve)
+        interrupted, later = (reader.sample(200, n_step=3, gamma=1.0, rng=rng()) for _ in range(2))
+    assert sum(stops) == 1
+    np.testing.assert_equal(interrupted, later)

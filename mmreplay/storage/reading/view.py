@@ -189,7 +189,8 @@ class View(LiveSteps):
             if self._reload() or self._was_evicted(column, chunk):
                 raise _Stale from None
             raise CorruptError(f"{self.mapper.name(column, chunk)} is missing") from None
-        if self._has_new_manifest() and self._reload():
+        if self._has_new_manifest():
+            self._reload()  # even one that voids nothing may take steps from windows that were chosen
             raise _Stale
         self._needed, self._progress = self._needed + 1 if progress == self._progress else 0, progress
         self.mapper.keep(column, chunk, mapping, is_sealed, self._needed)
