@@ -19,7 +19,7 @@ core_tests = $(1:%=tests/%) tests/released/test_format_1.py
 in_env = HF_HUB_OFFLINE=1 HF_HOME='$(CURDIR)/build/envs/$(1)/hub' \
 	NUMBA_CACHE_DIR='$(CURDIR)/build/envs/$(1)/kernels' build/envs/$(1)/bin/python
 
-.PHONY: demo check test test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
+.PHONY: demo check test test-local test-cluster test-upstream test-versions test-newest torture lint bench bench-scale bench-compat \
 	bench-changes bench-datasets bench-goals bench-views bench-windows bench-cameras bench-reports bench-ray notebooks
 
 demo: .venv/installed-atari
@@ -33,9 +33,10 @@ QUICK_TESTS := project/test_layers.py layout schema sampling maintenance system 
 check: lint
 	$(RUN) -m pytest -q -n 2 $(QUICK_TESTS:%=tests/%) $(PYTEST_ARGS)
 
-test: .venv/installed-dev
+test: test-local test-cluster
+
+test-local: .venv/installed-dev
 	$(RUN) -m pytest $(PYTEST_ARGS)
-	$(MAKE) test-cluster
 
 # Ray and S3, in a network namespace that has only loopback.
 test-cluster: .venv/installed-dev
@@ -67,7 +68,7 @@ test-newest: install-versions-newest
 # It has no stamp, since the newest versions change without any file here changing.
 install-versions-%:
 	$(PYTHON_$*) -m venv build/envs/$* || { echo "Install that Python, or set PYTHON_$* to its path." >&2; false; }
-	build/envs/$*/bin/pip install --quiet --disable-pip-version-check --upgrade --upgrade-strategy eager \
+	build/envs/$*/bin/pip install --quiet --disable-pip-version-check --no-compile --upgrade --upgrade-strategy eager \
 		--editable . -r tests/versions/$*.txt
 
 torture: .venv/installed-dev
@@ -130,5 +131,5 @@ bench-ray: .venv/installed-bench
 # One stamp for each extra, so that the demo does not wait for the test tools.
 .venv/installed-%: pyproject.toml
 	$(RUN) -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv .venv
-	$(RUN) -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(RUN) -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$*]"
 	touch $@
