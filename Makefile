@@ -7,6 +7,8 @@ PYTHON_oldest ?= PYENV_VERSION=3.11 python3.11
 PYTHON_newest ?= PYENV_VERSION=3.13 python3.13
 PYTHON_lerobot ?= PYENV_VERSION=3.12 python3.12
 RUN := .venv/bin/python
+# pip is told to leave compiling to the first import, so that import must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 UPSTREAM := $(basename $(notdir $(wildcard tests/upstream/*.txt)))
 DROP_INS := $(filter-out lerobot,$(UPSTREAM))
