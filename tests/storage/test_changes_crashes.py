@@ -241,6 +241,30 @@ def test_a_fault_at_any_call_of_a_change_raises_and_leaves_one_side_of_it(tmp_pa
     assert sum(struck) > len(struck) / 2
 
 
+@pytest.mark.parametrize("later", [[], [8]])
+def test_a_deletion_that_others_could_see_is_not_taken_back(tmp_path, monkeypatch, later):
+    path, finish = prepare(tmp_path / "store"), disk.finish
+
+    def finish_and_fail(file):
+        finish(file)
+        if file.name.startswith("commits") and 13 not in left():
+            raise OSError(errno.ENOSPC, "after the rename")
+
+    def left():
+        with mmreplay.open(path) as reader:
+            return reader.ids().tolist()
+
+    with mmreplay.open(path, "a") as buffer:
+        add(buffer, 1)
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="after the rename"):
+            patch.setattr(disk, "finish", finish_and_fail)
+            buffer.delete([13, 14])
+        seen = buffer.ids().tolist()
+        buffer.delete(later)
+    assert 13 not in seen and left() == [step for step in seen if step not in later]
+    assert_sound(path)
+
+
 def change_on_a_full_disk(folder):
     path, ballast = Path(folder, "store"), Path(folder, "ballast")
 

@@ -247,15 +247,21 @@ class Writer:
         streams = self.appender.streams()
         for number in streams["number"][within(streams["step"], steps)].tolist():
             self.cut(number)
+        journal, earlier = self._partition.journal, self._deletions
+        status = journal.status()
         try:
             self._deletions = self.deletions.after(steps, splits)
             yield
-        finally:
-            self._deletions = None
+        except BaseException:
+            if journal.status() == status:
+                self._deletions = earlier
+            else:  # others may have seen the entry, so the next commit must not take it back
+                self._shared.announce(WRITERS)
+            raise
 
     @property
     def deletions(self) -> Deletions:
-        return self._partition.committed.deletions
+        return self._deletions or self._partition.committed.deletions
 
     @property
     def schema(self) -> Schema:
@@ -305,7 +311,7 @@ class Writer:
         if has_removed or (progress.head, progress.touched) != (old.head, STEP_MASK):
             self.before_commit()
             self._partition.commit(progress)
-            self._touched = STEP_MASK
+            self._touched, self._deletions = STEP_MASK, None
             self._announce_commit()
         if has_removed:
             self._shared.announce(WRITERS)  # so that readers look at the commit
