@@ -62,7 +62,7 @@ class Merge:
             del self.info["fps"]
         yield "fps"
         for key, harm in _BY_FIELD.items():
-            tables = [info[key] if isinstance(info.get(key), dict) else {} for info in infos]
+            tables: list[Any] = [info[key] if isinstance(info.get(key), dict) else {} for info in infos]
             if any(tables):
                 self.info[key] = {}
                 for name in {name: None for table in tables for name in table}:
