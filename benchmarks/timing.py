@@ -59,16 +59,20 @@ def repeat(call: Call, seconds: float) -> tuple[float, object]:
             return elapsed / count, result
 
 
-def sampling(contender: Contender, call: Call, shape: tuple[int, ...]) -> Turn:
-    check(contender, call(), shape)  # also compiles
+def _checked_turn(call: Call, verify: Callable[[object], object], seconds: float) -> Turn:
+    verify(call())  # also compiles
 
     def turn() -> float:
-        repeat(call, TURN_SECONDS / 4)
-        seconds, batch = repeat(call, TURN_SECONDS)
-        check(contender, batch, shape)
-        return seconds
+        repeat(call, seconds / 4)
+        mean, batch = repeat(call, seconds)
+        verify(batch)
+        return mean
 
     return turn
+
+
+def sampling(contender: Contender, call: Call, shape: tuple[int, ...]) -> Turn:
+    return _checked_turn(call, lambda batch: check(contender, batch, shape), TURN_SECONDS)
 
 
 def adding(contender: Contender) -> Turn:
@@ -112,15 +116,7 @@ def check_returns(contender: Contender, batch: object, size: int) -> None:
 
 def sampling_returns(contender: Contender, size: int) -> Turn:
     call = contender.returns_sampler(size)
-    check_returns(contender, call(), size)  # also compiles
-
-    def turn() -> float:
-        repeat(call, LONG_TURN_SECONDS / 4)
-        seconds, batch = repeat(call, LONG_TURN_SECONDS)
-        check_returns(contender, batch, size)
-        return seconds
-
-    return turn
+    return _checked_turn(call, lambda batch: check_returns(contender, batch, size), LONG_TURN_SECONDS)
 
 
 def training(contender: Contender, batches: int, size: int) -> Turn:
