@@ -19,7 +19,7 @@ from numba.core import caching, ccallback, compiler, compiler_lock, registry, se
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from mmreplay.kernels.addresses import CFunction
+from mmreplay.kernels.addresses import NO_FUNCTION, CFunction
 from mmreplay.system import forking, interrupts
 from mmreplay.system.locks import Lock
 
@@ -52,15 +52,16 @@ class Routine:
     def __init__(self, function: Callable[..., int]) -> None:
         self._function = function
         self.compiled: Any = None
+        self._address = NO_FUNCTION
 
     def address(self) -> CFunction:
-        if self.compiled is None:
+        if not self._address:
             signature = (types.int64,) * self._function.__code__.co_argcount, types.int64
             compiled = ccallback.CFunc(self._function, signature, {}, dict(_OPTIONS))
             with _compiling(_enable_caching(compiled, self._function)):
                 compiled.compile()
-            self.compiled = compiled
-        return CFunction(self.compiled.address)
+            self.compiled, self._address = compiled, CFunction(compiled.address)
+        return self._address
 
 
 @contextlib.contextmanager
@@ -115,7 +116,7 @@ class _Cache:
         self._sources = _shared_sources() + hashlib.sha256(source.read_bytes()).digest()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        """numba's own first refreshes the context, which imports all that it can compile, SciPy included."""
         path = self._path(signature, context.codegen())
         try:
             content = path.read_bytes()
