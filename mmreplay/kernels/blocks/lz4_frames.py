@@ -19,23 +19,24 @@ from mmreplay.kernels.native import (
     I64,
     copy_bytes,
     fill,
-    get_u32,
+    get,
     load,
     load_u8,
+    load_u32,
     operation,
-    put_32,
-    random_bits,
+    put,
+    shift_down,
     store_8,
     store_32,
 )
 
 LARGEST_BLOCK = 1 << 16  # so that every match is within LZ4's reach
-_HASHES = 4096
-SCRATCH_BYTES = 4 * (_HASHES + LARGEST_BLOCK)
+SCRATCH_BYTES = LARGEST_BLOCK
+_HASH_BITS, _SCATTER = 11, 0x2545F4914F6CDD1D
 
-_CANDIDATES = 4  # earlier places tried at each position
+_PLACES = 4  # that are kept for each hash, in one word
 _LOOKAHEAD = 3  # positions tried before a short match is taken
-_SHORTEST, _LONG_ENOUGH = 4, 64
+_SHORTEST, _LONG_ENOUGH, _BEYOND_BETTERING = 4, 64, 256
 _LAST_LITERALS, _LAST_MATCH_START = 5, 12  # the format's rules for the end of a block
 
 
@@ -67,6 +68,27 @@ def _match_length(at: Address, earlier: Address, end: Address) -> int:
 
 
 @inline
+def _may_match(base: Address, tried: int, earlier: int, places: int) -> bool:
+    """Whether the four bytes at `tried` are also at `earlier`, or at any of the places."""
+    word = load_u32(base + tried)
+    is_found = load_u32(base + earlier) == word
+    for number in range(_PLACES):
+        is_found |= load_u32(base + (places >> 16 * number & 0xFFFF)) == word
+    return is_found
+
+
+@inline
+def _longest_match(source: Address, tried: int, earlier: int, places: int, end: Address) -> tuple[int, int]:
+    """Its length and its place. They share a word here, so that choosing takes no branch."""
+    best = _match_length(source + tried, source + earlier, end) << 16 | earlier
+    if best >> 16 < _BEYOND_BETTERING:
+        for number in range(_PLACES):
+            earlier = places >> 16 * number & 0xFFFF
+            best = max(best, _match_length(source + tried, source + earlier, end) << 16 | earlier)
+    return best >> 16, best & 0xFFFF
+
+
+@inline
 def _put_length(out: Address, length: int) -> Address:
     """Writes the part of a length that a token's four bits cannot hold, and returns where it ended."""
     if length < 15:
@@ -81,30 +103,25 @@ def _put_length(out: Address, length: int) -> Address:
 def encode_frames(
     source: Address, size: int, frame_bytes: int, target: Address, most: int, scratch: Address
 ) -> int:
-    """Compresses `size` bytes from `source` to `target`, with `scratch` for its hash chains.
+    """Compresses `size` bytes from `source` to `target`, with `scratch` for its table of hashes.
 
     Returns the size of the result, or 0 if that would exceed `most`.
     """
-    newest, older = scratch, scratch + 4 * _HASHES  # chains of the positions that were tried, by hash
-    fill(newest, 0, 4 * _HASHES)
+    fill(scratch, 0, 8 << _HASH_BITS)  # for each hash of six bytes, the last four places that had it
     out, done, position, end = target, 0, 1, source + size - _LAST_LITERALS
     while True:
         length = distance = 0
         start = position
         for tried in range(position, min(position + _LOOKAHEAD, size - _LAST_MATCH_START)):
-            key = random_bits(load(source + tried) << 16, 0) & (_HASHES - 1)
-            candidate = get_u32(newest, key)
-            put_32(older, tried, candidate)
-            put_32(newest, key, tried)
-            earlier = tried - frame_bytes
-            for _ in range(1 + _CANDIDATES):
-                if earlier >= 0:
-                    found = _match_length(source + tried, source + earlier, end)
-                    if found >= _SHORTEST and found > length + 2 * (tried - start):
-                        length, distance, start = found, tried - earlier, tried
-                if not candidate:
-                    break
-                earlier, candidate = candidate, get_u32(older, candidate)
+            key = shift_down((load(source + tried) << 16) * _SCATTER, 64 - _HASH_BITS)
+            places = get(scratch, key)
+            put(scratch, key, places << 16 | tried)
+            earlier = tried - frame_bytes if tried >= frame_bytes else 0
+            least = max(_SHORTEST, length + 2 * (tried - start) + 1)
+            if _may_match(source + min(least, size - tried) - 4, tried, earlier, places):
+                found, earlier = _longest_match(source, tried, earlier, places, end)
+                if found >= least:
+                    length, distance, start = found, tried - earlier, tried
             if not length or length > _LONG_ENOUGH:
                 break
         if position >= size - _LAST_MATCH_START:

@@ -109,15 +109,16 @@ class Room:
         mapping.prefer_huge_pages()
         return mapping
 
-    def prepare(self) -> None:
-        """For another thread: makes each column's next file, and takes its page faults for `add`."""
+    def prepare(self, *, has_time: bool) -> None:
+        """For another thread: makes each column's next file. If it has time, it takes the page faults too."""
         self._retired.clear()  # unmapping takes a while too
         while self._wanted:
             number, chunk = key = self._wanted.popitem()
             self._prepared.pop((number, chunk - 1), None)  # `make` needed it before it was ready
             with contextlib.suppress(OSError):  # `make` will meet the same, and tell the caller
                 self._prepared[key] = mapping = self._open(number, chunk, True)
-                mapping.populate()
+                if has_time:
+                    mapping.populate()
 
     def _retire(self, number: int, below: int) -> None:
         """Takes a column's older files from the kernel. `prepare` unmaps them."""

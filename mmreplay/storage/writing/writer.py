@@ -290,13 +290,15 @@ class Writer:
     # Making the steps durable. Another thread may add more meanwhile.
 
     def _seal(self) -> None:
-        """The chore of the sealing thread."""
+        """The chore of the sealing thread. When it is behind, it leaves the page faults to `add`."""
         try:
-            self._room.prepare()
-            while self._partition.sealing_lag(self._finished) > 0 and not self._failure.error:
+            while True:
+                lag = self._partition.sealing_lag(self._finished)
+                self._room.prepare(has_time=lag < _MOST_LAG)
+                if lag <= 0 or self._failure.error:
+                    break
                 self._partition.seal_one_each(self._finished)
                 self._shared.announce(FILES)
-                self._room.prepare()
         except BaseException as error:
             if disk.is_full(error):
                 self._no_room = error.with_traceback(None)  # it tries again with the next file
