@@ -11,7 +11,7 @@ from mmreplay.kernels.adding.state import (
     stream_at,
     writer_at,
 )
-from mmreplay.kernels.adding.values import sum_rows
+from mmreplay.kernels.adding.values import ask_for_next_tile, sum_rows
 from mmreplay.kernels.addresses import NULL, Address, Arrays, Pointer
 from mmreplay.kernels.compiling import Routine, inline, kernel
 from mmreplay.kernels.native import (
@@ -141,6 +141,7 @@ def _begin_tile(
             if writer.stop:
                 break
             store_32(steps + pending * width + PREVIOUS, distance)
+            ask_for_next_tile(steps + pending * width, width)
             step.row, step.stream, step.has_next_obs = row, address, get_u8(flags, row) & HAS_NEXT_OBS
             step.has_obs, step.is_same, step.has_moved = stream.has_obs, 1, 0
             stream.step, stream.has_obs = writer.end + pending, 1

@@ -1,6 +1,7 @@
 """Writes the values of a tile of steps, a field at a time, and adds them to the running sum."""
 
 from mmreplay.kernels.adding.state import (
+    MOST_PENDING,
     PendingState,
     WriterState,
     pending_at,
@@ -20,6 +21,7 @@ from mmreplay.kernels.native import (
     get_u32,
     load,
     load_u32,
+    prefetch,
     row_data,
     shift_down,
     store,
@@ -68,6 +70,13 @@ def sum_rows(writer: WriterState, column: int, first: int, end: int) -> None:
         count = 1 if entry.row_bytes & 3 else min(end, (first >> entry.shift) + 1 << entry.shift) - first
         _add_to_sum(writer, locate(writer, column, first), count * entry.row_bytes)
         first += count
+
+
+@inline
+def ask_for_next_tile(row: Address, size: int) -> None:
+    """Asks for the row that lies a tile further on. Tiles are too short for the processor to foresee them."""
+    prefetch(row + MOST_PENDING * size)
+    prefetch(row + MOST_PENDING * size + (size >> 1))
 
 
 @inner
@@ -155,6 +164,9 @@ def _store_plain(writer_address: Pointer[WriterState], arrays: Arrays, number: i
         and last - first == (count - 1) * size
     ):
         copy_bytes(target, first, count * size)
+        for line in range(0, count * size if count == MOST_PENDING and size <= 128 else 0, 64):
+            prefetch(first + count * size + line)
+            prefetch(target + count * size + line)
     else:
         for index in range(count):
             copy_value(target + index * size, row_data(arrays, number, pending_at(tile, index).row), size)
@@ -176,6 +188,7 @@ def _store_vectors(
         stream, value = step.stream, row_data(arrays, number, step.row)
         row, is_same = load(stream + cursor), step.has_obs != 0 and equal_value(stream + kept, value, size)
         step.is_same &= is_same
+        ask_for_next_tile(value, size)
         if not is_same or row < floor:
             target = target + size if target and end & in_file else locate(writer, field.column, end)
             copy_value(target, value, size)
@@ -184,8 +197,10 @@ def _store_vectors(
         newest = row
         if step.has_next_obs:
             before, value = value, row_data(arrays, writer.field_count + number, step.row)
+            ask_for_next_tile(value, size)
             if not equal_value(before, value, size):
                 target = target + size if target and end & in_file else locate(writer, field.column, end)
+                ask_for_next_tile(target, size)
                 copy_value(target, value, size)
                 row, end, step.has_moved = end, end + 1, 1
         store_32(reference + 8, row - newest)
