@@ -267,6 +267,27 @@ def equal_value(one: Address, other: Address, size: int) -> bool:
     return equal(one, other, size)
 
 
+def _emit_rising(builder: Any, at: Any, rise: Any) -> Any:
+    lanes = ir.VectorType(I64, 8)
+    one, other = (builder.load(_pointer(builder, a, lanes), align=1) for a in (at, builder.add(at, I64(8))))
+    first = builder.insert_element(lanes(None), rise, I32(0))
+    rises = builder.shuffle_vector(first, first, ir.VectorType(I32, 8)(None))
+    differences = builder.bitcast(builder.icmp_unsigned("!=", builder.sub(other, one), rises), I8)
+    return builder.zext(builder.cttz(differences, ir.IntType(1)(0)), I64)
+
+
+_rising = operation(_INT(_INT, _INT), _emit_rising)  # how many of the next eight words each add so much
+
+
+@inline
+def run_length(words: Address, most: int, rise: int) -> int:
+    """How many of up to `most` int64 form a run, in which each exceeds the one before by `rise`."""
+    length = 1
+    while length < most and get(words, length) - get(words, length - 1) == rise:
+        length += _rising(words + 8 * (length - 1), rise) if length + 8 <= most else 1
+    return length
+
+
 def _emit_stream_line(builder: Any, target: Any, source: Any) -> None:
     line = ir.VectorType(I64, 8)
     value = builder.load(_pointer(builder, source, line), align=1)

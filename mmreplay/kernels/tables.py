@@ -18,12 +18,13 @@ from mmreplay.kernels.addresses import (
 )
 from mmreplay.kernels.compiling import inline, inner
 from mmreplay.kernels.mapping import Mapping
-from mmreplay.kernels.native import accessor, get, prefetch, put_address
+from mmreplay.kernels.native import accessor, get, prefetch, put_address, run_length
 from mmreplay.layout import codecs
 from mmreplay.layout.columns import Column, Placement
 from mmreplay.layout.rows import GROUP_REFERENCE, GROUP_ROW_BYTES, PARTITION_SHIFT, STEP_MASK
 
 UNMAPPED, DAMAGED = 1, 2  # why a kernel stopped
+_MOST_ASKED = 8 << 10  # of a run's bytes. The processor finds the rest by itself
 
 
 @struct
@@ -160,15 +161,10 @@ def locate_rows(table: TableState, column: int, rows: Address, count: int, addre
     state = column_at(table.columns + column * COLUMN_BYTES)
     shift, row_bytes, files, mask, partition = state.shift, state.row_bytes, state.files, state.mask, 0
     in_file, middle, last = (1 << shift) - 1, min(row_bytes, 192) >> 1, min(row_bytes, 192) - 1
-    following, at = -1, NULL
-    for index in range(count):
-        row = get(rows, index)
-        if row == following and at and row & in_file:  # as in a sequence
-            at += row_bytes
-            prefetch(at + last)
-        elif row < 0:
-            at = NULL
-        else:
+    index = 0
+    while index < count:
+        row, at, run = get(rows, index), NULL, 1
+        if row >= 0:
             if row >> PARTITION_SHIFT != partition:
                 state = column_at(table.columns + _column_number(table, column, row) * COLUMN_BYTES)
                 files, mask, partition = state.files, state.mask, row >> PARTITION_SHIFT
@@ -180,11 +176,16 @@ def locate_rows(table: TableState, column: int, rows: Address, count: int, addre
                 if last > 7:
                     prefetch(at + middle)
                     prefetch(at + last)
+                run = run_length(rows + 8 * index, min(count - index, (~row & in_file) + 1), 1)
             else:
-                at = NULL
                 stop_for(table, UNMAPPED, column, row)
         put_address(addresses, index, at)
-        following = row + 1
+        if run > 1:  # as in a sequence
+            for line in range(last, min(run * row_bytes, _MOST_ASKED) + 63, 64):
+                prefetch(at + line)
+            for later in range(1, run):
+                put_address(addresses, index + later, at + later * row_bytes)
+        index += run
     return row_bytes
 
 

@@ -44,6 +44,8 @@ class WorkspaceState(Struct):
     outcomes: Address
     counts: Address  # the steps of each of its transitions
     count: int  # its rows
+    walked: Address  # the ids of those steps, in two words for each of MOST_TILE
+    walk: int  # how many of them each transition has there, or 0 if they are not known
 
 
 _DECODED_BYTES = DecodedState.dtype.itemsize

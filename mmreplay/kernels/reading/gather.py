@@ -67,7 +67,7 @@ def fill_tiles(job_address: Pointer[JobState], workspace_address: Pointer[Worksp
         count, view.touches = min(job.tile, job.total - start), 0
         origins, outcomes = windows.origins + 8 * start, windows.outcomes + 8 * start
         workspace.origins, workspace.outcomes, workspace.count = origins, outcomes, count
-        workspace.counts = windows.counts + 8 * start
+        workspace.counts, workspace.walk = windows.counts + 8 * start, 0
         if windows.follow:
             call(windows.follow, workspace_address, job.windows, start, 0, 0, 0)
         else:

@@ -39,7 +39,7 @@ class _Workspace:
         pointers = np.array(
             [coders[name].pointer if name in coders else 0 for name in codecs.TABLE], np.int64
         )
-        rows = np.empty((1 + MOST_ITEMS, 2 * MOST_TILE), np.int64)
+        rows = np.empty((2 + MOST_ITEMS, 2 * MOST_TILE), np.int64)
         stacks, blocks = np.empty(2 * stack_bytes, np.uint8), np.empty((2, block_bytes), np.uint8)
         sums = np.empty(
             max((p.field.size for p in layout.placements if p.field.group == "reward"), default=0)
@@ -49,6 +49,7 @@ class _Workspace:
         decoded["memory"], decoded["column"] = [address(block) for block in blocks], -1
         state.own_view, state.coders, state.unfinished = pointer(view), address(pointers), -1
         state.rows, state.stacks, state.sums = address(rows), address(stacks), address(sums)
+        state.walked = address(rows[-1])
         self._kept = view, coders, pointers, rows, stacks, blocks, decoded, sums
         self.pointer = pointer(state)
 

@@ -23,6 +23,7 @@ from mmreplay.kernels.native import (
     store_8,
     store_f32,
 )
+from mmreplay.kernels.reading.ahead import locate_all
 from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
 from mmreplay.kernels.reading.items import BLOCKS, COPYING, DISCOUNT, MOST_TILE, ItemState, item_at
 from mmreplay.kernels.reading.live import LiveSteps, ViewState, view_at
@@ -121,34 +122,61 @@ def _store_sums(field: FieldState, sums: Address, width: int, out: Address) -> N
             store_8(out + 2 * item + 1, _half_bits(get_f64(sums, item)) >> 8)
 
 
+@inline
+def _sum_floats(workspace: WorkspaceState, rewards: Address, out: Address) -> None:
+    """`_sum_window` for a whole tile of the usual rewards, single float32, whose addresses are known."""
+    counts, walk, gamma = workspace.counts, workspace.walk, workspace.gamma
+    for index in range(workspace.count):
+        total, weight = load_f32(get_address(rewards, index * walk)), 1.0
+        for position in range(index * walk + 1, index * walk + get(counts, index)):
+            weight *= gamma
+            total += weight * load_f32(get_address(rewards, position))
+        store_f32(out + 4 * index, total)
+
+
+@inline
+def _store_discounts(workspace: WorkspaceState, out: Address) -> None:
+    """gamma ** count, or 0 if the window terminated."""
+    known_count, discount = 0, 1.0
+    for index in range(workspace.count):
+        if get(workspace.counts, index) != known_count:
+            known_count = get(workspace.counts, index)
+            discount = workspace.gamma**known_count
+        has_ended = load_u8(get_address(workspace.rows, MOST_TILE + index) + FLAGS) & TERMINATED
+        store_f32(out + 4 * index, 0.0 if has_ended else discount)
+
+
 @Routine
 def gather_returns(
-    workspace_address: Pointer[WorkspaceState], item_address: Pointer[ItemState], depth: int, _: Address,
-    out: Address,
+    workspace_address: Pointer[WorkspaceState], item_address: Pointer[ItemState], depth: int,
+    rewards: Address, out: Address,
 ) -> int:  # fmt: skip
-    """The gather kernel's routine for a RETURN, and for DISCOUNT: gamma ** count, or 0 if it terminated."""
+    """The gather kernel's routine for a RETURN and for DISCOUNT."""
     workspace, item = workspace_at(workspace_address), item_at(item_address)
-    view, gamma = view_at(workspace.own_view), workspace.gamma
+    view = view_at(workspace.own_view)
     field = field_at(view.fields + item.field * FIELD_BYTES)
-    known_count, discount = 0, 1.0
-    for index in range(workspace.count if depth >= BLOCKS else 0):
-        step, count = get(workspace.origins, index), get(workspace.counts, index)
-        if item.kind == DISCOUNT:
-            if depth != COPYING:
-                break
-            if count != known_count:
-                known_count, discount = count, gamma**count
-            has_ended = load_u8(get_address(workspace.rows, MOST_TILE + index) + FLAGS) & TERMINATED
-            store_f32(out + 4 * index, 0.0 if has_ended else discount)
-        elif depth == BLOCKS:
-            ask_for_window(view, field.column, step, 0, count)
-        else:
-            width = _sum_window(
-                view, field, step, get_address(workspace.rows, index), count, gamma, workspace.sums
-            )
-            if view.stop:
-                break
-            _store_sums(field, workspace.sums, width, out + index * item.size)
+    if item.kind == DISCOUNT:
+        if depth == COPYING:
+            _store_discounts(workspace, out)
+    elif (
+        workspace.walk
+        and not field.pointers
+        and field.number_kind == _FLOAT
+        and field.size == field.number_bytes == 4
+    ):
+        if depth == BLOCKS:
+            locate_all(view, field.column, workspace.walked, workspace.count * workspace.walk, rewards)
+        elif depth == COPYING:
+            _sum_floats(workspace, rewards, out)
+    elif depth >= BLOCKS:
+        for index in range(workspace.count):
+            step, count = get(workspace.origins, index), get(workspace.counts, index)
+            if depth == BLOCKS:
+                ask_for_window(view, field.column, step, 0, count)
+            elif not view.stop:
+                row = get_address(workspace.rows, index)
+                width = _sum_window(view, field, step, row, count, workspace.gamma, workspace.sums)
+                _store_sums(field, workspace.sums, width, out + index * item.size)
     return 0
 
 

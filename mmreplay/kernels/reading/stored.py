@@ -2,7 +2,7 @@
 
 from mmreplay.kernels.addresses import Address, Pointer
 from mmreplay.kernels.compiling import Routine, inner
-from mmreplay.kernels.native import copy_bytes, copy_value, fill, get, get_address, put
+from mmreplay.kernels.native import copy_bytes, copy_value, fill, get, get_address, put, run_length
 from mmreplay.kernels.reading.ahead import locate_all, send_advice
 from mmreplay.kernels.reading.frames import (
     WorkspaceState,
@@ -53,8 +53,7 @@ def _copy_rows(sources: Address, count: int, size: int, target: Address) -> None
     while index < count:
         source, end = get_address(sources, index), index + 1
         if source:
-            while end < count and get_address(sources, end) - source == (end - index) * size:
-                end += 1
+            end = index + run_length(sources + 8 * index, count - index, size)
             copy_value(target + index * size, source, (end - index) * size)
         else:
             fill(target + index * size, 0, size)

@@ -21,6 +21,7 @@ from mmreplay.kernels.native import (
 )
 from mmreplay.kernels.reading.ahead import locate_all
 from mmreplay.kernels.reading.frames import WorkspaceState, workspace_at
+from mmreplay.kernels.reading.items import MOST_TILE
 from mmreplay.kernels.reading.limits import LimitsState, admits, floor_of, limits_at
 from mmreplay.kernels.reading.live import ViewState, id_at_rank, view_at
 from mmreplay.kernels.reading.steps import (
@@ -30,13 +31,14 @@ from mmreplay.kernels.reading.steps import (
     predecessor,
     row_of,
     successor,
+    usual_distance,
 )
-from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, IS_LAST, STEPS, TERMINATED, TIME, WRITTEN
+from mmreplay.layout.rows import FLAGS, HAS_NEXT_OBS, IS_LAST, PREVIOUS, STEPS, TERMINATED, TIME, WRITTEN
 
 # Kinds of window. Any live step starts a LOOKUP; a TRANSITION must also know where it leads.
 # The order counts: those up to TRANSITION make one row, and those from WITHIN on are sequences.
 LOOKUP, TRANSITION, WITHIN, PAD, CROSS = range(5)
-_AHEAD = 8  # transitions whose later steps are asked for before their turn
+_AHEAD, _SEQUENCES_AHEAD = 8, 4  # windows whose later steps are asked for before their turn
 
 
 class Rule(NamedTuple):
@@ -80,15 +82,41 @@ windows_at = accessor(WindowsState)
 
 
 @inline
-def _transition(view: ViewState, step: int, row: Address, length: int) -> tuple[int, int, int]:
-    """The last step of an n-step window, its flags, and how many steps there are."""
+def _transition(
+    view: ViewState, step: int, row: Address, length: int, guesses: Address
+) -> tuple[int, int, int]:
+    """The last step of an n-step window, its flags, and how many steps there are.
+
+    Unless `guesses` is NULL, it is the window's part of what `_guess_steps` wrote, and its ids are put right.
+    """
     count = 1
     while count < length and not load_u8(row + FLAGS) & (TERMINATED | IS_LAST):
-        following, following_row = successor(view, step, row)
-        if following < 0 or load_u32(following_row + TIME) == 0:
+        following = get(guesses, count) if guesses else -1
+        later = get_address(guesses, MOST_TILE + count) if following > step else NULL
+        if not (
+            later and load_u32(later + PREVIOUS) == following - step and load_u8(later + FLAGS) & WRITTEN
+        ):
+            following, later = successor(view, step, row)
+        if following < 0 or load_u32(later + TIME) == 0:
             break
-        step, row, count = following, following_row, count + 1
+        if guesses:
+            put(guesses, count, following)
+        step, row, count = following, later, count + 1
     return step, load_u8(row + FLAGS), count
+
+
+@inline
+def _guess_steps(view: ViewState, workspace: WorkspaceState, length: int) -> None:
+    """Writes to `walked` the steps of the tile's windows, if streams take even turns, and their rows."""
+    origins, rows, walked = workspace.origins, workspace.rows, workspace.walked
+    for index in range(workspace.count):
+        step, row = get(origins, index), get_address(rows, index)
+        distance = usual_distance(row) if row else 0
+        for position in range(index * length, (index + 1) * length):
+            put(walked, position, step if is_live(view, step) else -1)
+            step += distance
+    locate_all(view, STEPS, walked, workspace.count * length, walked + 8 * MOST_TILE)
+    workspace.walk = length
 
 
 @inner
@@ -160,12 +188,12 @@ def follow_tile(
             step = id_at_rank(view, below(random_bits(windows.seed, start + index), view.total))
         put(origins, index, step if is_live(view, step) else -1)
     locate_all(view, STEPS, origins, count, workspace.rows)
-    for index in range(count if length > 1 else 0):
-        if get(origins, index) >= 0:
-            ask_for_window(view, STEPS, get(origins, index), 1, length)
+    if length > 1 and count * length <= MOST_TILE and not view.stop:
+        _guess_steps(view, workspace, length)
     for index in range(0 if view.stop else count):
-        row = get_address(workspace.rows, index)
-        outcome, flags, steps = _transition(view, get(origins, index), row, length) if row else (-1, 0, 0)
+        step, row = get(origins, index), get_address(workspace.rows, index)
+        guesses = workspace.walked + 8 * index * length if workspace.walk else NULL
+        outcome, flags, steps = _transition(view, step, row, length, guesses) if row else (-1, 0, 0)
         if view.stop:
             break
         if not (flags & needed and load_u8(row + FLAGS) & WRITTEN):
@@ -205,7 +233,7 @@ def select_transitions(
             ask_for_window(view, STEPS, get(candidates, done + _AHEAD), 1, length)
         step = get(candidates, done)
         row = row_of(view, step) if is_live(view, step) else NULL
-        outcome, flags, steps = _transition(view, step, row, length) if row else (-1, 0, 0)
+        outcome, flags, steps = _transition(view, step, row, length, NULL) if row else (-1, 0, 0)
         if view.stop:
             break
         if row and (kind == LOOKUP or flags & (HAS_NEXT_OBS | TERMINATED)):
@@ -233,12 +261,17 @@ def select_sequences(
     outcomes = origins + 8 * wanted * rows
     if not done:
         _ask_for_starts(view, candidates, count, ahead)
+    asked = done
     while done < count and kept < wanted and not view.stop:
+        while asked < min(count, done + min(_SEQUENCES_AHEAD, wanted - kept)):
+            if is_live(view, get(candidates, asked)):
+                ask_for_window(view, STEPS, get(candidates, asked), 1, length if stride == 1 else 0)
+            asked += 1
         step, offset = get(candidates, done), 8 * kept * rows
         row = row_of(view, step) if is_live(view, step) else NULL
         is_eligible = False
         if row and (stride == 1 or load_u32(row + TIME) % stride == 0):
-            ask_for_window(view, STEPS, step, 1, length)
+            ask_for_window(view, STEPS, step, 1, 0 if stride == 1 else length)
             written = origins + offset if rows else NULL
             is_eligible = _sequence(
                 view, limits, step, row, kind, length, observations, written, outcomes + offset
