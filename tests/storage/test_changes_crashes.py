@@ -37,7 +37,7 @@ from mmreplay.system import disk
 
 pytestmark = pytest.mark.usefixtures("tiny_files", "no_syncs")
 
-KILLS = 100 if TORTURE else 5  # in each test
+KILLS = 200 if TORTURE else 5  # in each test
 
 
 def keep_updating(say, path, turn, adds, flush_seconds):

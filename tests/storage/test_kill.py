@@ -29,7 +29,7 @@ import mmreplay
 
 pytestmark = pytest.mark.usefixtures("tiny_files")
 
-KILLS = 100 if TORTURE else 12  # in each test
+KILLS = 200 if TORTURE else 12  # in each test
 
 
 @pytest.fixture
