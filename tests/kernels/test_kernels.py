@@ -70,16 +70,16 @@ def test_float16_returns_round_as_numpy_does(make):
 
 
 @pytest.mark.filterwarnings("ignore:episodes keep starting")
-@pytest.mark.parametrize("streams", [1, 7])
+@pytest.mark.parametrize(("streams", "skipped"), [(1, 0), (7, 0), (7, 0.1)])
 @pytest.mark.parametrize("unknown", [0, 0.002, 0.3])
-def test_draws_on_trust_are_those_that_are_checked_first(tmp_path, monkeypatch, streams, unknown):
+def test_draws_on_trust_are_those_that_are_checked_first(tmp_path, monkeypatch, streams, skipped, unknown):
     monkeypatch.setattr("mmreplay.system.threads.usable_cores", lambda: 3)
     monkeypatch.setattr("mmreplay.kernels.reading.gatherer._BYTES_A_THREAD", 4096)
     rng, space = np.random.default_rng(0), spaces.Dict({str(key): spaces.Discrete(9999) for key in range(20)})
     with mmreplay.create(tmp_path, space, None, capacity=2000) as buffer:
         for time in range(3000 // streams):
             obs, next_obs = (dict.fromkeys(space, np.full(streams, time + shift)) for shift in (0, 1))
-            ended, is_known, mask = rng.random((3, streams)) > [[0.97], [unknown], [0.1 * (streams > 1)]]
+            ended, is_known, mask = rng.random((3, streams)) > [[0.97], [unknown], [skipped]]
             step = obs, None, rng.random(streams), next_obs, ended, np.zeros(streams, bool)
             buffer.add_vector(*step, has_next_obs=is_known, mask=mask, priority=rng.random(streams))
 
@@ -88,7 +88,7 @@ def test_draws_on_trust_are_those_that_are_checked_first(tmp_path, monkeypatch, 
                 source.sample(size, n_step=n_step, gamma=0.9, prioritized=by, rng=np.random.default_rng(size))
                 for source in (buffer, buffer.select(newest=700))
                 for size in (1, 2, 90, 600)
-                for n_step in (1, 3)
+                for n_step in (1, 3, 40, 300)
                 for by in (False, True)
             ]
 

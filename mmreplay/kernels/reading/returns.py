@@ -155,15 +155,11 @@ def gather_returns(
     workspace, item = workspace_at(workspace_address), item_at(item_address)
     view = view_at(workspace.own_view)
     field = field_at(view.fields + item.field * FIELD_BYTES)
+    is_usual = field.number_kind == _FLOAT and field.size == field.number_bytes == 4
     if item.kind == DISCOUNT:
         if depth == COPYING:
             _store_discounts(workspace, out)
-    elif (
-        workspace.walk
-        and not field.pointers
-        and field.number_kind == _FLOAT
-        and field.size == field.number_bytes == 4
-    ):
+    elif workspace.walk and is_usual and not field.pointers:
         if depth == BLOCKS:
             locate_all(view, field.column, workspace.walked, workspace.count * workspace.walk, rewards)
         elif depth == COPYING:
