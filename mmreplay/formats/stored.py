@@ -111,12 +111,12 @@ class Stored:
         return int(self.runs["length"].sum())
 
     def codec(self, path: FieldPath) -> str:
-        """That of what is now at a path of a batch, or "" if it has a row for each step."""
+        """The choice for what is now at a path of a batch, or "" if it has a row for each step."""
         group, *keys = self.moves.origin(path)
         old = (str(group).removeprefix("next_"), *keys)
-        framed = self.engine.reader.view.manifest.layout.framed
+        manifest = self.engine.manifest
         return next(
-            (placement.geometry.compression for placement in framed if placement.field.path == old), ""
+            (p.choice(manifest.compression) for p in manifest.layout.framed if p.field.path == old), ""
         )
 
     def note(self, count: Any, text: str) -> None:

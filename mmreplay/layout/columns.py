@@ -14,6 +14,7 @@ from mmreplay.schema.fields import Description, Field, Schema
 
 # What one checksum covers at most, and so what one flipped bit costs.
 _SPAN_BYTES, _SPAN_ROWS = 64 << 10, 1024
+_UNWRITTEN = {"encoding": "", "named": False}  # what a field has where its entry in the manifest is silent
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Geometry:
     block: int = 1
     codec: str = "none"
     encoding: str = ""  # if there is one, the rows are bytes of groups; see `codecs.is_encoding`
+    named: bool = False  # pictures for which LZ4 was asked by name, though the store has "auto"
 
     @property
     def margin(self) -> int:
@@ -129,6 +131,12 @@ class Placement:
     def is_paired(self) -> bool:
         """Whether `next_obs` has this field too."""
         return self.field.group == "obs"
+
+    def choice(self, usual: str) -> str:
+        """Its codec, or "auto" for pictures that get LZ4 only where it pays. `usual` is the manifest's."""
+        codec = self.geometry.compression
+        is_open = usual == "auto" and self.field.is_image and codec == "lz4" and not self.geometry.named
+        return "auto" if is_open else codec
 
     @property
     def reference_bytes(self) -> int:
@@ -198,9 +206,7 @@ class Layout:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Layout":
         names = Geometry.__dataclass_fields__
-        geometries = [
-            Geometry(**{n: {"encoding": "", **field}[n] for n in names}) for field in document["fields"]
-        ]
+        geometries = [Geometry(**{n: (_UNWRITTEN | field)[n] for n in names}) for field in document["fields"]]
         changed = document.get("revision")
         schema = Schema(document["spaces"], tuple(changed["optional"]) if changed else ())
         revision = Revision(changed["created"], tuple(changed["unused"])) if changed else None
@@ -208,7 +214,9 @@ class Layout:
 
 
 def _entries(geometry: Geometry) -> dict[str, Any]:
-    return {name: value for name, value in asdict(geometry).items() if value != ""}
+    return {
+        name: value for name, value in asdict(geometry).items() if (name, value) not in _UNWRITTEN.items()
+    }
 
 
 def _column(name: str, field: Field, geometry: Geometry) -> Column:
@@ -243,7 +251,7 @@ def _check(field: Field, geometry: Geometry, step_rows: int) -> None:
         all(type(power) is int and 0 < power <= 1 << 24 and power == power_below(power) for power in powers)
         and type(geometry.stack) is int
         and geometry.stack > 0
-        and type(geometry.framed) is type(geometry.last_axis) is bool
+        and type(geometry.framed) is type(geometry.last_axis) is type(geometry.named) is bool
         and geometry.codec in ("none", *codecs.TABLE)
         and geometry.lease <= geometry.block <= geometry.rows
         and (geometry.stack == 1 or field.group == "obs")

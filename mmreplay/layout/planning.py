@@ -23,11 +23,11 @@ def plan(schema: Schema, capacity: int | None, frame_stack: int | None, compress
     """The layout for a new store. `capacity` is that of one partition."""
     if not can_stack(schema, frame_stack):
         raise SchemaError(f"frame_stack={frame_stack} fits no axis of any observation field")
-    chosen = choices.by_field(schema.fields, compression)
+    chosen, usual = choices.by_field(schema.fields, compression), choices.usual(compression)
     has_groups = any(is_encoding(codec or "") for codec in chosen)
     step_rows = rows_of_steps(schema, capacity, has_groups)
     geometries = [
-        _geometry(field, codec, step_rows, capacity, frame_stack)
+        _geometry(field, codec, usual, step_rows, capacity, frame_stack)
         for field, codec in zip(schema.fields, chosen, strict=True)
     ]
     if has_groups:
@@ -60,7 +60,7 @@ def _most_steps(capacity: int | None) -> int:
 
 
 def _geometry(
-    field: Field, codec: str | None, step_rows: int, capacity: int | None, frame_stack: int | None
+    field: Field, codec: str | None, usual: str, step_rows: int, capacity: int | None, frame_stack: int | None
 ) -> Geometry:
     if codec and is_encoding(codec):
         return for_groups(field.size, codec, capacity)
@@ -70,7 +70,7 @@ def _geometry(
     if codec is None and field.group != "obs" and (field.group == "reward" or not is_bulky(field)):
         return Geometry(rows)
     lease = min(BLOCK_FRAMES, power_below(_BLOCK_BYTES // frame)) if field.is_image else 1
-    geometry = Geometry(rows, True, stack, last_axis, lease, codec=_codec(field, codec))
+    geometry = _with_codec(Geometry(rows, True, stack, last_axis, lease), field, codec, usual)
     rows = max(rows, 2 * power_below(geometry.margin))
     block = lease if field.is_image else min(rows, power_below(_VECTOR_BLOCK_BYTES // frame))
     return replace(geometry, rows=rows, block=block)
@@ -94,7 +94,7 @@ def most_group_bytes(size: int) -> int:
 
 def compression_of(layout: Layout, usual: str) -> Table:
     """The codecs that a store's fields have. `usual` is its manifest's."""
-    return {"": usual} | {p.field.name: p.geometry.compression for p in layout.framed}
+    return {"": usual} | {p.field.name: p.choice(usual) for p in layout.framed}
 
 
 def described(layout: Layout, usual: str) -> Compression:
@@ -107,7 +107,8 @@ def described(layout: Layout, usual: str) -> Compression:
         return {
             p.field.name: p.geometry.compression
             for p in layout.framed
-            if _codec(p.field, given.get(p.field.name)) != p.geometry.compression
+            if _resolved(p.field, given.get(p.field.name), usual)
+            != (p.geometry.compression, p.geometry.named)
         }
 
     for codec in (usual, *sorted(set(own.values()) - {KEPT, *COMPRESSIONS})):
@@ -128,9 +129,9 @@ def with_compression(layout: Layout, table: Table, capacity: int | None, frame_s
             if codec not in (None, "auto", "none"):
                 raise SchemaError(f"{field.name} has a row for each step, so only `copy` can compress it")
         elif geometry.encoding != (codec if codec and is_encoding(codec) else ""):
-            geometry = _geometry(field, codec, layout.step_rows, capacity, frame_stack)
+            geometry = _geometry(field, codec, table[""], layout.step_rows, capacity, frame_stack)
         elif not geometry.encoding:
-            geometry = replace(geometry, codec=_codec(field, codec))
+            geometry = _with_codec(geometry, field, codec, table[""])
         geometries.append(geometry)
     revision = layout.revision
     if revision and [own.encoding for own in geometries] != [p.geometry.encoding for p in layout.placements]:
@@ -138,8 +139,16 @@ def with_compression(layout: Layout, table: Table, capacity: int | None, frame_s
     return Layout(layout.schema, layout.step_rows, geometries, revision)
 
 
-def _codec(field: Field, codec: str | None) -> str:
-    return codec if codec and codec != "auto" else "lz4" if is_bulky(field) else "none"
+def _resolved(field: Field, codec: str | None, usual: str) -> tuple[str, bool]:
+    """The codec that a choice comes to, and whether the store must remember that it was named."""
+    if codec is None or codec == "auto":
+        return "lz4" if is_bulky(field) else "none", False
+    return codec, codec == "lz4" and usual == "auto" and field.is_image
+
+
+def _with_codec(geometry: Geometry, field: Field, codec: str | None, usual: str) -> Geometry:
+    codec, named = _resolved(field, codec, usual)
+    return replace(geometry, codec=codec, named=named)
 
 
 def can_stack(schema: Schema, frame_stack: int | None) -> bool:

@@ -73,7 +73,7 @@ def _side_store(new: Manifest, partition: int, placements: list[Placement]) -> M
         new.folder(partition) / JOURNAL / "recoding",
         replace(new.settings, capacity=None, writers=1),
     )
-    side = Manifest(root, new.store_id, 0, settings, "auto", layout)
+    side = Manifest(root, new.store_id, 0, settings, new.compression, layout)
     store.create(side, Randomness.seeded(0).entry())
     return side
 

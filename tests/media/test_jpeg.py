@@ -148,13 +148,12 @@ def test_an_episode_goes_on_after_a_restore(make):
 
 
 def test_a_dict_chooses_for_single_fields(make):
-    wanted = {"obs/wrist": "jpeg:80", "obs/state": "zstd", "extras/latent": "lz4"}
+    wanted = {"obs/wrist": "jpeg:80", "obs/state": "zstd", "extras/goal": "lz4", "extras/latent": "lz4"}
     buffer = make(
         SPACE, extras=EXTRAS, compression={"obs": "jpeg:80", ("obs", "state"): "zstd", "extras": "lz4"}
     )
     lossless = {
         "obs/depth": "lz4",
-        "extras/goal": "lz4",
         "extras/logp": "none",
         "action": "none",
         "reward": "none",

@@ -52,11 +52,8 @@ class Partition:
         }
         self._sealed = dict.fromkeys(self._compressed.values(), 0)  # how many files are durably sealed
         self.sealed_bytes = 0
-        is_auto = manifest.settings.compression == "auto"
         self._weighed = {  # the columns that are compressed only where it pays
-            p.column
-            for p in manifest.layout.framed
-            if is_auto and p.field.is_image and not p.geometry.encoding
+            p.column for p in manifest.layout.framed if p.choice(manifest.compression) == "auto"
         }
         for column in self._compressed.values():
             # Imports the codec now. A fork while the sealing thread imports would leave the child stuck.
