@@ -17,6 +17,7 @@ from mmreplay.errors import ClosedError, Error, GoneError, MovedError, ReadOnlyE
 from mmreplay.kernels.adding.appender import Rows
 from mmreplay.kernels.control import SAMPLED
 from mmreplay.kernels.priorities.tree import SumTree
+from mmreplay.kernels.reading.lookups import first_gone
 from mmreplay.kernels.reading.windows import Rule
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.mirrors import folders
@@ -126,7 +127,15 @@ class Engine:
     def edits(self) -> list[int] | None:
         """Differs after any `update` or `delete`, in any process. None until updates are folded in."""
         manifest = self.current()
-        return None if manifest.updated else [manifest.folds, self.reader.view.deletions]
+        return None if manifest.updated else [manifest.folds, self.deletions()]
+
+    def deletions(self) -> int:
+        """Goes up when steps were deleted. As of the last read."""
+        return self.reader.view.deletions
+
+    def is_at_rest(self) -> bool:
+        """Whether the store is closed, so that stock Zarr can read it. As of the last read."""
+        return revising.is_closed(self.manifest, [standing.commit for standing in self.reader.view.standings])
 
     def state(self) -> State:
         view = self.reader.view
@@ -221,6 +230,10 @@ class Engine:
             self.check_open()
             return self.reader.view.read(operation, *arguments)
 
+    def read_with(self, operation: Callable[..., _Result], *arguments: Any) -> _Result:
+        """`read` for a function that takes the `Reader` first, which it must not keep."""
+        return self.read(operation, self.reader, *arguments)
+
     def plan(self, *keys: Any) -> Plan:
         """What a batch is to hold, for the arguments of `Reader.plan`."""
         return self.read(self.reader.plan, *keys)
@@ -264,6 +277,15 @@ class Engine:
                 for first, end in view.live_ranges(number)
             ]
         )
+
+    def added_and_live(self) -> tuple[int, list[tuple[int, int]]]:
+        """How many steps were added, and the `live_ranges` of that moment, in a store with one writer."""
+        view = self.reader.view
+        return self.read(lambda: (view.total_added(), view.live_ranges(0)))
+
+    def first_gone(self, ids: np.ndarray) -> int | None:
+        """The first of C-ordered int64 ids that is not live, if any."""
+        return self.read(first_gone, self.reader.view, ids)
 
     def follow(self, first: int, length: int) -> np.ndarray:
         """The ids of up to `length` steps of an episode, from `first` on."""
@@ -324,6 +346,10 @@ class Engine:
     def episode_info(self, episode_id: int) -> Any:
         view, infos, partition = self.reader.view, self.committer.infos, episode_id >> PARTITION_SHIFT
         return self.read(lambda: infos.episode(view.manifest, view.standings[partition].commit, episode_id))
+
+    def described_episodes(self) -> list[int]:
+        """The episodes that were given an info, saved or not. Some may be gone."""
+        return self.read(lambda: self.committer.infos.described(self.manifest))
 
     def saved_episode_infos(self) -> dict[int, str]:
         """The saved infos as JSON, by episode. Some may belong to episodes that are gone."""

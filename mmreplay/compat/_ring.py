@@ -78,16 +78,15 @@ class Ring:
             self._catch_up()
 
     def _catch_up(self) -> None:
-        view = self.engine.reader.view
         self.end: int
-        self.end, ranges = self.engine.read(lambda: (view.total_added(), view.live_ranges(0)))
+        self.end, ranges = self.engine.added_and_live()
         check_settings(self.buffer, self.capacity)
         saved = self.buffer.info[_KEY]
         self.breaks: list[int] = saved.get("breaks", [])
         first = ranges[-1][0] if ranges and ranges[-1][1] == self.end else self.end
         start = saved["start"]
         if first > max(start, self.end - self.capacity):
-            if view.deletions and any(start < end < first for _, end in ranges):
+            if self.engine.deletions() and any(start < end < first for _, end in ranges):
                 raise SchemaError(
                     f"steps were deleted from {self.home.path}, and this buffer's slots cannot have a gap. "
                     f"Restore a checkpoint, or keep the steps after the gap with the store's trim({first})"

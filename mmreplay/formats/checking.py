@@ -21,7 +21,7 @@ class Checked:
         """`on_eviction` is the message for steps that a writer takes away before they are read."""
         self._buffer, self._engine, self._on_eviction = buffer, engine_of(buffer), on_eviction
         self._engine.check_reads()
-        self._history, self._deletions = self._engine.state().history, self._engine.reader.view.deletions
+        self._history, self._deletions = self._engine.state().history, self._engine.deletions()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -31,7 +31,7 @@ class Checked:
         except (CorruptError, GoneError) as error:
             self._check_history()  # which would be the real cause
             # A link into steps that were deleted meanwhile only looks wrong.
-            if isinstance(error, GoneError) or self._engine.reader.view.deletions != self._deletions:
+            if isinstance(error, GoneError) or self._engine.deletions() != self._deletions:
                 raise DatasetError(self._on_eviction) from None
             raise
         self._check_history()

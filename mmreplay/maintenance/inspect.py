@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from mmreplay.buffer import engine_of, opening
-from mmreplay.buffer.engine import Engine
 from mmreplay.layout import planning
+from mmreplay.sampling.reader import Reader
 from mmreplay.storage.format.manifest import FORMAT, JOURNAL, Manifest
-from mmreplay.storage.revising import is_closed
 
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -33,13 +32,12 @@ def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
     """
     with opening.open(path) as buffer:
         engine = engine_of(buffer)
-        view = engine.reader.view
         steps, total_added, _ = engine.state()
-        manifest = view.manifest
+        manifest = engine.manifest
         return {
             "path": str(buffer.path),
             "format": FORMAT,
-            "closed": is_closed(manifest, [standing.commit for standing in view.standings]),
+            "closed": engine.is_at_rest(),
             "steps": steps,
             "total_added": total_added,
             "capacity": manifest.settings.capacity,
@@ -50,7 +48,7 @@ def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
             "checkpoints": buffer.checkpoints,
             "fields": _fields(manifest),
             "episodes": _episodes(buffer.episodes.table()),
-            "priorities": engine.read(_priorities, engine),
+            "priorities": engine.read_with(_priorities),
             "bytes": _bytes(manifest, steps, engine.cache.sizes if engine.cache else None),
         }
 
@@ -93,11 +91,11 @@ def _episodes(table: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _priorities(engine: Engine) -> dict[str, float] | None:
-    view = engine.reader.view
-    if engine.reader.priorities.are_all_one():
+def _priorities(reader: Reader) -> dict[str, float] | None:
+    view = reader.view
+    if reader.priorities.are_all_one():
         return None
-    tree = engine.reader.priorities.current()
+    tree = reader.priorities.current()
     runs = (
         run for p in view.manifest.partitions for live in view.live_ranges(p) for run in tree.runs(p, *live)
     )

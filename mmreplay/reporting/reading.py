@@ -73,8 +73,7 @@ def task(episode: Episode) -> str:
 
 def tasks(buffer: BufferView, episodes: Episodes) -> list[str]:
     """Only those that have an info are asked for it."""
-    engine, texts = engine_of(buffer), [""] * len(episodes)
-    described = engine.read(lambda: engine.committer.infos.described(engine.reader.view.manifest))
+    described, texts = engine_of(buffer).described_episodes(), [""] * len(episodes)
     for row in np.flatnonzero(np.isin(episodes.table()["id"], described)).tolist():
         texts[row] = task(episodes[row])
     return texts

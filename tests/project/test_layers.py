@@ -98,6 +98,17 @@ def test_no_file_reaches_for_what_is_private_to_another():
     assert reaches == []
 
 
+def test_the_layers_above_the_buffer_leave_the_parts_of_the_engine_alone():
+    """Other things have a `reader` too, but theirs is a function."""
+    reaches = []
+    for name, path in MODULES.items():
+        if HEIGHT.get(name.partition(".")[2].partition(".")[0], 0) > HEIGHT["buffer"]:
+            called = {ast.unparse(node.func) for node in nodes(path, ast.Call)}
+            parts = (n for n in nodes(path, ast.Attribute) if n.attr in ("reader", "committer", "guards"))
+            reaches += [(name, text) for text in map(ast.unparse, parts) if text not in called]
+    assert reaches == []
+
+
 def test_nothing_replaces_a_function_of_ours_at_run_time():
     methods = {
         member.name

@@ -12,7 +12,6 @@ import numpy as np
 from mmreplay.buffer import ReplayBuffer, engine_of, opening
 from mmreplay.buffer.engine import Engine
 from mmreplay.errors import ClosedError, GoneError, LockedError, NotAStoreError
-from mmreplay.kernels.reading.lookups import first_gone
 from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.ray.sharded import race, wire
 from mmreplay.ray.sharded.calls import unavailable
@@ -142,7 +141,7 @@ class Shard:
         return skipped, top
 
     def priorities(self, steps: np.ndarray) -> np.ndarray:
-        if (gone := self._engine.read(first_gone, self._engine.reader.view, steps)) is not None:
+        if (gone := self._engine.first_gone(steps)) is not None:
             gone |= self._number << PARTITION_SHIFT  # the bare number is the id of a step on shard 0
             raise GoneError(f"step {gone} is not in the buffer: it was evicted, deleted or never added")
         return self._buffer.priorities(steps)
@@ -152,8 +151,7 @@ class Shard:
     def draw(self, question: bytes, pieces: int) -> Any:
         """Its arrivals and its top, cut into so many pieces."""
         request, count, seed, horizon = wire.join([question])
-        engine = self._engine
-        part = engine.read(race.arrivals, engine.reader, request, count, self._number, seed, horizon)
+        part = self._engine.read_with(race.arrivals, request, count, self._number, seed, horizon)
         answer = wire.cut((part, self.top()), pieces)
         return answer if pieces > 1 else answer[0]
 
