@@ -7,7 +7,7 @@ import click
 import mmreplay
 
 from .options import json_option, path_argument
-from .output import print_json, say
+from .output import counted, print_json, say
 
 
 @click.command()
@@ -36,7 +36,7 @@ def checkpoint(
             lines = list(buffer.checkpoints)
         elif restore:
             buffer.restore(name)
-            lines = [f"{path}: restored checkpoint {name}; the store holds {len(buffer):,} steps"]
+            lines = [f"{path}: restored checkpoint {name}; the store holds {counted(len(buffer), 'step')}"]
         elif delete:
             buffer.delete_checkpoint(name)
             lines = [f"{path}: deleted checkpoint {name}"]

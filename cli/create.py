@@ -11,7 +11,7 @@ import click
 import mmreplay
 
 from .options import COMPRESSION, COUNT, SEED, capacity_option, path_argument
-from .output import say
+from .output import counted, say
 
 if TYPE_CHECKING:
     from gymnasium import spaces
@@ -73,7 +73,7 @@ def create(
         observation_space = _box("--obs-shape", obs_shape, obs_dtype)
     with mmreplay.create(path, observation_space, action_space, **settings) as buffer:
         limit = "no limit" if buffer.capacity is None else f"capacity {buffer.capacity:,}"
-        summary = f"{path}: {len(buffer):,} steps, {limit}"
+        summary = f"{path}: {counted(len(buffer), 'step')}, {limit}"
     say(summary)
 
 

@@ -18,7 +18,7 @@ import click
 import mmreplay
 
 from .options import COMPRESSION, COUNT, SEED, capacity_option, json_option, path_argument
-from .output import print_json, progress_bar, say
+from .output import counted, print_json, progress_bar, say
 
 Policy = Callable[[Any], Any]
 
@@ -68,9 +68,11 @@ def record(
     if as_json:
         print_json({"path": path, "added": added, "steps": total, "seconds": seconds})
     else:
-        say(f"{path}: added {added:,} steps in {seconds:.1f} s; the store holds {total:,}")
+        say(f"{path}: added {counted(added, 'step')} in {seconds:.1f} s; the store holds {total:,}")
     if added < steps:
-        raise click.ClickException(f"interrupted after {added:,} of {steps:,} steps; the store is whole")
+        raise click.ClickException(
+            f"interrupted after {added:,} of {counted(steps, 'step')}; the store is whole"
+        )
 
 
 def _load_policy(name: str) -> Policy:
@@ -148,7 +150,7 @@ def _take_turns(players: list[Iterator[None]], steps: int, stop: threading.Event
             except Exception as error:  # the policy's or the environment's own
                 where = traceback.extract_tb(error.__traceback__)[-1]
                 cause = f"{_describe(error)} ({where.filename}, line {where.lineno})"
-                raise click.ClickException(f"stopped after {added:,} steps by {cause}") from error
+                raise click.ClickException(f"stopped after {counted(added, 'step')} by {cause}") from error
             added += 1
             update(added, steps)
     return added

@@ -7,7 +7,7 @@ import click
 import mmreplay
 
 from .options import json_option
-from .output import print_json, progress_bar, say, size
+from .output import counted, print_json, progress_bar, say, size
 
 
 @click.command()
@@ -26,4 +26,5 @@ def sync(source: str, dest: str, force: bool, as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
-    say(f"{dest}: sent {report['files_sent']:,} of {report['files']:,} files, {size(report['bytes_sent'])}")
+    files = counted(report["files"], "file")
+    say(f"{dest}: sent {report['files_sent']:,} of {files}, {size(report['bytes_sent'])}")

@@ -11,7 +11,7 @@ import click
 import mmreplay
 
 from .options import json_option, path_argument
-from .output import print_json, print_table, progress_bar, say
+from .output import counted, print_json, print_table, progress_bar, say
 
 
 @click.command()
@@ -31,7 +31,7 @@ def verify(path: str, repair: bool, no_decode: bool, as_json: bool) -> None:
     if as_json:
         print_json(report)
     elif not faults:
-        say(f"{path}: ok, {report['steps']:,} steps in {report['files']:,} files")
+        say(f"{path}: ok, {counted(report['steps'], 'step')} in {counted(report['files'], 'file')}")
     else:
         rows = [(fault["file"], _steps(fault["steps"]), fault["problem"]) for fault in faults]
         print_table(["file", "steps", "problem"], rows)
@@ -52,7 +52,7 @@ def _print_repair(path: str, report: dict[str, Any]) -> None:
         say(f"The damaged files are in {os.path.join(path, report['set_aside'])}")
     if report["ok"]:
         count = sum(end - first for first, end in lost)
-        say(f"{path}: repaired, {report['steps']:,} steps kept and {count:,} lost")
+        say(f"{path}: repaired, {counted(report['steps'], 'step')} kept and {count:,} lost")
 
 
 def _steps(span: Sequence[int] | None) -> str:

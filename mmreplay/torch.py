@@ -17,6 +17,7 @@ from mmreplay.schema import trees
 from mmreplay.schema.arguments import one_of, whole
 from mmreplay.schema.fields import FieldPath
 from mmreplay.schema.trees import Batch
+from mmreplay.system.markup import counted
 from mmreplay.system.optional import require
 from mmreplay.training import mixing
 
@@ -202,7 +203,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         steps, count = self._steps_by_rank(), len(self)
         if min(steps) < (count if self._batches == "equal" else min(count, 1)):
             raise NotEnoughData(
-                f"a rank with {min(steps):,} steps cannot give {count:,} batches, as another does; "
+                f"a rank with {counted(min(steps), 'step')} cannot give {count:,} batches, as another does; "
                 "use larger batches or fewer ranks"
             )
         missing = count - -(-steps[rank] // self._size)

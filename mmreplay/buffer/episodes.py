@@ -150,7 +150,7 @@ def chosen_by_id(episodes: Episodes, ids: np.ndarray) -> ChosenEpisodes:
     """Raises GoneError for an id that none of them has."""
     known = episodes._columns["id"]
     if len(unknown := ids[~np.isin(ids, known)]):
-        others = f", nor have {len(unknown) - 1:,} others" if len(unknown) > 1 else ""
+        others = worded(len(unknown) - 1, ", nor [has|have] {} other[|s]") if len(unknown) > 1 else ""
         ends = f"the ids here go from {known[0]} to {known[-1]}" if len(known) else "there are no episodes"
         raise GoneError(f"episode {unknown[0]} has no step here{others}; {ends}")
     return _chosen(episodes, np.isin(known, ids))

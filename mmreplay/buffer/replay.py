@@ -16,6 +16,7 @@ from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.schema.arguments import whole
 from mmreplay.schema.fields import MAX_STREAMS
 from mmreplay.storage.writing.writer import Writer
+from mmreplay.system.markup import counted
 
 
 class ReplayBuffer(BufferView):
@@ -38,7 +39,7 @@ class ReplayBuffer(BufferView):
     # What it is
 
     def __repr__(self) -> str:
-        state = "closed" if self._engine.is_closed else f"{len(self):,} steps, mode {self.mode!r}"
+        state = "closed" if self._engine.is_closed else f"{counted(len(self), 'step')}, mode {self.mode!r}"
         return f"<ReplayBuffer at {str(self.path)!r}: {state}>"
 
     def _repr_html_(self) -> str:

@@ -23,6 +23,7 @@ from mmreplay.schema.arguments import integers, real, whole
 from mmreplay.schema.fields import MAX_STREAMS
 from mmreplay.schema.trees import Batch
 from mmreplay.storage.format.manifest import Manifest
+from mmreplay.system.markup import counted
 
 
 class BufferView(Buffer):
@@ -318,7 +319,7 @@ class BufferView(Buffer):
 
     def __repr__(self) -> str:
         try:
-            state = f"{len(self):,} steps"
+            state = counted(len(self), "step")
         except (ClosedError, GoneError) as error:
             state = "closed" if isinstance(error, ClosedError) else "outdated"
         return f"<view of {str(self.path)!r}: {state}>"

@@ -102,9 +102,8 @@ def copy(
         if by_return:
             is_kept = _by_return(stores, is_kept, min_return, max_return, top)
         if not is_kept.any():
-            raise NotEnoughData(
-                "; ".join([f"none of the sources' {len(is_kept):,} episodes is left to copy", *remarks])
-            )
+            text = "[the only episode is not|none of the sources' {} episodes is] left to copy"
+            raise NotEnoughData("; ".join([worded(len(is_kept), text), *remarks]))
         shares = [is_kept] if validation is None else _split(is_kept, fraction, seed)
         notes = _notes(stores, is_kept) + remarks + merge.notes
         parts = [_chosen(stores, share) for share in shares]
@@ -170,6 +169,10 @@ def _by_return(
 
 
 def _split(is_kept: np.ndarray, fraction: float, seed: int) -> list[np.ndarray]:
+    """By rank, unlike `BufferView.split`: the share is exact after any filter, and ids repeat across sources.
+
+    A seed must keep its split from release to release, or held-out episodes would be trained on.
+    """
     rows = np.flatnonzero(is_kept)
     if len(rows) < 2:
         raise NotEnoughData("one episode cannot be split into training and validation")

@@ -18,6 +18,7 @@ from mmreplay.storage.format.commits import Commit
 from mmreplay.storage.format.infos import Infos
 from mmreplay.storage.format.manifest import JOURNAL, SHARED_JOURNALS
 from mmreplay.storage.ranges import Ranges, joined, without
+from mmreplay.system.markup import counted, worded
 
 
 def admit(origin: Inventory, dest: Inventory | None) -> History:
@@ -84,9 +85,9 @@ def _lost_steps(origin: Inventory, dest: Inventory, is_known: bool, is_trusted: 
     has_sent = is_known or (is_trusted and any(i.stamp in dest.stamps for i in origin.items.values()))
     if not (has_sent and origin.restores > dest.restores):
         if newer := sum(old.head.end - _shared_end(old, new) for old, new in pairs):
-            yield f"{newer:,} steps that are newer than those of"
+            yield worded(newer, "{} [step that is|steps that are] newer than those of")
     if lost := sum(high - low for old, new in pairs for low, high in _given_up(old, new)):
-        yield f"{lost:,} steps that a repair gave up in"
+        yield f"{counted(lost, 'step')} that a repair gave up in"
     if not is_known and dest.standing()[0].updated:
         yield "updated values that were never in"
     for partition, (old, new) in enumerate([] if is_known else pairs):

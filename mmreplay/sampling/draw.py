@@ -8,6 +8,7 @@ from mmreplay.kernels.reading.selection import Selection, Urn
 from mmreplay.kernels.reading.windows import CROSS, TRANSITION, WITHIN, Rule
 from mmreplay.sampling.scope import Scope
 from mmreplay.storage.reading.view import View
+from mmreplay.system.markup import counted, worded
 
 _PIECE = 1 << 16
 # Costs, in units of the time that it takes to follow a link: of a draw, of finding an episode's starts, and
@@ -122,7 +123,8 @@ def _draw_from_all(
 def nothing_eligible(rule: Rule, steps: int) -> str:
     """The message for a NotEnoughData."""
     if rule.kind == TRANSITION:
-        return f"none of the {steps:,} steps can be drawn: their next_obs is unknown"
+        text = "[the only step cannot be drawn: its|none of the {} steps can be drawn: their] next_obs"
+        return worded(steps, f"{text} is unknown")
     place = "stream" if rule.kind == CROSS else "episode"
     stride = f" from a step with t % {rule.stride} == 0" if rule.stride > 1 else ""
-    return f"no {place} among the {steps:,} steps has a sequence of length {rule.length}{stride}"
+    return f"no {place} among the {counted(steps, 'step')} has a sequence of length {rule.length}{stride}"

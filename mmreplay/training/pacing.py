@@ -11,6 +11,7 @@ from mmreplay.buffer import ReplayBuffer, engine_of
 from mmreplay.errors import SchemaError, WaitError
 from mmreplay.kernels.control import add_to_word, replace_word
 from mmreplay.schema.arguments import real, whole
+from mmreplay.system.markup import counted, worded
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.005
 # The default tolerance leaves room for a batch of this many samples, and for one add of this many steps.
@@ -69,11 +70,12 @@ class Pace:
             steps, balance = self._look()
             if steps < self._min_steps:
                 self._check_capacity()  # it may have been resized
-                return (
-                    f"the buffer to hold {self._min_steps:,} steps, and it has {steps:,}; is an actor adding?"
-                )
+                least = counted(self._min_steps, "step")
+                return f"the buffer to hold {least}, and it has {steps:,}; is an actor adding?"
             if self._ratio and (excess := count - balance - self._tolerance) > 0:
-                return f"actors to add {-(-excess // self._ratio):,.0f} more steps; is one still adding?"
+                return worded(
+                    -(-excess // self._ratio), "actors to add {} more step[|s]; is one still adding?"
+                )
             return None
 
         self._wait(obstacle, timeout)
@@ -87,12 +89,12 @@ class Pace:
             TimeoutError: That took over `timeout` seconds, by default the constructor's.
         """
         earned = whole("count", count, 1) * self._ratio
-        self._check_fits(f"{count} steps earn", earned)
+        self._check_fits(worded(count, "{} [step earns|steps earn]"), earned)
 
         def obstacle() -> str | None:
             steps, balance = self._look()
             if steps >= self._min_steps and (excess := balance + earned - self._tolerance) > 0:
-                return f"a learner to draw {-(-excess // 1):,.0f} more samples; is it still sampling?"
+                return worded(-(-excess // 1), "a learner to draw {} more sample[|s]; is it still sampling?")
             return None
 
         self._wait(obstacle, timeout)

@@ -159,6 +159,7 @@ def test_a_split_is_disjoint_complete_and_set_by_its_seed(scored, tmp_path):
         assert sorted(returns(train) + returns(test)) == list(range(40))
         held_out.append(returns(test))
     assert held_out[0] == held_out[1] != held_out[2]
+    assert held_out[0] == [2, 9, 16, 18, 19, 27, 28, 31, 36, 39]  # in every release
 
 
 def test_atari_frames_stay_exact_and_small(make, atari_play, tmp_path, disk_bytes):

@@ -76,7 +76,7 @@ def test_a_copy_that_went_its_own_way_replaces_the_mirror_only_by_force(a, b, mi
     for _ in range(2):
         assert_refused(a, mirror, cause)
     assert_synced(a, mirror, force=True)
-    assert_refused(b, mirror, "steps")
+    assert_refused(b, mirror, "step")
 
 
 def test_a_job_moves_between_nodes_through_restores_evictions_and_compactions(a, b, mirror):
@@ -152,7 +152,7 @@ def test_steps_that_the_source_lost_in_a_crash_are_kept(a, mirror, monkeypatch, 
         mmreplay.sync(a, mirror)
         shutil.copytree(a, crashed := tmp_path / "crashed", ignore=shutil.ignore_patterns("control"))
     go_on(crashed, 6)
-    assert_refused(crashed, mirror, "1 steps that are newer")
+    assert_refused(crashed, mirror, "1 step that is newer")
 
 
 @pytest.mark.parametrize("how", ["drawn from", "compacted", "copied by cp", "damaged"])
@@ -192,7 +192,7 @@ def test_the_true_source_is_known_without_a_history_of_its_own(a, b, mirror, mon
         forget(b, mirror)
     go_on(b, 0, restore="start", capacity=8)
     go_on(b, 1, restore="start", capacity=8)
-    assert_refused(b, mirror, "steps that are newer")
+    assert_refused(b, mirror, "newer than those of")
 
 
 def test_a_mirror_of_the_first_release_may_be_read_before_its_source_comes_back(a, b, mirror):

@@ -65,7 +65,7 @@ def test_the_balance_outlasts_changes_and_a_capacity_below_min_steps_is_refused(
     pace.wait_to_sample(20)
     buffer.delete([3, 4]), buffer.resize(50), buffer.add_extras({"value": buffer.reward_space})
     pace.wait_to_sample(20)
-    with pytest.raises(TimeoutError, match="add 1 more steps"):
+    with pytest.raises(TimeoutError, match="add 1 more step;"):
         pace.wait_to_sample(1)
     buffer.resize(9)
     with pytest.raises(mmreplay.SchemaError, match="above the capacity of 9"):

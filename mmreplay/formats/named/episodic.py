@@ -18,7 +18,7 @@ from mmreplay.formats.reading import box, check_size, slices, space_bytes
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import trees
 from mmreplay.schema.fields import FieldPath
-from mmreplay.system.markup import worded
+from mmreplay.system.markup import counted, worded
 
 
 @dataclass
@@ -136,7 +136,9 @@ def _check_rows(episode: Episode) -> None:
     expected += [(array, episode.rows) for array in trees.leaves(others) if isinstance(array, Array)]
     for array, rows in expected:
         if array.rows != rows:
-            raise DatasetError(f"{array.name} has {max(array.rows, 0):,} rows, where {rows:,} are expected")
+            raise DatasetError(
+                f"{array.name} has {counted(max(array.rows, 0), 'row')}, where {rows:,} are expected"
+            )
     if episode.next_obs is not None and shapes(episode.next_obs) != shapes(episode.obs):
         raise DatasetError(f"the next observations of {episode.name} are not shaped like its observations")
 

@@ -14,6 +14,7 @@ from mmreplay.formats.named.roles import Roles
 from mmreplay.formats.reading import Columns, box, listed, natural, option, row_bytes, slices
 from mmreplay.formats.source import Steps
 from mmreplay.schema import trees
+from mmreplay.system.markup import counted
 
 Rows = dict[str, np.ndarray]
 
@@ -111,7 +112,7 @@ class Layout(Roles):
                 )
             if array.rows != first.rows:
                 raise DatasetError(
-                    f"{array.name} has {array.rows:,} rows, but {first.name} has {first.rows:,}"
+                    f"{array.name} has {counted(array.rows, 'row')}, but {first.name} has {first.rows:,}"
                 )
         if new := sorted(arrays.keys() - self._known):
             self.notes.append(f"skipped what {file} has and the first file lacks: {', '.join(new)}")

@@ -128,7 +128,9 @@ def _whole_file(file: Any, is_d3rlpy: bool) -> Episode:
     rows = episodic.steps_of(action, "the file")
     for array in trees.leaves(obs):  # one more would pass for a final observation, which this format lacks
         if array.rows == rows + 1:
-            raise DatasetError(f"{array.name} has {array.rows:,} rows, where {rows:,} are expected")
+            raise DatasetError(
+                f"{array.name} has {worded(array.rows, '{} row[|s]')}, where {rows:,} are expected"
+            )
     return Episode(
         "the file",
         rows,

@@ -25,7 +25,7 @@ from mmreplay.formats.reading import (
 )
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 from mmreplay.schema import arguments
-from mmreplay.system.markup import worded
+from mmreplay.system.markup import counted, worded
 
 _SIGNS = ("meta/episode_ends/.zarray", "meta/episode_ends/zarr.json")
 
@@ -114,7 +114,7 @@ def _spaces(arrays: dict[str, Array], rows: int, notes: list[str]) -> dict[str, 
     for name, array in arrays.items():
         if array.rows != rows:
             found = max(array.rows, 0)
-            raise DatasetError(f"{array.name} has {found:,} rows, but episode_ends ends at {rows:,}")
+            raise DatasetError(f"{array.name} has {counted(found, 'row')}, but episode_ends ends at {rows:,}")
         if array.kind == "number":
             spaces[name] = box(name, array.shape, array.dtype)
         elif array.kind == "text" and not array.shape:

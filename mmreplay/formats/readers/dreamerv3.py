@@ -18,6 +18,7 @@ from mmreplay.formats.named import npz
 from mmreplay.formats.reading import Columns, option
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import trees
+from mmreplay.system.markup import counted
 
 _NAME = re.compile(r"\w+-(?P<uuid>\w+)-(?P<successor>\w*)-(?P<length>[0-9]+)\.npz")
 _SCALARS = ("reward", "is_first", "is_last", "is_terminal")
@@ -104,7 +105,7 @@ def _rows(chain: list[_Chunk], layout: npz.Layout) -> Iterator[npz.Rows]:
             count = layout.count(arrays, chunk.file.name)
             length = count if chunk.length is None else chunk.length
             if count < length:
-                raise DatasetError(f"{chunk.file.name} has only {count:,} rows")
+                raise DatasetError(f"{chunk.file.name} has only {counted(count, 'row')}")
             if count > length:
                 layout.notes.append(f"skipped the rows of {chunk.file.name} beyond the length in its name")
             yield from layout.pieces(arrays, length)

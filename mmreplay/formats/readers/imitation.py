@@ -21,6 +21,7 @@ from mmreplay.formats.named import episodic
 from mmreplay.formats.named.episodic import Episode
 from mmreplay.formats.reading import blamed, check_size, counted, note_once, option, row_bytes, slices
 from mmreplay.formats.source import Source, Steps, with_endings
+from mmreplay.system.markup import worded
 from mmreplay.system.optional import require
 
 _NEEDED = {"obs", "acts", "terminal"}
@@ -88,7 +89,9 @@ def _in_npz(path: Path) -> Iterator[Episode]:
             if array.dtype.hasobject:
                 raise DatasetError(f"{array.name} holds pickled objects, which are never loaded")
             if array.rows != rows:
-                raise DatasetError(f"{array.name} has {array.rows:,} rows, where {rows:,} are expected")
+                raise DatasetError(
+                    f"{array.name} has {worded(array.rows, '{} row[|s]')}, where {rows:,} are expected"
+                )
         terminal = episodic.flags(arrays["terminal"], count)
         for number, rows in enumerate(map(int, lengths)):
             reward = rewards and _next(episodic.scalar(rewards), rows)

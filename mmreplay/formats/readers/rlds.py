@@ -19,6 +19,7 @@ from mmreplay.formats.readers import tfds
 from mmreplay.formats.reading import MOST_INFO_VALUES, Columns, as_json, box, discrete, option, slices
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 from mmreplay.schema import arguments, trees
+from mmreplay.system.markup import counted
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _VALUES = ("obs", "action", "reward", "next_obs", "extras")
@@ -177,7 +178,9 @@ class _Dataset:
                     yield example, self._flags["is_first"].count(example), split
                 found += 1
             if found != declared:
-                raise DatasetError(f"{name} has {found:,} episodes, but dataset_info.json says {declared:,}")
+                raise DatasetError(
+                    f"{name} has {counted(found, 'episode')}, but dataset_info.json says {declared:,}"
+                )
 
     def _survey(self) -> tuple[dict[str, tfds.Shape], dict[str, Texts]]:
         """A first pass, where features.json leaves a shape or the length of a text open."""

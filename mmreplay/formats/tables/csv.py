@@ -18,6 +18,7 @@ from mmreplay.formats.source import Source
 from mmreplay.formats.tables import csv_cells, table
 from mmreplay.formats.tables.table_names import fold, recognised
 from mmreplay.formats.tables.table_survey import Block
+from mmreplay.system.markup import counted
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat")
 _HEAD_LINES = 200  # in which the header and the decimal mark are looked for
@@ -144,7 +145,7 @@ class _Csv:
                     # A trailing separator is harmless.
                     if any(cells[width:]) or any(self._header[len(cells) :]):
                         raise DatasetError(
-                            f"line {line} has {len(cells)} cells where the header has {width}; "
+                            f"line {line} has {counted(len(cells), 'cell')} where the header has {width}; "
                             "put quotes around values that hold the separator, or delete the line"
                         )
                     first = first or cells

@@ -31,6 +31,7 @@ from mmreplay.schema.fields import MAX_STREAMS, MAX_WRITERS
 from mmreplay.schema.trees import Batch
 from mmreplay.storage import checkpoints
 from mmreplay.storage.format.manifest import Manifest, Settings
+from mmreplay.system.markup import counted
 
 _handles: "weakref.WeakSet[ShardedBuffer]" = weakref.WeakSet()
 
@@ -143,7 +144,7 @@ class ShardedBuffer(Buffer):
         return sum(added for _, added in self._ask_all("count").values())
 
     def __repr__(self) -> str:
-        state = "closed" if self._is_closed else f"{self.shards} shards"
+        state = "closed" if self._is_closed else counted(self.shards, "shard")
         return f"<ShardedBuffer at {str(self.path)!r}: {state}>"
 
     def _check_open(self) -> None:

@@ -18,6 +18,7 @@ from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import PARTITION_SHIFT
 from mmreplay.ray.sharded.calls import Call, Shards, ShardUnavailable
 from mmreplay.ray.sharded.wire import pack
+from mmreplay.system.markup import counted
 
 _BLOCK_BYTES, _BLOCK_ROWS = 8 << 20, 1024  # of single steps that travel together, before packing
 BATCH_BYTES = 32 << 20  # a larger call is split, so that it fits any object store
@@ -225,7 +226,9 @@ class Outbox:
                 cause = str(error)
             if count := len(self):
                 self.discard()
-                warnings.warn(f"{count:,} steps of a ShardedBuffer may be lost: {cause}", stacklevel=1)
+                warnings.warn(
+                    f"{counted(count, 'step')} of a ShardedBuffer may be lost: {cause}", stacklevel=1
+                )
 
     def discard(self) -> None:
         self._blocks.clear()
