@@ -4,6 +4,7 @@ The archives beside this file were written by a release, and must open in every 
 again: when the format changes, add a folder for the new one.
 """
 
+import lzma
 import os
 import signal
 import sys
@@ -125,12 +126,15 @@ def killed(path):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def archive(writers, folder):
+def archive(writers, folder, filters=None):
     folder.mkdir(parents=True, exist_ok=True)
     for write in writers:
         with tempfile.TemporaryDirectory() as scratch:
             write(Path(scratch, "store"))
-            with tarfile.open(folder / f"{write.__name__}.tar.xz", "x:xz") as tar:
+            with (
+                lzma.open(folder / f"{write.__name__}.tar.xz", "x", filters=filters) as file,
+                tarfile.open(fileobj=file, mode="w") as tar,
+            ):
                 tar.add(Path(scratch, "store"), "store")
 
 

@@ -1,4 +1,4 @@
-"""What the drop-in classes of the first release kept or saved comes back."""
+"""What the drop-in classes of each release kept or saved comes back."""
 
 import pickle
 import random
@@ -11,10 +11,13 @@ from samples import unpack
 
 from mmreplay.compat import mushroom, oakemu
 
+pytestmark = pytest.mark.usefixtures("no_syncs")
 
-@pytest.fixture
-def path(tmp_path, no_syncs):
-    return unpack("drop_ins", tmp_path)
+
+@pytest.fixture(scope="module", params=["format-1", "release-2"])
+def path(request, tmp_path_factory):
+    """The tests share it, since no two of them change the same files."""
+    return unpack("drop_ins", tmp_path_factory.mktemp("drop_ins"), request.param)
 
 
 def test_xuance(path):

@@ -1,4 +1,4 @@
-"""The pickles and saves of the first release load, and give the values that they held."""
+"""The pickles and saves of each release load, and give the values that they held."""
 
 import contextlib
 import random
@@ -12,10 +12,13 @@ from samples import unpack
 import mmreplay
 from mmreplay.compat import mushroom, oakemu
 
+pytestmark = pytest.mark.usefixtures("no_syncs")
 
-@pytest.fixture
-def path(tmp_path, no_syncs):
-    return unpack("pickles", tmp_path)
+
+@pytest.fixture(scope="module", params=["format-1", "release-2"])
+def path(request, tmp_path_factory):
+    """The tests share it, since no two of them change the same files."""
+    return unpack("pickles", tmp_path_factory.mktemp("pickles"), request.param)
 
 
 def test_a_buffer_and_what_is_made_from_one(path):
@@ -92,6 +95,7 @@ def test_oakemu(path):
     assert (slots[0], versions[0], batch.actions[0], shaping["bonus"][0]) == (2, 2, 10, 5)
 
 
+@pytest.mark.filterwarnings("ignore:.*store is no longer at")  # since the sample has been moved
 def test_mushroom(path):
     memory = load(path, "mushroom")
     assert (memory._idx, memory._dataset.reward[:].tolist()) == (3, SLOTS)
