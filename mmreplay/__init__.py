@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from mmreplay.training.prefetching import prefetch
     from mmreplay.training.record import Record
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CorruptError",

@@ -134,7 +134,11 @@ def run(buffer: BufferView, episodes: Episodes, progress: Progress, *watchers: W
         found.sort(key=lambda finding: finding["episode"])
         message = f"{problem}: {_some([each.format(**finding) for finding in found], '; ')}."
         if not found:
-            message = healthy if count >= FEWEST else "There are too few episodes to compare."
+            message = (
+                healthy
+                if count >= FEWEST
+                else f"There are too few episodes to tell whether {healthy[0].lower()}{healthy[1:]}"
+            )
         named = sorted({finding["episode"] for finding in found})
         return {"ok": not found, "message": message, "episodes": named, "found": found} if has_data else {}
 
