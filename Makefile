@@ -53,8 +53,8 @@ test-upstream-%: build/envs/%/installed
 .PRECIOUS: build/envs/%/installed
 build/envs/%/installed: tests/upstream/%.txt pyproject.toml
 	$(or $(PYTHON_$*),$(PYTHON)) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable . pytest pytest-timeout -r $<
-	test ! -f tests/upstream/$*.no-deps || $(@D)/bin/pip install --quiet --no-deps -r tests/upstream/$*.no-deps
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --editable . pytest pytest-timeout -r $<
+	test ! -f tests/upstream/$*.no-deps || $(@D)/bin/pip install --quiet --no-compile --no-deps -r tests/upstream/$*.no-deps
 	touch $@
 
 # The tests of the core, at both ends of the supported versions.

@@ -150,5 +150,5 @@ def _difference(stored: Manifest, wanted: Manifest) -> str | None:
             return f"{name} is {before!r} in the store, not {now!r}{advice}"
     before, now = (planning.described(each.layout, each.compression) for each in (stored, wanted))
     if now not in ("auto", before, stored.settings.compression):
-        return f"compression is {before!r} in the store, not {now!r}"
+        return f"compression is {before!r} in the store, not {now!r}; `compact` changes that"
     return None

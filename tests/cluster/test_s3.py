@@ -419,7 +419,7 @@ def test_a_copy_that_went_its_own_way_does_not_replace_the_mirror(source, s3, tm
     for restore, cause in ((None, "other steps under the same ids"), ("start", "5 steps that are newer")):
         go_on(source, 6, salt=2, restore=restore)
         for ends in ((source, s3.url), (s3.url, source)):
-            with pytest.raises(FileExistsError, match=cause if ends[0] == source else "steps"):
+            with pytest.raises(FileExistsError, match=cause if ends[0] == source else "steps|1 step"):
                 mmreplay.sync(*ends)
     assert contents(s3.url) == contents(node)
     mmreplay.sync(source, s3.url, force=True)

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mmreplay.formats.writers.mp4 import open_encoder
+
 FPS = 10
 QUIET = "log-level=none:pools=none"
 ENCODERS = {
@@ -40,6 +42,7 @@ def write_video(path, kind, count, seed=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, FPS, options=dict(options), width=80, height=64)
+        open_encoder(stream.codec_context)
         for picture in pictures(count, seed):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         container.mux(stream.encode())

@@ -7,6 +7,8 @@ import av
 import numpy as np
 import pandas as pd
 
+from mmreplay.formats.writers.mp4 import open_encoder
+
 CAMERA, STATE, FPS, TASKS = "observation.images.top", "observation.state", 30, ["lift", "stack", "wave"]
 LENGTHS = (13, 11, 1, 15, 8)  # against groups of 8 frames, the second episode starts between key frames
 STARTS = np.cumsum([0, *LENGTHS])
@@ -45,6 +47,7 @@ def write(root, codec="h264", offset=0, tasks=TASKS):
     index, is_depth = np.arange(STARTS[-1]), codec == "depth"
     with av.open(str(video), "w") as file:
         stream = file.add_stream(encoder, FPS, options, width=96, height=64, pix_fmt=pixels)
+        open_encoder(stream.codec_context)
         for number in index.tolist():
             picture = scene(number + offset)
             given = (picture[..., 0].astype(np.uint16) * 15, pixels) if is_depth else (picture, "rgb24")

@@ -4,6 +4,7 @@ Every key frame carries the headers that decode it, so that packets of several e
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +47,16 @@ def can_encode(form: Form) -> bool:
     return form.pixel_format in [each.name for each in formats]
 
 
+def open_encoder(context: Any) -> None:
+    """Under root, SVT-AV1 gives the thread that opens it real-time priority for good.
+
+    That thread and every process that it starts would then starve the rest of the machine, so it must not be
+    the caller's.
+    """
+    with ThreadPoolExecutor(1) as passing:
+        passing.submit(context.open).result()
+
+
 class Mp4:
     def __init__(self, path: Path, form: Form, shape: tuple[int, ...], rate: Fraction) -> None:
         """A `shape` with one channel is depth, whose values are kept exactly."""
@@ -73,6 +84,7 @@ class Mp4:
         is_reordered = self.form.codec == "mpeg4" and self.form.delay > 0
         context.gop_size, context.max_b_frames = (1, 1) if is_reordered else (2, 0)
         context.options = dict(_LOSSLESS if channels == 1 else ENCODERS[self.form.codec][1])
+        open_encoder(context)
 
     def encode(self, picture: Any) -> None:
         """Takes an array, or a decoder's frame of the file's form."""

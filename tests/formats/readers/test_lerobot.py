@@ -15,6 +15,7 @@ import mmreplay
 from mmreplay.errors import DatasetError
 from mmreplay.formats import reading
 from mmreplay.formats.containers.video import Video
+from mmreplay.formats.writers.mp4 import open_encoder
 from mmreplay.media.decoding import decoded
 
 CAMERA, FPS, LENGTHS, TASKS = "observation.images.top", 10, (5, 1, 7), ("lift", "stack")
@@ -26,6 +27,7 @@ def write_video(path, count, seed=0, codec="libx264"):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, FPS, options={"g": "12"}, width=64, height=64)
+        open_encoder(stream.codec_context)
         for number in range(count):
             pixels = np.full((64, 64, 3), 20 * seed, np.uint8)
             pixels[number % 64], pixels[:, number // 64] = 255, 128

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 
 import numpy as np
 import pytest
@@ -96,6 +97,15 @@ def test_only_the_groups_that_lost_a_frame_are_encoded_again(tmp_path, codec):
     assert "copied 44 frames" in notes
     if codec == "depth":
         assert info["features"][CAMERA]["info"]["video.depth_max"] == 3.0
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getscheduler"), reason="needs Linux")
+def test_encoding_av1_leaves_the_caller_at_its_usual_priority(tmp_path):
+    _, path = stored(tmp_path, "a", "av1")
+    with mmreplay.open(path, "a") as buffer:
+        buffer.delete([0])  # so that the rest of its group has to be encoded
+    assert "which is lossy" in export(path)[0]
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
 def test_import_delete_trim_relabel_merge_and_export(tmp_path, monkeypatch):
