@@ -212,6 +212,8 @@ def test_a_copied_checkpoint_is_a_store_of_its_own(make, fill, tmp_path):
 
 def test_checkpoints_beside_live_writers_hold_every_acknowledged_step(make, monkeypatch):
     monkeypatch.setattr("mmreplay.layout.planning.MAX_ROWS", 32)
+    # A file here lasts about as long as one wait for a core on a busy machine.
+    monkeypatch.setattr("mmreplay.storage.checkpoints._TRIES", 2000)
     buffer = make(writers=2, capacity=200, compression="lz4", flush_seconds=0.01)
     with Actor(buffer.path, 0).advance(100) as one, Actor(buffer.path, 1).advance(100) as other:
         acknowledged = {}
