@@ -21,7 +21,7 @@ def gate(root: Path) -> Lock:
 
 
 def settle(root: Path) -> None:
-    """Syncs the choice of generation before a write to it: its publisher may have died before doing so."""
+    """Syncs the manifest before a write that rests on it: its publisher may have died before doing so."""
     disk.sync(root)
 
 

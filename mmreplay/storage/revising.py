@@ -93,6 +93,8 @@ def tidy(manifest: Manifest) -> None:
             manifest = Manifest.read(manifest.root)
             if _has_other_spare(manifest):
                 disk.publish(manifest.spare_path, [manifest.encode()])
+            else:  # whoever put it back may have died before syncing it, and the one before names the strays
+                disk.sync(manifest.spare_path.parent)
             for path in _strays(manifest):
                 disk.remove_tree(path)
 

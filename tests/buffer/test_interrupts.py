@@ -35,8 +35,9 @@ class CtrlC:
 
     def run(self, call, *arguments):
         """Returns the interrupt, whose traceback keeps all that the call held, as a notebook does."""
+        watch = self._watch  # Python 3.11 calls it once more if a finalizer is where it is switched off
         try:
-            sys.setprofile(self._watch)
+            sys.setprofile(watch)
             call(*arguments)
         except KeyboardInterrupt as error:
             return error

@@ -15,9 +15,14 @@ pytestmark = pytest.mark.usefixtures("tiny_files", "no_syncs")
 OPTIONS = {"capacity": 20, "flush_seconds": None}
 
 
+def delete(path):
+    while path.exists():  # the old job's sealer may be putting files there meanwhile
+        shutil.rmtree(path, ignore_errors=True)
+
+
 def empty(path):
     for child in path.iterdir():
-        shutil.rmtree(child) if child.is_dir() else child.unlink()
+        delete(child) if child.is_dir() else child.unlink()
 
 
 def swap_for_a_copy(path):
@@ -25,7 +30,7 @@ def swap_for_a_copy(path):
 
 
 WAYS = {
-    "deleted": shutil.rmtree,
+    "deleted": delete,
     "emptied": empty,
     "moved": lambda path: path.rename(path.with_name("moved")),
     "copied back": swap_for_a_copy,

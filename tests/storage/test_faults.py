@@ -333,7 +333,10 @@ def fill_the_disk(folder):
     def leave_free(size):
         gc.collect()  # the maps of a writer that failed hold deleted files, and would free them later
         ballast.unlink(missing_ok=True)
-        ballast.write_bytes(bytes(shutil.disk_usage(folder).free - size))
+        # The sealer may take room meanwhile, so the free room cannot be measured beforehand.
+        with pytest.raises(OSError, match="No space left"):
+            ballast.write_bytes(bytes(shutil.disk_usage(folder).total + 1))
+        os.truncate(ballast, ballast.stat().st_size - size)
 
     def assert_no_space(call, *arguments):
         with pytest.raises(OSError) as caught:

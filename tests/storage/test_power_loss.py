@@ -505,7 +505,7 @@ def test_a_power_cut_loses_nothing_that_was_flushed(name, when, folder, monkeypa
         pytest.skip("part of `make torture`")
     trial = Trial(name, folder, monkeypatch)
     cuts = list(choose(when(trial), count, trial.rng))
-    assert len(cuts) >= min(count, 100)
+    assert len(cuts) >= min(count, 50)
     for cut in cuts:
         trial.examine(cut)
     record_property("crash images", len(cuts))

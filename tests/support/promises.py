@@ -115,13 +115,20 @@ class Promise:
         allowed = {part: (*self.allowed[part], (self.restores, value)) for part, value in parts.items()}
         return replace(self, state=self.state | parts, allowed=self.allowed | allowed)
 
+    def back_to(self, restores):
+        """Later restores and changes of shape were begun, but turned out not to have happened."""
+        allowed = {
+            part: tuple(v for v in values if v[0] <= restores) for part, values in self.allowed.items()
+        }
+        return replace(self, allowed=allowed, restores=restores)
+
     def kept(self, parts):
         allowed = {part: ((self.restores, self.state[part]),) for part in parts}
         return replace(self, allowed=self.allowed | allowed)
 
 
 def check(root, promise, checkpoint=None):
-    """Asserts that the store is in a state that the promise allows, and returns that state."""
+    """Asserts that the store is in a state that the promise allows, and returns it and its `restores`."""
     with mmreplay.open(root, checkpoint=checkpoint) as buffer:
         ids, names = buffer.ids(), [] if checkpoint else buffer.checkpoints
         shape = buffer.capacity, frozenset(buffer.extras)
@@ -176,7 +183,7 @@ def check(root, promise, checkpoint=None):
     assert listings, (
         f"found the checkpoints {names}, but {list(promise.allowed['checkpoints'][0][1])} were promised"
     )
-    return {part: value for part, (value, _) in found.items()} | {"checkpoints": listings[-1]}
+    return {part: value for part, (value, _) in found.items()} | {"checkpoints": listings[-1]}, max(eras)
 
 
 def _folder(root, checkpoint):
@@ -232,11 +239,11 @@ class User:
         set_aside = [path.read_bytes() for path in self.root.glob("journal/damaged-*/*")]
         assert all(content in set_aside for content in self.promise.damaged), "a damaged file is gone"
         try:
-            state = check(self.root, self.promise)
+            state, restores = check(self.root, self.promise)
         except NotAStoreError:
             assert not self.promise.exists, "the store is gone"
         else:
-            self.promise = self.promise.changed(**state)
+            self.promise = self.promise.back_to(restores).changed(**state)
             assert_sound(self.root)
         if after_power_cut:
             self.promise = self.promise.kept(_EMPTY)

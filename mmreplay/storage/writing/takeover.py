@@ -9,7 +9,7 @@ from mmreplay.errors import LockedError
 from mmreplay.kernels.control import WRITERS
 from mmreplay.storage.format.control import Control
 from mmreplay.storage.format.manifest import Manifest
-from mmreplay.storage.locking import check_not_barred, gate, writer_lock_path
+from mmreplay.storage.locking import check_not_barred, gate, settle, writer_lock_path
 from mmreplay.storage.reading.files import Files, check_open_files
 from mmreplay.storage.recovery.survey import survey
 from mmreplay.storage.writing.partition import Partition, Progress
@@ -49,5 +49,6 @@ def tidy(root: Path, partitions: Iterable[int]) -> None:
     for number in partitions:
         with gate(root), contextlib.suppress(LockedError), Lock(writer_lock_path(root, number), ""):
             check_not_barred(root)
+            settle(root)  # or steps could go for a smaller capacity that a power cut then takes back
             manifest = Manifest.read(root)
             close_abandoned(manifest, Control(manifest, writable=True), number)
