@@ -206,7 +206,7 @@ class Model:
         doomed = [self.steps[id] for id in self.ids() if id in ids]
         for step in doomed:
             step.is_deleted = True
-        for episode in list(dict.fromkeys(step.episode for step in doomed)):
+        for episode in sorted({step.episode for step in doomed}, key=lambda episode: episode.id):
             steps, ending, episode.steps, episode.ending = episode.steps, episode.ending, [], "cut"
             runs = [list(run) for _, run in itertools.groupby(steps, lambda step: step.is_deleted)]
             for run in [run for run in runs if self._is_live(run[-1])]:
