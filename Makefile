@@ -74,7 +74,7 @@ install-versions-%:
 		--editable . -r tests/versions/$*.txt
 
 torture: .venv/installed-dev
-	MMREPLAY_TORTURE=1 PYTHONPATH=tests/support $(RUN) -m pytest -p tally -n auto --timeout 1800 \
+	MMREPLAY_TORTURE=1 PYTHONPATH=tests/support $(RUN) -m pytest -p tally -n auto --dist worksteal --timeout 1800 \
 		tests/storage/test_power_loss.py tests/storage/test_kill.py tests/buffer/test_interrupts.py \
 		tests/mirrors/test_sync_crashes.py tests/storage/test_changes_*.py tests/buffer/test_state_machine.py \
 		tests/released/test_format_1_changes.py $(PYTEST_ARGS)

@@ -76,8 +76,8 @@ def test_a_kill_at_any_step_of_its_first_change_leaves_it_whole(
     name, change, stride, tmp_path, record_property
 ):
     original, path = unpack(name, tmp_path / "original"), tmp_path / "store"
-    before = state_at(original)
     with mmreplay.open(shutil.copytree(original, path), "a") as buffer:
+        before = state_of(buffer)  # only now, since opening has cut what a killed writer left open
         CHANGES[change](buffer)
         after = state_of(buffer)
     assert after != before
