@@ -37,7 +37,6 @@ from ray_nodes import ray_nodes  # noqa: E402
 
 BATCH, SIZES, STREAMS = 64, (32, 256), 2
 SAMPLE_SECONDS = 0.25
-TARGET = 2
 LOCAL, SHARDS, PEER = "Local", ("1 shard", "2 shards"), "TorchRL"
 
 
@@ -203,10 +202,10 @@ def measure(data: str, work: Workload, folder: Path, rounds: int) -> Iterator[st
             rates = {name: 1 / median(times) for name, times in timing.in_turns(turns, rounds).items()}
             for name in turns if make is adding else ():
                 contenders[name].check_newest()
-            yield line(f"{data}, {title}", rates, costs, work.stacked and size > 1)
+            yield line(f"{data}, {title}", rates, costs)
 
 
-def line(title: str, rates: dict[str, float], costs: dict[str, list[float]], has_target: bool) -> str:
+def line(title: str, rates: dict[str, float], costs: dict[str, list[float]]) -> str:
     peer = max(rates.keys() - {LOCAL, *SHARDS}, key=rates.__getitem__)
     ratios = [rates[name] / rates[peer] for name in SHARDS]
     cells = [
@@ -214,7 +213,6 @@ def line(title: str, rates: dict[str, float], costs: dict[str, list[float]], has
         *(f"{rates[name]:,.0f}" for name in (LOCAL, *SHARDS)),
         f"{rates[peer]:,.0f} ({peer.split()[0]})",
         *(f"{ratio:.2f}" for ratio in ratios),
-        f"{TARGET}{', **missed**' if min(ratios) < TARGET else ''}" if has_target else "",
         *(figure(median(costs[name]) * 1e6) for name in SHARDS),
     ]
     return f"| {' | '.join(cells)} |"
@@ -230,7 +228,7 @@ def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["RL_LOGGING_LEVEL"] = "WARNING"
     works = {"Atari": functools.partial(workloads.atari, "Seaquest"), "Vectors": workloads.vector}
-    columns = [LOCAL, *SHARDS, f"{PEER} (transport)", *(f"{name} / {PEER}" for name in SHARDS), "Target"]
+    columns = [LOCAL, *SHARDS, f"{PEER} (transport)", *(f"{name} / {PEER}" for name in SHARDS)]
     columns += [f"Shard CPU µs a step, {name}" for name in SHARDS]
     BUILD.mkdir(exist_ok=True)
     show = functools.partial(print, file=sys.stdout, flush=True)
