@@ -17,7 +17,7 @@ from mmreplay.layout.columns import Layout
 from mmreplay.layout.rows import PARTITION_SHIFT, STEP_MASK
 from mmreplay.schema import arguments, spaces, trees
 from mmreplay.schema.fields import Description, FieldPath
-from mmreplay.storage import generation, revising
+from mmreplay.storage import generation, locking, revising
 from mmreplay.storage.format.manifest import Manifest
 from mmreplay.storage.ranges import covering
 from mmreplay.storage.writing.writer import Writer
@@ -161,7 +161,7 @@ def _revise(engine: Engine, change: Callable[[Manifest], Manifest]) -> None:
     """Gives the store a changed manifest. The handle's open episodes go on."""
     engine.check_writable()
     if change(manifest := engine.current()) == manifest:
-        return
+        return locking.settle(engine.root)  # a killed run may have made this change, but not synced it
     with engine.guards.committing, engine.adding:
         writer = engine.committer.writer
         try:

@@ -133,6 +133,7 @@ def restore(current: Manifest, name: str) -> None:
 def delete(root: Path, name: str) -> None:
     with locking.notes_lock(root):
         find(root, name)
+        locking.settle(root)  # or a power cut could take back a restore whose checkpoint is gone
         discard(root, name)
 
 

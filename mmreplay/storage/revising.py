@@ -44,6 +44,8 @@ def checked_overlay(manifest: Manifest, last: list[Commit]) -> Overlay:
 def revise(old: Manifest, wanted: Manifest) -> None:
     """Makes `wanted` the store's manifest. The caller holds every lock."""
     _close_all(old)
+    if _strays(old):  # the spare manifest may name them, and a new column may need one's place
+        _take_back(old)
     kept = len(old.layout.columns)
     if wanted.layout.columns[:kept] != old.layout.columns:
         return _rewrite(old, wanted)
@@ -72,7 +74,6 @@ def _close_all(manifest: Manifest) -> None:
 
 def _write_zeros(folder: Path, column: Column, head: Head) -> None:
     """A new column. Its full files never change, so they are all one file."""
-    disk.remove_tree(folder)
     disk.make_folder(folder)
     chunks, zeros = column.chunks(head.first, head.end), np.zeros(column.file_bytes, np.uint8)
     source = folder / column.key(chunks.start)
@@ -90,13 +91,17 @@ def tidy(manifest: Manifest) -> None:
     if _strays(manifest) or _has_other_spare(manifest):
         with contextlib.suppress(LockedError), locking.notes_lock(manifest.root, wait=False):
             locking.settle(manifest.root)
-            manifest = Manifest.read(manifest.root)
-            if _has_other_spare(manifest):
-                disk.publish(manifest.spare_path, [manifest.encode()])
-            else:  # whoever put it back may have died before syncing it, and the one before names the strays
-                disk.sync(manifest.spare_path.parent)
-            for path in _strays(manifest):
-                disk.remove_tree(path)
+            _take_back(Manifest.read(manifest.root))
+
+
+def _take_back(manifest: Manifest) -> None:
+    """The caller holds the notes lock."""
+    if _has_other_spare(manifest):
+        disk.publish(manifest.spare_path, [manifest.encode()])
+    else:  # whoever put it back may have died before syncing it, and the one before names the strays
+        disk.sync(manifest.spare_path.parent)
+    for path in _strays(manifest):
+        disk.remove_tree(path)
 
 
 def _has_other_spare(manifest: Manifest) -> bool:

@@ -336,6 +336,7 @@ class Scenario(NamedTuple):
     again: Callable = lambda user: None  # what a restarted program does besides training
     is_slow: bool = False  # then the quick run cuts the power only during its first try
     share: float = 1.0  # of the quick run's images
+    least: int = 100  # images that each test of the long run must find
 
 
 SCENARIOS = {
@@ -363,7 +364,7 @@ SCENARIOS = {
     "delete": Scenario(delete, again=lambda user: user.delete(1), is_slow=True),
     "extras": changing(change_the_extras, is_slow=True),
     "first-extra": Scenario(add_the_first_extra, is_slow=True, share=0.5),
-    "half-an-extra": Scenario(give_up_adding_an_extra, kind="vectors", share=0),
+    "half-an-extra": Scenario(give_up_adding_an_extra, kind="vectors", share=0, least=50),
     "resize": changing(resize, is_slow=True),
     "sync-of-changes": changing(sync, fall_behind_a_changed_source, share=0),
 }
@@ -505,10 +506,70 @@ def test_a_power_cut_loses_nothing_that_was_flushed(name, when, folder, monkeypa
         pytest.skip("part of `make torture`")
     trial = Trial(name, folder, monkeypatch)
     cuts = list(choose(when(trial), count, trial.rng))
-    assert len(cuts) >= min(count, 50)
+    assert len(cuts) >= min(count, scenario.least)
     for cut in cuts:
         trial.examine(cut)
     record_property("crash images", len(cuts))
+
+
+def kill_before(machine, *paths):
+    """Once these have come to be synced, one after the other, and before the last is."""
+
+    def come():
+        if paths[1:]:
+            return kill_before(machine, *paths[1:])
+        machine.is_dead = True
+        raise Killed
+
+    machine.before_sync[paths[0]] = come
+
+
+def start_again(user, machine, change, *paths):
+    user.open()
+    kill_before(machine, *paths)
+    with pytest.raises(Killed):
+        change()
+    die(user, machine)
+    machine.moments = []
+    user.look(after_power_cut=False)
+
+
+def resize_twice(user, machine):
+    """The second finds nothing to do."""
+    start_again(user, machine, lambda: user.resize(16), "store/zarr.json.unfinished", "store")
+    user.open()
+    assert user.actor.capacity == 16
+    user.resize(16)
+
+
+def delete_the_restored_checkpoint(user, machine):
+    name, state = next(iter(user.promise.state["checkpoints"].items()))
+    start_again(user, machine, lambda: user.restore(name), "store/zarr.json.unfinished", "store")
+    user.open()
+    assert user.promise.state["steps"] == state["steps"]
+    user.delete_checkpoint(name)
+    user.promise = user.promise.kept(user.promise.state)  # for nothing else holds that state now
+
+
+def add_an_extra_after_half_of_one(user, machine):
+    """A handle that was already open has not taken the other's back."""
+    bystander, serial = mmreplay.open(user.root, "a"), user.promise.serial
+    start_again(user, machine, lambda: user.add_extra("latent"), "store/zarr.json.unfinished")
+    user.actor = user.learner = bystander
+    user.promise = replace(user.promise, serial=serial)  # which gives the extra the same name
+    user.add_extra("latent")
+
+
+@pytest.mark.parametrize(
+    "act", [resize_twice, delete_the_restored_checkpoint, add_an_extra_after_half_of_one]
+)
+def test_nothing_rests_on_what_a_killed_change_left_unsynced(act, folder, monkeypatch):
+    trial = Trial("restore", folder, monkeypatch)
+    with trial.watching(trial.start) as (user, machine):
+        act(user, machine)
+    for moments, count in (machine.moments[-1:], 4), (machine.moments, 20):
+        for cut in list(choose([moments], count, trial.rng)):
+            trial.examine(cut)
 
 
 def syncs_in_the_source():
