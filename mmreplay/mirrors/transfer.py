@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+
+from mmreplay.system.threads import share_out
 
 _THREADS = 8
 
@@ -25,6 +26,4 @@ class Tally:
 
 
 def each(work: Callable[[str], object], names: Iterable[str]) -> None:
-    """Stops at the first that fails, since `map` then cancels those that have not begun."""
-    with ThreadPoolExecutor(_THREADS, "mmreplay-sync") as pool:
-        list(pool.map(work, names))
+    share_out(work, names, _THREADS)

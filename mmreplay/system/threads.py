@@ -48,7 +48,18 @@ def most_threads() -> int:
 
 
 def do_all(work: Callable[[_Job], None], jobs: Iterable[_Job], pixel_bytes: int) -> None:
-    """Its threads last only as long as the call, so a fork or an exit finds none to look after."""
+    """For decoding and encoding, on as many cores as pay off."""
+    jobs = list(jobs)
+    useful = min(len(jobs), pixel_bytes // _BYTES_A_THREAD)
+    share_out(work, jobs, min(useful, most_threads()) if useful > 1 else 1)
+
+
+def share_out(work: Callable[[_Job], object], jobs: Iterable[_Job], most: int) -> None:
+    """Does the jobs on up to `most` threads, the caller's included, and begins none after one has failed.
+
+    The threads last only as long as the call, so a fork or an exit finds none to look after. Unlike a
+    `ThreadPoolExecutor`, it also works while the program exits.
+    """
     left, errors, threads = deque(jobs), list[BaseException](), []
 
     def serve() -> None:
@@ -64,9 +75,8 @@ def do_all(work: Callable[[_Job], None], jobs: Iterable[_Job], pixel_bytes: int)
 
     try:
         with contextlib.suppress(RuntimeError):  # no more threads, or the interpreter is exiting
-            useful = min(len(left), pixel_bytes // _BYTES_A_THREAD)
-            for _ in range(min(useful, most_threads()) - 1 if useful > 1 else 0):
-                threads.append(threading.Thread(target=serve, name="mmreplay-codec"))
+            for _ in range(min(len(left), most) - 1):
+                threads.append(threading.Thread(target=serve, name="mmreplay-worker"))
                 threads[-1].start()
         serve()
     finally:

@@ -5,6 +5,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -304,6 +306,13 @@ def test_more_writers_than_descriptors_are_mirrored(a, mirror):
                 assert_synced(a, mirror)
 
     Child(job).finish()
+
+
+def test_a_store_can_be_synced_while_the_program_exits(a, b):
+    go_on(a, 5)
+    code = "import atexit, sys, mmreplay; atexit.register(mmreplay.sync, *sys.argv[1:])"
+    assert not subprocess.run([sys.executable, "-c", code, a, b], capture_output=True, check=True).stderr
+    assert contents(b) == contents(a)
 
 
 def take_over(path, how):

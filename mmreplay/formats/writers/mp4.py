@@ -4,7 +4,7 @@ Every key frame carries the headers that decode it, so that packets of several e
 """
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import sys
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,11 +50,16 @@ def can_encode(form: Form) -> bool:
 def open_encoder(context: Any) -> None:
     """Under root, SVT-AV1 gives the thread that opens it real-time priority for good.
 
-    That thread and every process that it starts would then starve the rest of the machine, so it must not be
-    the caller's.
+    That thread and every process that it starts would then starve the rest of the machine.
     """
-    with ThreadPoolExecutor(1) as passing:
-        passing.submit(context.open).result()
+    if sys.platform != "linux":
+        return context.open()
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        context.open()
+    finally:
+        if (os.sched_getscheduler(0), os.sched_getparam(0)) != (policy, priority):
+            os.sched_setscheduler(0, policy, priority)
 
 
 class Mp4:

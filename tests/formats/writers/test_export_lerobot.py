@@ -1,6 +1,8 @@
 import io
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -106,6 +108,14 @@ def test_encoding_av1_leaves_the_caller_at_its_usual_priority(tmp_path):
         buffer.delete([0])  # so that the rest of its group has to be encoded
     assert "which is lossy" in export(path)[0]
     assert os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
+def test_video_can_be_exported_while_the_program_exits(tmp_path):
+    expected, path = stored(tmp_path)
+    code = "import atexit, sys, mmreplay, pandas\n"  # pandas cannot be imported any later
+    code += "atexit.register(mmreplay.export, *sys.argv[1:], format='lerobot')"
+    subprocess.run([sys.executable, "-c", code, path, tmp_path / "out"], check=True)
+    assert_array_equal(read(tmp_path / "out")[2][CAMERA], expected[CAMERA])
 
 
 def test_import_delete_trim_relabel_merge_and_export(tmp_path, monkeypatch):
