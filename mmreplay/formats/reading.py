@@ -77,7 +77,7 @@ def discrete(n: int, dtype: np.dtype, start: int = 0) -> Any:
     return Discrete(n, start=start, dtype=dtype.type) if takes_dtype else Discrete(n, start=start)
 
 
-def counted(actions: Iterable[np.ndarray], space: Any) -> Any:
+def discrete_for(actions: Iterable[np.ndarray], space: Any) -> Any:
     """A Discrete up to the largest of the actions, or else `space`, if they are no numbers from 0 up."""
     if space.shape != () or space.dtype.kind not in "iu":
         return space

@@ -15,10 +15,10 @@ from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.containers.documents import Document
 from mmreplay.formats.named import episodic
 from mmreplay.formats.named.episodic import Episode
-from mmreplay.formats.reading import counted, option, row_bytes, slices
+from mmreplay.formats.reading import discrete_for, option, row_bytes, slices
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import arguments, trees
-from mmreplay.system.markup import worded
+from mmreplay.system.markup import counted, worded
 
 _ENDS = ("flags", "timeouts", "terminals", "jumps", "none")
 _FIELDS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
@@ -103,7 +103,7 @@ def _flat(file: Any, episode_end: str | None, limit: int | None) -> Source:
             and hdf5.has(file, "discrete_action")
             and _small(file, "discrete_action")
         ):
-            source.action_space = counted(whole.action.blocks(), source.action_space)
+            source.action_space = discrete_for(whole.action.blocks(), source.action_space)
     else:
         rule = episode_end or _likely_rule(file, whole, limit, notes)
         if rule == "timeouts" and whole.truncated is False and not limit:
@@ -128,9 +128,7 @@ def _whole_file(file: Any, is_d3rlpy: bool) -> Episode:
     rows = episodic.steps_of(action, "the file")
     for array in trees.leaves(obs):  # one more would pass for a final observation, which this format lacks
         if array.rows == rows + 1:
-            raise DatasetError(
-                f"{array.name} has {worded(array.rows, '{} row[|s]')}, where {rows:,} are expected"
-            )
+            raise DatasetError(f"{array.name} has {counted(array.rows, 'row')}, where {rows:,} are expected")
     return Episode(
         "the file",
         rows,

@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay.errors import DatasetError
 from mmreplay.formats.named import npz
 from mmreplay.formats.readers import dqn_rings
-from mmreplay.formats.reading import box, counted, note_once, option
+from mmreplay.formats.reading import box, discrete_for, note_once, option
 from mmreplay.formats.source import Source, Steps
 from mmreplay.schema import arguments, trees
 
@@ -40,7 +40,7 @@ def read(path: Path, *, stack_size: int = 4) -> Iterator[Source]:
         notes=layout.notes,
     )
     source.observation_space = box("observation", (stack_size, *frames.shape), frames.dtype)
-    source.action_space = counted((span.actions() for span in spans), source.action_space)
+    source.action_space = discrete_for((span.actions() for span in spans), source.action_space)
     yield source
 
 

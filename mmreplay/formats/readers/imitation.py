@@ -19,7 +19,7 @@ from mmreplay.formats.containers import arrow, documents, folders, npy
 from mmreplay.formats.containers.arrays import Array
 from mmreplay.formats.named import episodic
 from mmreplay.formats.named.episodic import Episode
-from mmreplay.formats.reading import blamed, check_size, counted, note_once, option, row_bytes, slices
+from mmreplay.formats.reading import blamed, check_size, discrete_for, note_once, option, row_bytes, slices
 from mmreplay.formats.source import Source, Steps, with_endings
 from mmreplay.system.markup import worded
 from mmreplay.system.optional import require
@@ -38,7 +38,9 @@ def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
     episodes = _in_arrow if path.is_dir() else _in_npz
     source = episodic.source(lambda: episodes(path), ["skipped the steps' infos, which are pickled"])
     actions = (block for episode in episodes(path) for block in episode.action.blocks())
-    source = replace(source, action_space=counted(actions, source.action_space), steps=_ended(source.steps))
+    source = replace(
+        source, action_space=discrete_for(actions, source.action_space), steps=_ended(source.steps)
+    )
     if ending is None:
         source = replace(source, steps=_noted(source.steps, source.notes))
     yield with_endings(source, ending)

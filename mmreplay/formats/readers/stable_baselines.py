@@ -12,7 +12,7 @@ from mmreplay.errors import DatasetError
 from mmreplay.formats.containers import folders, images, npy
 from mmreplay.formats.containers.pictures import pictures
 from mmreplay.formats.named import episodic, npz
-from mmreplay.formats.reading import blamed, counted
+from mmreplay.formats.reading import blamed, discrete_for
 from mmreplay.formats.source import Source, Steps, with_endings, with_next_obs
 
 _NEEDED = {"obs", "actions", "episode_starts"}
@@ -37,7 +37,7 @@ def read(path: Path, *, ending: str | None = None) -> Iterator[Source]:
         total = layout.count(arrays, path.name)
         steps = with_next_obs(_steps(layout, arrays, ahead["episode_starts"], total))
         source = layout.source(steps, total=total, notes=layout.notes)
-        action_space = counted(ahead["actions"].blocks(), source.action_space)
+        action_space = discrete_for(ahead["actions"].blocks(), source.action_space)
         yield with_endings(replace(source, action_space=action_space), ending)
 
 
