@@ -164,9 +164,10 @@ def _store_plain(writer_address: Pointer[WriterState], arrays: Arrays, number: i
         and last - first == (count - 1) * size
     ):
         copy_bytes(target, first, count * size)
-        for line in range(0, count * size if count == MOST_PENDING and size <= 128 else 0, 64):
-            prefetch(first + count * size + line)
-            prefetch(target + count * size + line)
+        if count == MOST_PENDING and size <= 128:  # like `ask_for_next_tile`, but once for each cache line
+            for line in range(count * size, 2 * count * size, 64):
+                prefetch(first + line)
+                prefetch(target + line)
     else:
         for index in range(count):
             copy_value(target + index * size, row_data(arrays, number, pending_at(tile, index).row), size)

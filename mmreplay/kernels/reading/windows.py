@@ -264,14 +264,15 @@ def select_sequences(
     asked = done
     while done < count and kept < wanted and not view.stop:
         while asked < min(count, done + min(_SEQUENCES_AHEAD, wanted - kept)):
-            if is_live(view, get(candidates, asked)):
-                ask_for_window(view, STEPS, get(candidates, asked), 1, length if stride == 1 else 0)
+            if stride == 1 and is_live(view, get(candidates, asked)):
+                ask_for_window(view, STEPS, get(candidates, asked), 1, length)
             asked += 1
         step, offset = get(candidates, done), 8 * kept * rows
         row = row_of(view, step) if is_live(view, step) else NULL
         is_eligible = False
         if row and (stride == 1 or load_u32(row + TIME) % stride == 0):
-            ask_for_window(view, STEPS, step, 1, 0 if stride == 1 else length)
+            if stride > 1:  # most candidates start no sequence, so none was asked for ahead
+                ask_for_window(view, STEPS, step, 1, length)
             written = origins + offset if rows else NULL
             is_eligible = _sequence(
                 view, limits, step, row, kind, length, observations, written, outcomes + offset
