@@ -6,17 +6,19 @@ seals them as ever. The new generation gets that store's files, and steps that r
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from mmreplay.kernels.adding.appender import Rows
 from mmreplay.kernels.reading.windows import LOOKUP, Rule
-from mmreplay.layout.columns import Geometry, Layout, Placement
+from mmreplay.layout.columns import Column, Geometry, Layout, Placement
 from mmreplay.layout.rows import HAS_NEXT_OBS, PARTITION_SHIFT, REFERENCES, STEPS, STREAM_SHIFT
 from mmreplay.sampling.randomness import Randomness
 from mmreplay.sampling.reader import Reader
 from mmreplay.schema.fields import FieldPath, Schema
 from mmreplay.storage import generation, revising, store
+from mmreplay.storage.format import sealed
 from mmreplay.storage.format.commits import Commit, Extent
 from mmreplay.storage.format.manifest import JOURNAL, Manifest
 from mmreplay.storage.ranges import within
@@ -55,9 +57,20 @@ def recode(
         for origin, number in [(own.column, now.column), (own.link, now.link)][: 1 + (now.link >= 0)]:
             extents[number] = extent = found[origin]
             for chunk in target.columns[number].chunks(extent.first, extent.end):
-                generation.link_or_copy(source.path(origin, chunk), target.path(number, chunk))
+                _carry(target.columns[number], source.path(origin, chunk), target.path(number, chunk))
     disk.remove_tree(side.root)
     return extents
+
+
+def _carry(column: Column, source: Path, target: Path) -> None:
+    """A writer seals in haste, so the side store's files are compressed again, harder."""
+    if column.is_compressed:
+        interrupts.allow()
+        rows, present, is_sound = sealed.decode(column, source)
+        data = sealed.encode(column, rows, present, hard=True)
+        if is_sound and data.nbytes < source.stat().st_size:
+            return generation.write(target, data)
+    generation.link_or_copy(source, target)
 
 
 def _side_store(new: Manifest, partition: int, placements: list[Placement]) -> Manifest:

@@ -127,3 +127,12 @@ def test_damage_that_comes_after_the_examination_is_not_passed_on(make, compress
     with pytest.raises(mmreplay.CorruptError, match="c.0.0.0 fails its checksums"):
         mmreplay.compact(path, target, progress=damage)
     assert [fault["file"] for fault in mmreplay.verify(path)["faults"]] == ["0/obs/c.0.0.0"]
+
+
+@pytest.mark.parametrize("codec", ["lz4", "zstd"])
+def test_pictures_that_were_encoded_are_compressed_as_hard_as_any(played, codec):
+    path = played(compression="kept")
+    steps = contents(path)
+    mmreplay.compact(path, codec)
+    np.testing.assert_equal(contents(path), steps)
+    assert saved_by_compacting(path) == 0
