@@ -60,7 +60,7 @@ def share_out(work: Callable[[_Job], object], jobs: Iterable[_Job], most: int) -
     The threads last only as long as the call, so a fork or an exit finds none to look after. Unlike a
     `ThreadPoolExecutor`, it also works while the program exits.
     """
-    left, errors, threads = deque(jobs), list[BaseException](), []
+    left, errors, threads, ends = deque(jobs), list[BaseException](), [], []
 
     def serve() -> None:
         while not errors:
@@ -68,17 +68,26 @@ def share_out(work: Callable[[_Job], object], jobs: Iterable[_Job], most: int) -
                 job = left.popleft()
             except IndexError:
                 return
-            try:
-                work(job)
-            except BaseException as error:
-                errors.append(error)
+            work(job)
+
+    def assist(end: threading.Event) -> None:
+        try:
+            serve()
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            end.set()
 
     try:
         with contextlib.suppress(RuntimeError):  # no more threads, or the interpreter is exiting
             for _ in range(min(len(left), most) - 1):
-                threads.append(threading.Thread(target=serve, name="mmreplay-worker"))
+                end = threading.Event()
+                threads.append(threading.Thread(target=assist, args=(end,), name="mmreplay-worker"))
                 threads[-1].start()
+                ends.append(end)
         serve()
+        for end in ends:  # Ctrl-C comes here rather than in `join`, so no job outlasts the caller's locks
+            end.wait()
     finally:
         left.clear()
         for thread in threads:

@@ -52,7 +52,7 @@ def open_encoder(context: Any) -> None:
 
     That thread and every process that it starts would then starve the rest of the machine.
     """
-    if sys.platform != "linux":
+    if sys.platform != "linux" or context.name != "libsvtav1":
         return context.open()
     policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
     try:
