@@ -1,5 +1,6 @@
 """Ctrl-C anywhere in a call, and then carrying on with the same buffer, as in a notebook."""
 
+import gc
 import itertools
 import os
 import shutil
@@ -36,6 +37,9 @@ class CtrlC:
     def run(self, call, *arguments):
         """Returns the interrupt, whose traceback keeps all that the call held, as a notebook does."""
         watch = self._watch  # Python 3.11 calls it once more if a finalizer is where it is switched off
+        # Numba crashes if the profiler is switched off by a collection that begins inside its dispatcher.
+        # The finalizers of earlier attempts would also shift the places.
+        gc.disable()
         try:
             sys.setprofile(watch)
             call(*arguments)
@@ -43,6 +47,7 @@ class CtrlC:
             return error
         finally:
             sys.setprofile(None)
+            gc.enable()
 
 
 def reload_and_sample(buffer):
