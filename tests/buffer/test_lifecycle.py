@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from children import wait_for_sealing
 from gymnasium.spaces import Box, Discrete
 from model import Model, assert_holds_the_steps, assert_same, play
 
@@ -100,6 +101,7 @@ def test_a_copy_that_lacks_the_newest_steps_goes_back_to_the_last_commit(make, t
     play(buffer, model, 30, streams=2, frames=(4, 0))
     buffer.update_priorities([0], [0.5])
     buffer.flush()
+    wait_for_sealing(buffer)
     shutil.copytree(buffer.path, tmp_path / "copy")
     buffer.add(FRAMES.low, 0, 0, None, False, False, priority=8)
     buffer.update_priorities([0], [0.25])

@@ -5,7 +5,7 @@ import pickle
 import shutil
 
 import pytest
-from children import add_steps, assert_whole, create
+from children import add_steps, assert_whole, create, wait_for_sealing
 
 import mmreplay
 from mmreplay.system import anchors
@@ -53,6 +53,7 @@ def old_job(path):
     add_steps(buffer, 2)
     buffer.update_priorities([11], [5.0])
     buffer.info["job"] = "old"
+    wait_for_sealing(buffer)  # which would report a half-deleted store as damaged
     return buffer
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from children import Child
+from children import Child, wait_for_sealing
 from mirroring import contents, flip, go_on, new_store, play, read_only
 
 import mmreplay
@@ -152,6 +152,7 @@ def test_steps_that_the_source_lost_in_a_crash_are_kept(a, mirror, monkeypatch, 
         frames = np.zeros((2, 16, 16), np.uint8)
         buffer.add(frames, 0, 0.0, frames, True, False, stream=5)
         mmreplay.sync(a, mirror)
+        wait_for_sealing(buffer)
         shutil.copytree(a, crashed := tmp_path / "crashed", ignore=shutil.ignore_patterns("control"))
     go_on(crashed, 6)
     assert_refused(crashed, mirror, "1 step that is newer")

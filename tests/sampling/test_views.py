@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from children import wait_for_sealing
 from frequencies import assert_frequencies, draws
 from gymnasium import spaces
 
@@ -501,6 +502,7 @@ def test_an_episode_gives_no_ids_of_steps_that_are_gone(make, fill):
 def test_a_view_refuses_only_if_a_crash_lost_one_of_its_episodes(played, tmp_path):
     buffer, player = played("turns", 150)
     buffer.flush()
+    wait_for_sealing(buffer)
     shutil.copytree(buffer.path, tmp_path / "survived")
     player.play(150)
     early, late = (buffer.select(episodes=buffer.episodes[row]) for row in (0, -1))

@@ -27,6 +27,7 @@ from children import (
     place,
     priority,
     take_checkpoint,
+    wait_for_sealing,
     write,
 )
 from faults import run_with_mounts
@@ -378,9 +379,7 @@ def test_a_copy_made_in_two_parts_opens_at_a_commit_that_it_holds(tmp_path, earl
     def advance(count):
         add_steps(buffer, count)
         buffer.flush()
-        writer = buffer._engine.committer.writer
-        while writer._partition.sealing_lag(writer._finished) > 0:  # or a shard could escape the copy
-            time.sleep(0.001)
+        wait_for_sealing(buffer)  # or a shard could escape the copy
 
     with create(path, "frames", capacity=capacity, flush_seconds=None) as buffer:
         advance(30)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from children import Child, add_steps, assert_whole, create
+from children import Child, add_steps, assert_whole, create, wait_for_sealing
 from gymnasium.spaces import Box, Dict, Text
 
 import mmreplay
@@ -26,6 +26,7 @@ def killed(path, kind, committed=20, total=45, **options):
         buffer = create(path, kind, flush_seconds=None, **options)
         add_steps(buffer, committed)
         buffer.flush()
+        wait_for_sealing(buffer)
         shutil.copytree(path, path.with_name("committed"))
         add_steps(buffer, total - committed, priority=2.0)
         os._exit(0)

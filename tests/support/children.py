@@ -19,6 +19,7 @@ from gymnasium.spaces import Box, Discrete
 from model import assert_same, stack
 
 import mmreplay
+from mmreplay.system.background import Background
 
 TORTURE = os.environ.get("MMREPLAY_TORTURE") == "1"
 PATIENCE = 280 if TORTURE else 120  # seconds, after which a child counts as hung
@@ -148,6 +149,14 @@ def load_kernels():
                 assert_whole(buffer, kind)
                 ids = buffer.sample(4, n_step=2, gamma=0.5, prioritized=True)["id"]
                 buffer.priorities(buffer.shift(ids, 1)[0]), list(buffer.epoch(8))
+
+
+def wait_for_sealing(buffer):
+    """Until the next step is added, no thread then changes a file that a test copies or deletes."""
+    writer = buffer._engine.committer.writer
+    writer._sealer.stop()
+    writer._seal()
+    writer._sealer = Background("sealer", writer._seal)
 
 
 class Child:
