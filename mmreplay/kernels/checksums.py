@@ -8,9 +8,23 @@ from numba import types
 
 from mmreplay.kernels.addresses import Address, address
 from mmreplay.kernels.compiling import cpu_features, inner, kernel
-from mmreplay.kernels.native import I8, I32, I64, emit_call, get, load, load_u8, load_u32, operation, store_32
+from mmreplay.kernels.native import (
+    I8,
+    I32,
+    I64,
+    emit_call,
+    get,
+    load,
+    load_u8,
+    load_u32,
+    operation,
+    prefetch,
+    store_32,
+)
 
 _POLYNOMIAL = 0x82F63B78
+_LANE = 256  # bytes; longer lanes gain little, and leave more of a small block to the plain loop
+_AHEAD = 4096  # bytes; lanes jump about, so the processor does not foresee what they will read
 
 
 def _instruction() -> str | None:
@@ -50,6 +64,19 @@ def _emit_byte(builder: Any, state: Any, byte: Any) -> Any:
     return builder.zext(emit_call(builder, name, I32, builder.trunc(state, I32), byte), I64)
 
 
+def _emit_skip(builder: Any, state: Any) -> Any:
+    """The state after a lane of zeros, which multiply it by x to the power of their bits."""
+    factor = 1 << 31  # the polynomial 1, since the bits are reversed
+    for _ in range(8 * _LANE - 33):  # reducing the product multiplies it by the remaining x^33
+        factor = factor >> 1 ^ _POLYNOMIAL * (factor & 1)
+    product = I64(0)
+    for bit in range(32):
+        if factor >> bit & 1:
+            product = builder.xor(product, builder.shl(state, I64(bit)))
+    return _emit_word(builder, I64(0), product)
+
+
+_skip_lane = operation(types.int64(types.int64), _emit_skip)
 _add_word = operation(types.int64(types.int64, types.int64), _emit_word)
 _add_byte = operation(types.int64(types.int64, types.int64), _emit_byte)
 
@@ -57,11 +84,24 @@ _add_byte = operation(types.int64(types.int64, types.int64), _emit_byte)
 @inner
 def crc32c(at: Address, size: int, so_far: int) -> int:
     """Continues the checksum `so_far` over the `size` bytes from `at`."""
-    state = so_far ^ 0xFFFFFFFF
-    for word in range(size >> 3):
-        state = _add_word(state, load(at + 8 * word))
-    for byte in range(size & ~7, size):
-        state = _add_byte(state, load_u8(at + byte))
+    state, done = so_far ^ 0xFFFFFFFF, 0
+    # Each word must wait for the one before. So four lanes are summed side by side, and then joined.
+    while size - done >= 4 * _LANE:
+        second = third = fourth = 0
+        for offset in range(0, _LANE, 8):
+            prefetch(at + min(done + _AHEAD + 4 * offset, size - 1))
+            word = at + done + offset
+            state, second = _add_word(state, load(word)), _add_word(second, load(word + _LANE))
+            third, fourth = (
+                _add_word(third, load(word + 2 * _LANE)),
+                _add_word(fourth, load(word + 3 * _LANE)),
+            )
+        state = _skip_lane(_skip_lane(_skip_lane(state) ^ second) ^ third) ^ fourth
+        done += 4 * _LANE
+    for offset in range(done, size & ~7, 8):
+        state = _add_word(state, load(at + offset))
+    for offset in range(size & ~7, size):
+        state = _add_byte(state, load_u8(at + offset))
     return state ^ 0xFFFFFFFF
 
 
