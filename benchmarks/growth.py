@@ -141,8 +141,13 @@ def record_stacks(path: Path, streams: int, ticks: int = 20) -> Pair:
 
 
 def stacked_streams(folder: Path, streams: int) -> list[Pair]:
-    record_stacks(folder / "compiling", 256)
-    return list(zip(record_stacks(folder / "many", streams), record_stacks(folder / "few", 256), strict=True))
+    def turn(count: int) -> Pair:
+        with tempfile.TemporaryDirectory(dir=folder) as place:
+            return record_stacks(Path(place, "store"), count)
+
+    turn(256)  # compiles
+    rounds = timing.in_turns({"many": partial(turn, streams), "few": partial(turn, 256)}, ROUNDS)
+    return list(zip(*(np.median(pairs, axis=0) for pairs in rounds.values()), strict=True))
 
 
 def keyed_store(path: Path, keys: int, steps: int, writers: int = 1) -> None:
