@@ -18,7 +18,7 @@ from mmreplay.kernels.priorities.tree import SumTree, largest_priority
 from mmreplay.layout.rows import HAS_NEXT_OBS, IS_LAST, TERMINATED, TRUNCATED
 
 
-@pytest.mark.parametrize("size", [0, 1, 7, 8, 9, 1023, 1024, 1029, 1039, 2047, 2048, 65_537])
+@pytest.mark.parametrize("size", [0, 1, 7, 8, 9, 1000, 1023, 1024, 1029, 1039, 2047, 2048, 65_537])
 def test_the_checksum_is_crc32c(size):
     data = np.random.default_rng(size).bytes(size)
     assert checksums.checksum(data) == google_crc32c.value(data)
@@ -28,8 +28,9 @@ def test_the_checksum_is_crc32c(size):
 def test_the_checksum_needs_no_special_instruction(run_python, monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    program = "from mmreplay.kernels.checksums import checksum; print(checksum(b'123456789' * 301))"
-    assert int(run_python(program)) == google_crc32c.value(b"123456789" * 301)
+    program = "from mmreplay.kernels.checksums import checksum; print(checksum(b'123456789' * {}))"
+    assert int(run_python(program.format(1))) == 0xE3069283
+    assert int(run_python(program.format(301))) == google_crc32c.value(b"123456789" * 301)  # fills the lanes
 
 
 @pytest.mark.parametrize("alpha", [0.0, 0.3, 0.6, 1.0, 16.0])
